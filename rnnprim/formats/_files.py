@@ -1,0 +1,90 @@
+"""Tells a file's format from its first bytes, and hands it to that format's reader."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+from . import torch
+from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
+from ._guards import Budget, StrPath, blame, open_zip
+from ._recipe import Array, Catalog, pick
+from ._tensors import Tensors, open_npz, open_safetensors
+
+if TYPE_CHECKING:
+    from rnnprim import RNN
+
+
+class Model(NamedTuple):
+    layers: Catalog
+    tensors: Tensors | None = None
+
+
+def load(
+    path: StrPath,
+    name: str | None = None,
+    *,
+    batch_first: bool | None = None,
+    nonlinearity: str | None = None,
+) -> RNN:
+    """The network in an rnnprim, PyTorch, safetensors, npz, ONNX or Keras file.
+
+    `name` picks one where the file has several: a key prefix, or a node's or layer's name.
+    `batch_first` replaces the layout that the file records, if any. `nonlinearity`, "tanh" or
+    "relu", is for a plain RNN in a state dict. No code from the file is run.
+    """
+    with open_model(path) as model:
+        source = model.layers[pick(model.layers, name, path)]()
+    del model  # a parsed ONNX file is as large as its weights
+    with blame(path):
+        return source.build(batch_first, nonlinearity)
+
+
+def read_tensors(path: StrPath) -> dict[str, Array]:
+    """The arrays of a PyTorch, safetensors or npz file by dotted name; bfloat16 as float32."""
+    with open_model(path) as model:
+        if model.tensors is None:
+            raise ValueError("read_tensors reads PyTorch, safetensors and npz files only")
+        return {name: read() for name, read in model.tensors.items()}
+
+
+@contextmanager
+def open_model(path: StrPath) -> Iterator[Model]:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is a {type(path).__name__}; expected a string or a path")
+    with open(path, "rb") as file, blame(path):
+        yield _read(file, Budget(os.fstat(file.fileno()).st_size))
+
+
+def _read(file: BinaryIO, budget: Budget) -> Model:
+    head = file.read(32)
+    file.seek(0)
+    if not head:
+        raise ValueError("the file is empty")
+    if head.startswith(b"PK\x03\x04"):
+        return _read_zip(file, budget)
+    if head.startswith(b"\x80") and LEGACY_MAGIC in head:
+        return _named_arrays(*open_legacy_checkpoint(file, budget))
+    if head[8:9] == b"{":
+        return _named_arrays(open_safetensors(file)[0], {})
+    raise ValueError(
+        f"not a PyTorch, safetensors, npz, ONNX or Keras file: it starts with {head!r}"
+    )
+
+
+def _read_zip(file: BinaryIO, budget: Budget) -> Model:
+    archive = open_zip(file, budget)
+    names = archive.namelist()
+    for name in names:
+        if name.partition("/")[2] == "data.pkl":
+            folder = name.removesuffix("data.pkl")
+            return _named_arrays(*open_zip_checkpoint(archive, folder, budget))
+    if all(name.endswith(".npy") for name in names):
+        return _named_arrays(open_npz(archive), {})
+    raise ValueError(f"this zip archive is no PyTorch, npz or Keras file: it holds {names[:5]}")
+
+
+def _named_arrays(tensors: Tensors, attributes: torch.Attributes) -> Model:
+    return Model(torch.catalog(tensors, attributes), tensors)

@@ -1,0 +1,70 @@
+"""What stands between a reader and a bad file: limits, and errors that name the file."""
+
+import importlib
+import math
+import os
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+StrPath = str | os.PathLike[str]
+
+MAX_NESTING = 100  # real files nest about ten deep; Python's stack holds a thousand frames
+MAX_EXPANSION = 100  # trained weights barely compress, and are seldom tied more than twice
+FREE_BYTES = 16 << 20  # lets a small file hold mostly zeros
+
+
+class Budget:
+    """Bounds what a file unpacks to, by compression, sharing or broadcasting, by its own size."""
+
+    def __init__(self, file_size: float = math.inf) -> None:
+        self._left = FREE_BYTES + MAX_EXPANSION * file_size
+
+    def spend(self, size: int, what: str) -> None:
+        """Account for `size` bytes, before they are allocated."""
+        self._left -= size
+        if self._left < 0:
+            raise ValueError(
+                f"{what} claims more data than the file holds "
+                f"(a file may unpack to {MAX_EXPANSION} times its size)"
+            )
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ValueError(f"its contents are nested more than {MAX_NESTING} deep")
+
+
+def open_zip(file: BinaryIO, budget: Budget) -> zipfile.ZipFile:
+    try:
+        archive = zipfile.ZipFile(file)
+    except zipfile.BadZipFile as error:
+        raise ValueError(f"the zip archive is truncated or damaged ({error})") from error
+    budget.spend(sum(member.file_size for member in archive.infolist()), "the zip directory")
+    return archive
+
+
+@contextmanager
+def blame(path: StrPath) -> Iterator[None]:
+    """Turn whatever a parser raises on a bad file into a `ValueError` that starts with its path."""
+    try:
+        yield
+    except (ImportError, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error)
+        if not isinstance(error, ValueError):
+            cause = f"the file is truncated or damaged ({type(error).__name__}: {cause})"
+        raise ValueError(cause if cause.startswith(f"{path} ") else f"{path}: {cause}") from error
+
+
+def require(module: str, extra: str) -> Any:
+    """Import an optional dependency, or name the extra that brings it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"this format needs the {module} package: install rnnprim with its '{extra}' extra, "
+            f"rnnprim[{extra}]"
+        ) from error

@@ -1,0 +1,102 @@
+"""Files of named arrays, read one array at a time: safetensors and npz."""
+
+import json
+import math
+import zipfile
+from collections.abc import Callable
+from functools import partial
+from typing import IO, Any, BinaryIO
+
+import numpy as np
+
+from ._recipe import Array
+
+Tensors = dict[str, Callable[[], Array]]
+"""Arrays by dotted name. Each is read, in native byte order, when it is called."""
+
+_CHUNK = 1 << 16  # elements read at once, which bounds the temporary copy
+
+# safetensors' name, PyTorch's storage class, and NumPy's code. bfloat16 is read as raw bits.
+BFLOAT16 = "bf16"
+ELEMENT_TYPES = [
+    ("F64", "DoubleStorage", "f8"),
+    ("F32", "FloatStorage", "f4"),
+    ("F16", "HalfStorage", "f2"),
+    ("BF16", "BFloat16Storage", BFLOAT16),
+    ("I64", "LongStorage", "i8"),
+    ("I32", "IntStorage", "i4"),
+    ("I16", "ShortStorage", "i2"),
+    ("I8", "CharStorage", "i1"),
+    ("U64", None, "u8"),
+    ("U32", None, "u4"),
+    ("U16", None, "u2"),
+    ("U8", "ByteStorage", "u1"),
+    ("BOOL", "BoolStorage", "b1"),
+    ("C64", "ComplexFloatStorage", "c8"),
+    (None, "ComplexDoubleStorage", "c16"),
+]
+
+
+def element_size(code: str) -> int:
+    return 2 if code == BFLOAT16 else int(code[1:])
+
+
+def read_elements(stream: IO[bytes], code: str, count: int, byte_order: str = "<") -> Array:
+    """The next `count` elements, in native order. bfloat16 is widened to float32, exactly."""
+    stored = np.dtype(byte_order + ("u2" if code == BFLOAT16 else code))
+    array = np.empty(count, "f4" if code == BFLOAT16 else code)
+    for start in range(0, count, _CHUNK):
+        part = array[start : start + _CHUNK]
+        data = stream.read(part.size * stored.itemsize)
+        if len(data) != part.size * stored.itemsize:
+            raise ValueError("the file is truncated: a tensor's data ends early")
+        if code == BFLOAT16:
+            np.left_shift(np.frombuffer(data, stored), 16, out=part.view("u4"), dtype="u4")
+        else:
+            part[:] = np.frombuffer(data, stored)
+    return array
+
+
+def open_safetensors(file: BinaryIO) -> tuple[Tensors, dict[str, str]]:
+    """The tensors and the metadata.
+
+    The library checks the header against the file, but cannot give bfloat16 to plain NumPy.
+    """
+    from safetensors import safe_open
+
+    with safe_open(file.name, framework="numpy") as checked:
+        metadata = checked.metadata() or {}
+    header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    header.pop("__metadata__", None)
+    start = file.tell()
+    codes = {name: code for name, _, code in ELEMENT_TYPES}
+
+    def read(entry: dict[str, Any]) -> Array:
+        file.seek(start + entry["data_offsets"][0])
+        shape = entry["shape"]
+        return read_elements(file, codes[entry["dtype"]], math.prod(shape)).reshape(shape)
+
+    known = {name: entry for name, entry in header.items() if entry["dtype"] in codes}
+    return {name: partial(read, entry) for name, entry in known.items()}, metadata
+
+
+def open_npz(archive: zipfile.ZipFile) -> Tensors:
+    """The numeric arrays. Pickled objects, which could run code, are left out."""
+
+    def read(member: zipfile.ZipInfo) -> Array:
+        with archive.open(member) as stream:
+            array: Array = np.lib.format.read_array(stream, allow_pickle=False)
+        return array.astype(array.dtype.newbyteorder("="), copy=False)
+
+    tensors: Tensors = {}
+    for member in archive.infolist():
+        with archive.open(member) as stream:
+            if np.lib.format.read_magic(stream) == (1, 0):
+                shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
+            else:
+                shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
+        if dtype.kind in "biufc":
+            if math.prod(shape) * dtype.itemsize > member.file_size:
+                raise ValueError(f"{member.filename} claims more data than the file holds")
+            tensors[member.filename.removesuffix(".npy")] = partial(read, member)
+    return tensors
