@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from . import torch
+from . import keras, native, onnx, torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
 from ._guards import Budget, StrPath, blame, open_zip
-from ._recipe import Array, Catalog, pick
+from ._recipe import Array, Catalog, check_arguments, pick
 from ._tensors import Tensors, open_npz, open_safetensors
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def load(
     `batch_first` replaces the layout that the file records, if any. `nonlinearity`, "tanh" or
     "relu", is for a plain RNN in a state dict. No code from the file is run.
     """
+    check_arguments(batch_first, name=name, nonlinearity=nonlinearity)
     with open_model(path) as model:
         source = model.layers[pick(model.layers, name, path)]()
     del model  # a parsed ONNX file is as large as its weights
@@ -54,33 +55,40 @@ def read_tensors(path: StrPath) -> dict[str, Array]:
 def open_model(path: StrPath) -> Iterator[Model]:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is a {type(path).__name__}; expected a string or a path")
-    with open(path, "rb") as file, blame(path):
-        yield _read(file, Budget(os.fstat(file.fileno()).st_size))
+    with open(path, "rb") as file, blame(path), ExitStack() as files:
+        yield _read(file, Budget(os.fstat(file.fileno()).st_size), files)
 
 
-def _read(file: BinaryIO, budget: Budget) -> Model:
+def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
     head = file.read(32)
     file.seek(0)
     if not head:
         raise ValueError("the file is empty")
     if head.startswith(b"PK\x03\x04"):
-        return _read_zip(file, budget)
+        return _read_zip(file, budget, files)
     if head.startswith(b"\x80") and LEGACY_MAGIC in head:
         return _named_arrays(*open_legacy_checkpoint(file, budget))
-    if head[8:9] == b"{":
-        return _named_arrays(open_safetensors(file)[0], {})
+    if head.startswith(b"\x89HDF"):
+        return Model(keras.open_h5(file, budget, files))
+    if head[6:9] == b"\0\0{":  # a 64-bit length, then JSON
+        tensors, metadata = open_safetensors(file)
+        return Model(native.catalog(tensors, metadata) or torch.catalog(tensors, {}), tensors)
+    if head.startswith(b"\x08"):  # protobuf's tag for the first field, ir_version
+        return Model(onnx.open_onnx(file, budget))
     raise ValueError(
         f"not a PyTorch, safetensors, npz, ONNX or Keras file: it starts with {head!r}"
     )
 
 
-def _read_zip(file: BinaryIO, budget: Budget) -> Model:
+def _read_zip(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
     archive = open_zip(file, budget)
     names = archive.namelist()
     for name in names:
         if name.partition("/")[2] == "data.pkl":
             folder = name.removesuffix("data.pkl")
             return _named_arrays(*open_zip_checkpoint(archive, folder, budget))
+    if "model.weights.h5" in names:
+        return Model(keras.open_keras(archive, budget, files))
     if all(name.endswith(".npy") for name in names):
         return _named_arrays(open_npz(archive), {})
     raise ValueError(f"this zip archive is no PyTorch, npz or Keras file: it holds {names[:5]}")

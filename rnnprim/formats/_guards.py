@@ -1,11 +1,12 @@
-"""What stands between a reader and a bad file: limits, and errors that name the file."""
+"""What stands between a reader and a bad file, and between a writer and a half-written one."""
 
 import importlib
-import math
 import os
+import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, BinaryIO
 
 StrPath = str | os.PathLike[str]
@@ -18,8 +19,11 @@ FREE_BYTES = 16 << 20  # lets a small file hold mostly zeros
 class Budget:
     """Bounds what a file unpacks to, by compression, sharing or broadcasting, by its own size."""
 
-    def __init__(self, file_size: float = math.inf) -> None:
+    def __init__(self, file_size: int) -> None:
         self._left = FREE_BYTES + MAX_EXPANSION * file_size
+
+    def add_file(self, size: int) -> None:
+        self._left += MAX_EXPANSION * size
 
     def spend(self, size: int, what: str) -> None:
         """Account for `size` bytes, before they are allocated."""
@@ -57,6 +61,36 @@ def blame(path: StrPath) -> Iterator[None]:
         if not isinstance(error, ValueError):
             cause = f"the file is truncated or damaged ({type(error).__name__}: {cause})"
         raise ValueError(cause if cause.startswith(f"{path} ") else f"{path}: {cause}") from error
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Say where in the model a `ValueError` arose."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error
+
+
+@contextmanager
+def replace_atomically(path: StrPath) -> Iterator[BinaryIO]:
+    """A new file that takes the place of `path`, and its permissions, once it is complete."""
+    target = Path(path).resolve()
+    if target.exists() and not target.is_file():
+        raise OSError(f"{path} is not a regular file")
+    scratch = target.with_name(f".rnnprim-{os.urandom(8).hex()}.tmp")
+    try:
+        with scratch.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, scratch)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        scratch.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
+    finally:
+        scratch.unlink(missing_ok=True)
 
 
 def require(module: str, extra: str) -> Any:

@@ -76,13 +76,22 @@ class Recipe:
         return gates.reshape(len(matrices), count, *gates.shape[1:]).transpose(0, 3, 1, 2)
 
 
+def check_arguments(batch_first: object, **strings: object) -> None:
+    """Comes before any reading, so that a wrong argument is not taken for a damaged file."""
+    if not isinstance(batch_first, bool | np.bool_ | None):
+        raise TypeError(f"batch_first is {batch_first!r}; expected True or False")
+    for name, value in strings.items():
+        if not isinstance(value, str | None):
+            raise TypeError(f"{name} is {value!r}; expected a string")
+
+
 def apply_keywords(
     cell: str, settings: dict[str, Any], batch_first: bool | None, nonlinearity: str | None
 ) -> dict[str, Any]:
     """`settings`, as the source records them, with the loader's keywords."""
     settings = dict(settings)
     if batch_first is not None:
-        settings["batch_first"] = batch_first
+        settings["batch_first"] = bool(batch_first)
     if nonlinearity is not None:
         if nonlinearity not in ("tanh", "relu"):
             raise ValueError(f"nonlinearity is {nonlinearity!r}; expected 'tanh' or 'relu'")
@@ -107,10 +116,15 @@ def check_weight(name: str, array: Array, shape: tuple[int | None, ...]) -> Arra
     return array
 
 
+def add_layer(layers: Catalog, name: str, read: Callable[[], Source]) -> None:
+    """Names need not be unique in a model, so a repeated one gets a number."""
+    while name in layers:
+        name = f"{name}#{len(layers) + 1}"
+    layers[name] = read
+
+
 def pick(names: Collection[str], name: str | None, source: object, keyword: str = "name") -> str:
     """The one of `names` that is `name`, or ends with it after a dot."""
-    if not isinstance(name, str | None):
-        raise TypeError(f"{keyword} is {name!r}; expected a string")
     if not names:
         raise ValueError(f"{source} holds no recurrent layer")
     matches = list(names)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._guards import check_nesting
-from ._recipe import Array, Catalog, Recipe, Weights, check_weight, pick
+from ._recipe import Array, Catalog, Recipe, Weights, check_arguments, check_weight, pick
 from ._tensors import Tensors
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ def from_torch(
     `prefix` picks one where a model has several. A module supplies `batch_first` and
     `nonlinearity`; for a state dict they default to False and "tanh", as in PyTorch.
     """
+    check_arguments(batch_first, prefix=prefix, nonlinearity=nonlinearity)
     source, attributes = module_or_mapping, {}
     if hasattr(source, "named_modules"):
         for name, module in source.named_modules():

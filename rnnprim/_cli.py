@@ -1,0 +1,153 @@
+"""The `rnnprim` command."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+import numpy as np
+
+import rnnprim
+
+from .formats._files import load, open_model
+from .formats._guards import blame, replace_atomically
+from .formats._recipe import Array, pick
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command. Gives 0, or 1 if it failed, or 2 if the arguments are wrong."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["bench"]:  # its options are order-dependent, so argparse must not see them
+        from . import driver
+
+        return driver.main(words[1:])
+    try:
+        args = _parser().parse_args(words)
+    except SystemExit as stop:
+        return int(stop.code or 0)
+    try:
+        args.action(args)
+    except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        print(f"rnnprim {args.command}: {_one_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    text = " ".join(str(error).splitlines()) or type(error).__name__
+    return text.replace("pick one with name=", "pick one with --name")
+
+
+def _parser() -> _Parser:
+    parser = _Parser(prog="rnnprim", description="Recurrent networks on the CPU.")
+    parser.add_argument("--version", action="version", version=f"rnnprim {rnnprim.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, action: object, summary: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        added.set_defaults(action=action)
+        return added
+
+    command("info", _info, "show the CPU's features and the kernels chosen")
+    inspect = command("inspect", _inspect, "list the recurrent layers in a model file")
+    run = command("run", _run, "run a model on an array")
+    convert = command("convert", _convert, "save a model in rnnprim's format, in any precision")
+    command("bench", None, "check and time problems given in benchdnn's syntax")
+
+    for each in (inspect, run, convert):
+        each.add_argument("model", help="an rnnprim, PyTorch, safetensors, npz, ONNX or Keras file")
+    for each, output in ((run, "the .npy file for y"), (convert, "the .safetensors file to write")):
+        each.add_argument("-o", "--output", required=True, metavar="FILE", help=output)
+        each.add_argument("--name", help="the layer, where the model has several")
+        each.add_argument(
+            "--batch-first",
+            action=argparse.BooleanOptionalAction,
+            help="whether x is (N, T, C), not (T, N, C); by default, as the model records",
+        )
+        each.add_argument(
+            "--nonlinearity", choices=["tanh", "relu"], help="of a plain RNN in a state dict"
+        )
+    run.add_argument("input", help="a .npy file with x")
+    run.add_argument("--lengths", metavar="FILE", help="a .npy file with each row's length")
+    run.add_argument("--attention", metavar="FILE", help="a .npy file with an AUGRU's attention")
+    choice = convert.add_mutually_exclusive_group()
+    choice.add_argument("--precision", help="f32, bf16, f16 or int8, or one per layer: f32,int8")
+    choice.add_argument(
+        "--calibrate", nargs="+", metavar="FILE", help="choose precisions on these .npy inputs"
+    )
+    convert.add_argument(
+        "--tolerance", type=float, help="the relative error of y that --calibrate allows (0.01)"
+    )
+    return parser
+
+
+def _info(_: argparse.Namespace) -> None:
+    print(rnnprim.isa.report())
+
+
+def _inspect(args: argparse.Namespace) -> None:
+    with open_model(args.model) as model:
+        if not model.layers:
+            pick(model.layers, None, args.model)
+        lines, refused = [], 0
+        for name, read in model.layers.items():
+            try:
+                with blame(args.model):
+                    lines.append(f"{name!r}: {read().build(None, None)!r}")
+            except ValueError as error:
+                lines.append(f"{name!r}: cannot be loaded: {_one_line(error)}")
+                refused += 1
+                if refused == len(model.layers):
+                    raise
+    print("\n".join(lines))
+
+
+def _run(args: argparse.Namespace) -> None:
+    _protect_inputs(args.output, args.model, args.input, args.lengths, args.attention)
+    net, x = _load(args), _read_array(args.input)
+    lengths, attention = (_read_array(p) if p else None for p in (args.lengths, args.attention))
+    y, _ = net(x, lengths=lengths, attention=attention)
+    with replace_atomically(args.output) as file:
+        np.save(file, y)
+
+
+def _convert(args: argparse.Namespace) -> None:
+    if args.tolerance is not None and not args.calibrate:
+        raise ValueError("--tolerance applies only with --calibrate")
+    _protect_inputs(args.output, args.model, *args.calibrate or ())
+    net = _load(args)
+    if args.calibrate:
+        tolerance = 0.01 if args.tolerance is None else args.tolerance
+        net, report = rnnprim.calibrate(net, map(_read_array, args.calibrate), tolerance=tolerance)
+        print(report)
+    elif args.precision is not None:
+        names = [name.strip().lower() for name in args.precision.split(",")]
+        net = net.astype(names if len(names) > 1 else names[0])
+    net.save(args.output)
+    print(f"{args.output}: {net!r}")
+
+
+def _load(args: argparse.Namespace) -> "rnnprim.RNN":
+    return load(args.model, args.name, batch_first=args.batch_first, nonlinearity=args.nonlinearity)
+
+
+def _read_array(path: str) -> Array:
+    """Mapped, so that a header which claims too much fails before anything is allocated."""
+    os.stat(path)  # a missing file is not a damaged one
+    with blame(f"{path} is not a whole .npy file of numbers"):
+        return np.asarray(np.lib.format.open_memmap(path, "r"))
+
+
+def _protect_inputs(output: str, *inputs: str | None) -> None:
+    if os.path.exists(output) and any(path and os.path.samefile(path, output) for path in inputs):
+        raise ValueError(f"the output {output} is also an input; choose another name")

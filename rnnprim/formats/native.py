@@ -1,0 +1,62 @@
+"""rnnprim's own file: safetensors, with a format version and the settings in its metadata."""
+
+from __future__ import annotations
+
+import json
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+import rnnprim
+
+from ._guards import StrPath, replace_atomically
+from ._recipe import Array, Catalog, apply_keywords
+from ._tensors import Tensors
+
+if TYPE_CHECKING:
+    from rnnprim import RNN
+
+__all__ = ["save"]
+
+_VERSION = 1
+_VERSION_KEY = "rnnprim.version"
+_SETTINGS_KEY = "rnnprim.settings"
+
+
+def save(net: RNN, path: StrPath) -> None:
+    """Write `net` to `path`, which keeps its old contents unless the whole file is written."""
+    import safetensors.numpy
+
+    settings, arrays = net._export()
+    metadata = {_VERSION_KEY: str(_VERSION), _SETTINGS_KEY: json.dumps(settings)}
+    dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    with replace_atomically(path) as file:
+        file.write(safetensors.numpy.save(dense, metadata))
+
+
+class _Saved(NamedTuple):
+    settings: dict[str, Any]
+    arrays: dict[str, Array]
+
+    def build(self, batch_first: bool | None, nonlinearity: str | None) -> RNN:
+        cell = self.settings["cell"]
+        settings = apply_keywords(cell, self.settings, batch_first, nonlinearity)
+        return rnnprim.RNN._restore(settings, self.arrays)
+
+
+def catalog(tensors: Tensors, metadata: dict[str, str]) -> Catalog | None:
+    """The file's one network, or None if `save` did not write it."""
+    version = metadata.get(_VERSION_KEY)
+    if version is None:
+        return None
+    if version != str(_VERSION):
+        raise ValueError(
+            f"its format version is {version}, and this rnnprim reads version {_VERSION}; "
+            "a newer file needs a newer rnnprim"
+        )
+
+    def read() -> _Saved:
+        settings = json.loads(metadata[_SETTINGS_KEY])
+        return _Saved(settings, {name: tensor() for name, tensor in tensors.items()})
+
+    return {"": read}

@@ -1,0 +1,252 @@
+"""ONNX's RNN, GRU and LSTM nodes, and ONNX Runtime's DynamicQuantizeLSTM."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import numpy as np
+
+from ._guards import Budget, require, within
+from ._onnx_graph import Graph, Node, TensorReader, attributes, dequantize
+from ._recipe import Array, Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick
+
+if TYPE_CHECKING:
+    from rnnprim import RNN
+
+__all__ = ["from_onnx"]
+
+_QUANTIZED = "DynamicQuantizeLSTM"
+_LSTM = ("lstm", (0, 2, 3, 1), ["sigmoid", "tanh", "tanh"])
+_OPERATORS = {  # cell, gate order, default activations
+    "RNN": ("rnn", (0,), ["tanh"]),
+    "GRU": ("vanilla_gru", (0, 1, 2), ["sigmoid", "tanh"]),
+    "LSTM": _LSTM,
+    _QUANTIZED: _LSTM,
+}
+_INPUTS = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"]
+_INPUTS += ["W_scale", "W_zero_point", "R_scale", "R_zero_point"]
+_DIRECTIONS = {b"forward": "left2right", b"reverse": "right2left", b"bidirectional": "concat"}
+_ACTIVATIONS = {"tanh": "tanh", "relu": "relu", "leakyrelu": "relu", "sigmoid": "logistic"}
+_HARD_SIGMOIDS = {"hard_sigmoid_0.2": (0.2, 0.5), "hard_sigmoid_1/6": (1 / 6, 0.5)}
+_PROTOBUF_LIMIT = 2**31  # stands for a live model's size, which takes a whole copy to measure
+_PROBE = {"T": 11, "N": 13}  # stand for extents that vary: any two distinct primes
+
+
+def from_onnx(model: Any, name: str | None = None, *, batch_first: bool | None = None) -> RNN:
+    """The network in an `onnx.ModelProto`. A chain of nodes is named after its first."""
+    check_arguments(batch_first, name=name)
+    if not isinstance(model, require("onnx", "onnx").ModelProto):
+        raise TypeError(
+            f"model is a {type(model).__name__}; expected an onnx.ModelProto "
+            "(rnnprim.load reads files)"
+        )
+    layers = _catalog(model, TensorReader(None, Budget(_PROTOBUF_LIMIT)))
+    return layers[pick(layers, name, "the model")]().build(batch_first, None)
+
+
+def open_onnx(file: BinaryIO, budget: Budget) -> Catalog:
+    model = require("onnx", "onnx").load_model_from_string(file.read())
+    if not model.HasField("graph"):
+        raise ValueError("the file is truncated or not ONNX: it has no graph")
+    return _catalog(model, TensorReader(Path(file.name).parent, budget))
+
+
+def _catalog(model: Any, read: TensorReader) -> Catalog:
+    if any(node.op_type in _OPERATORS for function in model.functions for node in function.node):
+        raise ValueError("a recurrent node is inside a function; inline it with onnx.inliner first")
+    layers: Catalog = {}
+    for graph in Graph(model.graph, read).with_subgraphs():
+        chained: set[str] = set()
+        for node in filter(_is_recurrent, graph.nodes):
+            if chained.isdisjoint(node.output):
+                chain = _chain(graph, node)
+                chained.update(name for link in chain for name in link.output if name)
+                add_layer(layers, _name(node), partial(_recipe, graph, chain))
+    return layers
+
+
+def _is_recurrent(node: Node) -> bool:
+    domains = ("com.microsoft",) if node.op_type == _QUANTIZED else ("", "ai.onnx")
+    return node.op_type in _OPERATORS and node.domain in domains
+
+
+def _name(node: Node) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def _inputs(node: Node) -> dict[str, str]:
+    return {role: name for role, name in zip(_INPUTS, node.input, strict=False) if name}
+
+
+def _chain(graph: Graph, first: Node) -> list[Node]:
+    """`first`, and the nodes of the same kind that are stacked on it with nothing in between."""
+
+    def kind(node: Node) -> tuple[Any, ...]:
+        inputs = _inputs(node)
+        optional = "B" in inputs, "P" in inputs, inputs.get("sequence_lens")
+        return node.op_type, attributes(node), optional
+
+    chain, sizes, below = [first], dict(_PROBE), set(first.output)
+    while (upper := _reader(graph, chain[-1], sizes)) and kind(upper) == kind(first):
+        if below & set(upper.output) - {""}:
+            raise ValueError(f"node {_name(upper)!r} is part of a cycle")
+        states = [name for role, name in _inputs(upper).items() if role.startswith("initial")]
+        if any(name in below for state in states for name, _ in graph.ancestors(state)):
+            break  # a decoder that starts from its encoder's state is a network of its own
+        chain.append(upper)
+        below.update(upper.output)
+    return chain
+
+
+def _reader(graph: Graph, node: Node, sizes: dict[str, int]) -> Node | None:
+    """The recurrent node whose X is the Y of `node` with its directions side by side.
+
+    Follows the axes by letter, and runs each Reshape on an array that takes no memory.
+    """
+    options = attributes(node)
+    if not (node.input and node.output and "hidden_size" in options):
+        return None
+    x_axes, axes = ("NTH", "NTDH") if options.get("layout") else ("TNH", "TDNH")
+    name = node.output[0]
+    for letters, value in ((x_axes, node.input[0]), (axes, name)):
+        declared = zip(letters, graph.declared_shape(value), strict=False)
+        sizes |= {letter: extent for letter, extent in declared if extent > 0}
+    sizes |= {"D": 1 + (options.get("direction") == b"bidirectional"), "H": options["hidden_size"]}
+    probes: dict[str, Array] = {}
+    while user := graph.only_user(name):
+        if user.input[0] != name or name in probes:
+            break
+        if _is_recurrent(user):
+            return user if axes == x_axes else None
+        probes[name] = np.broadcast_to(False, [sizes[axis] for axis in axes])
+        name = user.output[0]
+        if user.op_type == "Transpose":
+            order = attributes(user).get("perm", range(len(axes))[::-1])
+            axes = "".join(axes[axis] for axis in order)
+        elif user.op_type in ("Reshape", "Squeeze") and (sizes["D"] == 1 or "DH" in axes):
+            axes = axes.replace("D", "")
+            sizes |= {"D": 1, "H": sizes["D"] * sizes["H"]}
+            try:
+                if graph.constant(name, probes).shape != tuple(sizes[axis] for axis in axes):
+                    break
+            except ValueError:
+                break
+        elif user.op_type not in ("Identity", "Dropout"):
+            break
+    return None
+
+
+def _recipe(graph: Graph, chain: list[Node]) -> Recipe:
+    first = chain[0]
+    cell, order, _ = _OPERATORS[first.op_type]
+    options = attributes(first)
+    with within(f"node {_name(first)!r}"):
+        if first.op_type == "GRU" and options.pop("linear_before_reset", 0):
+            cell = "lbr_gru"
+        hidden = options.pop("hidden_size", None)
+        settings = _settings(first.op_type, options)
+    directions = 2 if settings["direction"] == "concat" else 1
+    layers = []
+    for node in chain:
+        with within(f"node {_name(node)!r}"):
+            _check_run_time_inputs(graph, node)
+            layers.append(_weights(graph, node, directions, len(order), hidden))
+    return Recipe(cell, order, layers, settings)
+
+
+def _settings(operator: str, options: dict[str, Any]) -> dict[str, Any]:
+    """RNN's keywords. Each attribute is honoured and taken out of `options`, or refused."""
+    direction = options.pop("direction", b"forward")
+    if direction not in _DIRECTIONS:
+        raise ValueError(f"direction={direction!r} is not supported")
+    settings = {"direction": _DIRECTIONS[direction], "batch_first": options.get("layout") == 1}
+    settings |= _activations(operator, options, 2 if direction == b"bidirectional" else 1)
+    neutral = {"layout": (0, 1), "input_forget": (0,), "output_sequence": (0, 1)}
+    for key, value in options.items():
+        if value not in neutral.get(key, ()):
+            raise ValueError(f"the attribute {key}={value!r} is not supported")
+    return settings
+
+
+def _activations(operator: str, options: dict[str, Any], directions: int) -> dict[str, Any]:
+    default = _OPERATORS[operator][2]
+    names = [name.decode() for name in options.pop("activations", [])] or default * directions
+    alphas, betas = (iter(options.pop(f"activation_{key}", [])) for key in ("alpha", "beta"))
+    functions: list[tuple[str | None, float]] = []
+    for name in map(str.lower, names):  # each takes the parameters that it has, in order
+        if name == "hardsigmoid":
+            line = next(alphas, 0.2), next(betas, 0.5)
+            known = (key for key, value in _HARD_SIGMOIDS.items() if np.allclose(line, value))
+            functions.append((next(known, None), 0.0))
+        else:
+            slope = next(alphas, 0.01) if name == "leakyrelu" else 0.0
+            functions.append((_ACTIVATIONS.get(name), slope))
+    if [*alphas, *betas]:
+        raise ValueError(f"activation_alpha or activation_beta has more values than {names} take")
+    gate = "logistic" if operator == "RNN" else functions[0][0]
+    activation, alpha = functions[-1]
+    pattern = [(gate, 0.0)] * (operator != "RNN") + [functions[-1]] * max(len(default) - 1, 1)
+    if (
+        functions not in (pattern * directions, pattern * 2)
+        or gate not in ("logistic", *_HARD_SIGMOIDS)
+        or activation not in _ACTIVATIONS.values()
+    ):
+        raise ValueError(
+            f"activations={names} is not supported: gates take Sigmoid or HardSigmoid (alpha 0.2 "
+            "or 1/6), and the rest one of Tanh, Sigmoid, Relu and LeakyRelu, in both directions"
+        )
+    return {"activation": activation, "alpha": alpha, "gate_activation": gate}
+
+
+def _check_run_time_inputs(graph: Graph, node: Node) -> None:
+    """A network holds weights only, so the caller must be the one who supplies the rest."""
+    for role, name in _inputs(node).items():
+        if role.startswith("initial") and graph.holds_nonzero_constant(name):
+            raise ValueError(
+                f"{role} is a constant that is not zero; make it an input and pass it as state="
+            )
+        if role == "sequence_lens" and not _are_callers_lengths(graph, node, name):
+            raise ValueError(f"{role} is a constant; make it an input and pass it as lengths=")
+
+
+def _are_callers_lengths(graph: Graph, node: Node, name: str) -> bool:
+    """Exporters also spell "every row is full" with the shape of X, or with its fixed length."""
+    operators = {getattr(source, "op_type", "") for _, source in graph.ancestors(name, True)}
+    if "Shape" in operators or graph.varies(name):
+        return True
+    steps = graph.declared_shape(node.input[0])[attributes(node).get("layout", 0) :][:1]
+    with within("sequence_lens"):
+        return np.unique(graph.constant(name)).tolist() == steps
+
+
+def _weights(
+    graph: Graph, node: Node, directions: int, gates: int, hidden: int | None
+) -> list[Weights]:
+    inputs = _inputs(node)
+
+    def constant(role: str) -> Array:
+        with within(role):
+            if role not in inputs:
+                raise ValueError("it is missing")
+            return graph.constant(inputs[role])
+
+    def get(role: str, *shape: int | None) -> Array:
+        array = constant(role)
+        if node.op_type == _QUANTIZED and role in ("W", "R"):  # (D, I, 4H); scales (D,) or (D, 4H)
+            scale, zero = (
+                constant(f"{role}_{part}").reshape(directions, 1, -1)
+                for part in ("scale", "zero_point")
+            )
+            array = dequantize(array, scale, zero).swapaxes(1, 2)
+        return check_weight(role, array, (directions, *shape))
+
+    hidden = hidden or get("R", None, None).shape[2]
+    rows, absent = gates * hidden, [None] * directions
+    layer, recurrent = get("W", rows, None), get("R", rows, hidden)
+    bias = get("B", 2 * rows).reshape(-1, 2, rows) if "B" in inputs else absent
+    peephole = (
+        get("P", 3 * hidden).reshape(-1, 3, hidden)[:, [0, 2, 1]] if "P" in inputs else absent
+    )
+    return list(map(Weights, layer, recurrent, bias, peephole))

@@ -1,0 +1,155 @@
+"""rnnprim's own file."""
+
+import json
+import os
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import rnnprim
+from rnnprim.driver.reference import Reference
+
+FIXTURE = Path(__file__).with_name("version1.safetensors")
+GATES = {"rnn": 1, "lstm": 4, "vanilla_gru": 3, "lbr_gru": 3, "vanilla_augru": 3, "lbr_augru": 3}
+X = np.sin(np.arange(48, dtype=np.float32)).reshape(4, 4, 3)
+
+
+def arguments(cell="lstm", layers=4):
+    """Weights from a formula, which no library's random generator can change, and settings."""
+
+    def wave(*shape):
+        return np.sin(np.arange(np.prod(shape)) * len(shape)).reshape(shape).astype("f4") / 2
+
+    gates, hidden = GATES[cell], 5 if cell == "lstm" else 3
+    weights = {
+        "weights_layer": wave(layers, 2, 3, gates, hidden),
+        "weights_iter": wave(layers, 2, 3, gates, hidden)[..., ::-1],
+        "bias": wave(layers, 2, gates + cell.startswith("lbr"), hidden),
+    }
+    if cell == "lstm":
+        weights["weights_peephole"] = wave(layers, 2, 3, hidden)
+        weights["weights_projection"] = wave(layers, 2, hidden, 3)
+    return weights | {"direction": "sum", "batch_first": True}
+
+
+def assert_same_bits(a, b):
+    assert repr(a) == repr(b)
+    attention = X[..., :1] if "augru" in a.cell else None
+    np.testing.assert_equal(a(X, attention=attention), b(X, attention=attention))
+
+
+@pytest.fixture
+def path(tmp_path):
+    path = tmp_path / "net.safetensors"
+    rnnprim.RNN("lstm", **arguments()).save(path)
+    return path
+
+
+def edit(path, change):
+    with safetensors.safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    arrays = safetensors.numpy.load(path.read_bytes())
+    change(metadata, arrays)
+    safetensors.numpy.save_file(arrays, path, metadata)
+
+
+@pytest.mark.parametrize("cell", GATES)
+def test_a_saved_network_keeps_its_bits_in_every_precision(path, isa, cell):
+    net = rnnprim.RNN(cell, **arguments(cell))
+    precisions = ["f32", "bf16", "f16", "int8"]
+    scales = {"data_multiplier": 60.0, "weights_multipliers": 200.0}
+    if cell == "lstm":
+        scales["projection_multipliers"] = np.linspace(100, 200, 3)
+    for each in (
+        *map(net.astype, [*precisions, precisions]),
+        net.quantize(data_shift=64.5, **scales),
+        net.quantize(data="s8", **scales),
+        net.linearized([0.25] * GATES[cell]),
+    ):
+        each.save(path)
+        assert_same_bits(rnnprim.load(path), each)
+        assert_same_bits(pickle.loads(pickle.dumps(each)), each)
+
+
+def test_every_setting_is_kept(path):
+    settings = {"stacking": "separate", "activation": "relu", "alpha": 0.1, "bias": None}
+    net = rnnprim.RNN("lstm", **arguments() | settings, gate_activation="hard_sigmoid_1/6")
+    net.save(path)
+    assert_same_bits(rnnprim.load(path), net)
+
+
+def test_a_file_opens_on_another_isa(path, isa):
+    with rnnprim.isa.use("generic"):
+        net = rnnprim.RNN("lstm", **arguments()).astype(["f32", "bf16", "f16", "int8"])
+    net.save(path)
+    loaded = rnnprim.load(path)
+    assert_same_bits(loaded, net.to_isa(rnnprim.isa.active()))
+
+
+def test_the_version_1_fixture_still_opens(isa):
+    """It was saved on x86-64, and must never be written again."""
+    net = rnnprim.load(FIXTURE)
+    assert net.precision == ("f32", "bf16", "f16", "int8")
+    assert_same_bits(net, rnnprim.RNN("lstm", **arguments()).astype(net.precision))
+    np.testing.assert_allclose(net(X)[0], Reference("lstm", **arguments())(X)[0], atol=0.01)
+
+
+def test_keywords_apply_or_are_refused(path):
+    y, _ = rnnprim.load(path, batch_first=False)(X.swapaxes(0, 1))
+    np.testing.assert_array_equal(y.swapaxes(0, 1), rnnprim.load(path)(X)[0])
+    with pytest.raises(ValueError, match="applies to a plain RNN"):
+        rnnprim.load(path, nonlinearity="relu")
+    with pytest.raises(ValueError, match="no recurrent layer named 'encoder'"):
+        rnnprim.load(path, "encoder")
+
+
+def test_a_newer_version_is_refused(path):
+    edit(path, lambda metadata, _: metadata.update({"rnnprim.version": "2"}))
+    with pytest.raises(ValueError, match=r"net\.safetensors: .*version is 2.*newer rnnprim"):
+        rnnprim.load(path)
+
+
+def test_each_missing_or_misshapen_array_is_refused(path):
+    def damages(name):
+        yield lambda _, arrays: arrays.pop(name)
+        yield lambda _, arrays: arrays.update({name: arrays[name][..., 1:].copy()})
+        yield lambda _, arrays: arrays.update({name: arrays[name].astype(np.int64)})
+
+    for name in rnnprim.read_tensors(FIXTURE):
+        for damage in damages(name):
+            path.write_bytes(FIXTURE.read_bytes())
+            edit(path, damage)
+            with pytest.raises(ValueError, match=r"net\.safetensors: "):
+                rnnprim.load(path)
+
+
+@pytest.mark.parametrize(
+    "settings", ["", "[]", "{}", json.dumps({"cell": "lstm"}), "[" * 10**5], ids=len
+)
+def test_damaged_settings_are_refused(path, settings):
+    edit(path, lambda metadata, _: metadata.update({"rnnprim.settings": settings}))
+    with pytest.raises(ValueError, match=r"net\.safetensors: "):
+        rnnprim.load(path)
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    before = path.read_bytes()
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match=r"No space.*net\.safetensors"):
+        rnnprim.RNN("rnn", **arguments("rnn")).save(path)
+    assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
+
+
+def test_saving_follows_a_link_and_keeps_permissions(path):
+    link = path.with_name("latest")
+    link.symlink_to(path)
+    path.chmod(0o640)
+    rnnprim.RNN("rnn", **arguments("rnn")).save(link)
+    assert link.is_symlink()
+    assert (rnnprim.load(path).cell, path.stat().st_mode & 0o777) == ("rnn", 0o640)

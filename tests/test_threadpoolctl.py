@@ -1,0 +1,36 @@
+"""threadpoolctl sees and limits the library's threads, and is optional."""
+
+import subprocess
+import sys
+
+import pytest
+
+SCRIPT = """
+rnnprim.set_num_threads(3)
+(pool,) = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "rnnprim"]
+print(pool["num_threads"], pool["version"] == rnnprim.__version__)
+for api in (None, "rnnprim", "blas"):
+    with threadpoolctl.threadpool_limits(1, api):
+        print(rnnprim.get_num_threads())
+print(rnnprim.get_num_threads())
+"""
+
+
+def output(script):
+    return subprocess.check_output([sys.executable, "-c", script], text=True).split()
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import rnnprim, threadpoolctl",
+        "import threadpoolctl; threadpoolctl.threadpool_info(); import rnnprim",
+    ],
+)
+def test_limits_apply_and_are_put_back_in_either_import_order(imports):
+    assert output(imports + SCRIPT) == ["3", "True", "1", "1", "3", "3"]
+
+
+def test_the_package_imports_without_it():
+    script = "import sys; sys.modules['threadpoolctl'] = None; import rnnprim; print('imported')"
+    assert output(script) == ["imported"]
