@@ -1,0 +1,61 @@
+# Every target sets up what it needs in $(VENV). Needs only python3, a C compiler and make.
+#
+#   make demo [WAV="a.wav b.wav"]   who sounds like whom, by a pretrained LSTM
+#   make test [ARGS="-k stream"]    the test suite
+#   make lint                       formatting, style and types
+#   make bench [ARGS="f32 int8"]    speed beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+find = $(shell find $(1) -name build -prune -o -type f \( $(2) \) -print)
+C_SOURCES := $(call find,include bench tests,-name '*.[ch]') $(call find,rnnprim,-name '*.h')
+CYTHON_SOURCES := $(call find,rnnprim docs tests,-name '*.pyx' -o -name '*.px[di]')
+BUILD_INPUTS := setup.py pyproject.toml $(filter include/% rnnprim/%,$(C_SOURCES) $(CYTHON_SOURCES))
+
+.PHONY: demo test lint bench build clean
+
+demo: $(VENV)/extra-demo
+	$(BIN)/python docs/examples/speaker.py $(WAV)
+
+test: $(VENV)/extra-test
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/extra-test $(VENV)/extra-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/cython-lint $(CYTHON_SOURCES)
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	$(BIN)/mypy
+
+bench: $(VENV)/peers
+	$(BIN)/python -m bench.compare $(or $(ARGS),f32)
+
+build: $(VENV)/built
+
+clean:
+	rm -rf build dist *.egg-info $(VENV)/built
+	find rnnprim -name '*.so' -delete
+
+$(VENV)/pyvenv.cfg:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/built: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
+	$(INSTALL) --editable .
+	touch $@
+
+# The name means the build above, which is already installed: pip adds only the extra's packages.
+$(VENV)/extra-%: pyproject.toml | $(VENV)/built
+	$(INSTALL) 'rnnprim[$*]'
+	touch $@
+
+# OpenVINO's only other dependency sends telemetry. Without micromamba, the benchmark looks for
+# oneDNN in $ONEDNN_LIB and on the system, and else runs without it.
+$(VENV)/peers: $(VENV)/extra-bench
+	$(INSTALL) --no-deps openvino==2026.5.1
+	if command -v micromamba && [ ! -e $(VENV)/onednn ]; then \
+	    micromamba create -q -y -p $(abspath $(VENV))/onednn -c conda-forge 'onednn=3.13.4=omp*'; \
+	fi
+	touch $@
