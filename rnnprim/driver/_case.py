@@ -1,0 +1,195 @@
+"""A problem's tensors, and how to run them through rnnprim or through the reference."""
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+import rnnprim
+
+from ._autodiff import Array
+from ._cells import GATES
+from ._problem import CFGS, DATA_TAGS, WEIGHTS_TAGS, Problem
+from ._rounding import round_to
+from .reference import Reference
+
+# By benchdnn's name of the tensor and, for weights, the layer.
+Tensors = dict[tuple[str, int | None], Array]
+
+_GRIDS = {"u8": (63.5, 28.0), "s8": (32.0, 0.0)}  # benchdnn's data scale and shift.
+_RELU_SLOPE = 0.9
+
+
+@cache
+def storage_type(name: str) -> Any:
+    """The dtype that holds a cfg's type. Without ml_dtypes, bf16 values travel as f32."""
+    if name == "bf16":
+        with contextlib.suppress(ImportError):
+            import ml_dtypes
+
+            return ml_dtypes.bfloat16
+    return {"f16": np.float16, "u8": np.uint8, "s8": np.int8}.get(name, np.float32)
+
+
+def linear_scales(problem: Problem) -> tuple[list[float], float]:
+    """benchdnn's gate scales and cell scale for test mode: multiples of a power of two."""
+    gates, s, lstm = GATES[problem.cell], problem.descriptor, problem.cell == "lstm"
+    terms = gates * (max(gates, s.dhc, s.mb) if problem.prop == "BWD_DW" else 1)
+    unit = 0.5 ** (max((terms + lstm) * (2 if problem._quantized else 1), 2) - 1).bit_length()
+    return [(gate + 1) * unit for gate in range(gates)], (gates + 1) * unit if lstm else 1.0
+
+
+def weight_scales(policy: str, channels: int) -> Array | float:
+    """benchdnn's weight multipliers."""
+    return 64.0 if policy == "common" else np.float32(64) + np.arange(channels) * 64 / channels
+
+
+def _laid_out(array: Array, order: Sequence[int] | None, padded: bool = False) -> Array:
+    """The same values with the axes in `order` in memory, and perhaps a gap after each row."""
+    order = order or range(array.ndim)
+    *outer, width = (array.shape[axis] for axis in order)
+    filler = 99 if array.dtype.kind in "iu" else np.nan  # Reading the gap spoils the result.
+    memory = np.full((*outer, width + padded), filler, array.dtype)
+    view = memory[..., :width].transpose(np.argsort(order))
+    view[...] = array
+    return view
+
+
+class Case:
+    """Seeded random tensors, whose values depend on the problem's maths but not on its layouts.
+
+    Weights are dense, so that each one counts, and small enough for errors to fade over time.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._rng = problem, np.random.default_rng(0)
+        s, types, d = problem.descriptor, CFGS[problem.cfg], problem._directions
+        tags = problem.tag.split(":")
+        src, weights, dst = tags if len(tags) == 3 else tags * 3
+        gates = GATES[problem.cell]
+
+        def matrix(gain: float, rows: int, *columns: int) -> Array:
+            values = self._draw((d, rows, *columns), scale=gain * math.sqrt(3 / rows))
+            transposed = WEIGHTS_TAGS.get(weights) == WEIGHTS_TAGS["ldgoi"]
+            return _laid_out(values, (0, *range(2, values.ndim), 1)) if transposed else values
+
+        def data(kind: str, tag: str, *shape: int) -> Array:
+            padded = not problem.trivial_strides
+            return _laid_out(self._draw(shape, kind), DATA_TAGS.get(tag), padded)
+
+        def state(h_type: str, c_type: str, width: int) -> Any:
+            h = data(h_type, "any", s.l * d, s.mb, width)
+            return (h, data(c_type, "any", s.l * d, s.mb, s.dhc)) if problem.cell == "lstm" else h
+
+        layers, bias_shape = range(s.l), (d, gates + problem.cell.startswith("lbr"), s.dhc)
+        self.weights = {
+            "weights_layer": [matrix(0.8, s.dic if k else s.slc, gates, s.dhc) for k in layers],
+            "weights_iter": [matrix(0.5, s.sic, gates, s.dhc) for _ in layers],
+            "bias": [self._draw(bias_shape, types.c, 0.5) for _ in layers],
+        }
+        if problem.with_peephole:
+            self.weights["weights_peephole"] = [
+                self._draw((d, 3, s.dhc), scale=0.5) for _ in layers
+            ]
+        if problem.with_projection:
+            self.weights["weights_projection"] = [matrix(1.0, s.dhc, s.dic) for _ in layers]
+        self.x = data(types.x, src, s.t, s.mb, s.slc)
+        self.state = state(types.h, types.c, s.sic)
+        self.attention = None
+        if "augru" in problem.cell:
+            kind = "f32" if problem._quantized else types.x
+            self.attention = np.abs(self._draw((s.t, s.mb, 1), kind))
+        y_shape = (s.t, s.mb, s.dic * (2 if problem.direction == "concat" else 1))
+        if problem.prop == "FWD_I":
+            self.out = data(types.y, dst, *y_shape)
+        elif problem.prop == "BWD_DW":
+            self.seeds = (data("f32", dst, *y_shape), state("f32", "f32", s.dic))
+
+    def _draw(self, shape: tuple[int, ...], kind: str = "f32", scale: float = 1.0) -> Array:
+        """Uniform over all codes of an 8-bit type, or else over ±scale."""
+        dtype = storage_type(kind)
+        if kind in _GRIDS:
+            return self._rng.integers(0, 256, shape, np.uint8).view(dtype)
+        values = self._rng.random(shape, np.float32)
+        values -= 0.5
+        values *= 2 * scale
+        return values if kind == "f32" else round_to(kind, values).astype(dtype)
+
+    def build(self, network_type: Callable[..., Any]) -> Any:
+        """The problem's network, as an `rnnprim.RNN` or as a `Reference`."""
+        p, s = self.problem, self.problem.descriptor
+        options: dict[str, Any] = {"direction": p.direction, "stacking": "separate"}
+        if p.cell == "rnn":  # oneDNN's other cells ignore the activation.
+            options["activation"] = p.activation.lower()
+            options["alpha"] = _RELU_SLOPE if p.activation == "RELU" else 0.0
+        if s.sic != s.dic:
+            options["state_size"] = s.sic
+        net = network_type(p.cell, **self.weights, **options)
+        if p.skip_nonlinear:
+            net = net.linearized(*linear_scales(p))
+        if not p._quantized:
+            return net if p.precision == "f32" else net.astype(p.precision)
+        multiplier, shift = _GRIDS[p.precision]
+        projection = weight_scales(p.scaling_proj, s.dic) if p.with_projection else None
+        return net.quantize(
+            data=p.precision,
+            data_multiplier=multiplier,
+            data_shift=shift,
+            weights_multipliers=weight_scales(p.scaling, GATES[p.cell] * s.dhc),
+            projection_multipliers=projection,
+        )
+
+    def _forward(self, net: Any) -> Callable[[], Any]:
+        if self.problem.prop != "FWD_I":
+            return partial(net.forward_train, self.x, self.state, attention=self.attention)
+        return partial(net, self.x, self.state, attention=self.attention, out=self.out)
+
+    def _backward(self, tape: Any) -> Callable[[], Any]:
+        """Without the flag O, each call adds its weight gradients to those of the calls before."""
+        into = None if self.problem.flags == "O" else tape.backward(*self.seeds)
+        return partial(tape.backward, *self.seeds, into=into)
+
+    def timed_call(self) -> Callable[[], Any]:
+        """What `--mode=P` times. As in benchdnn, BWD_DW is the backward pass alone."""
+        forward = self._forward(self.build(rnnprim.RNN))
+        return self._backward(forward()[2]) if self.problem.prop == "BWD_DW" else forward
+
+    def actual(self) -> Tensors:
+        """rnnprim's results. Weight gradients that were added up twice come halved."""
+        y, state, *tape = self._forward(self.build(rnnprim.RNN))()
+        gradients = self._backward(*tape)() if self.problem.prop == "BWD_DW" else None
+        y = self.out if self.problem.prop == "FWD_I" else y
+        return self._named(y, state, gradients, 1.0 if self.problem.flags == "O" else 0.5)
+
+    def expected(self, net: Reference) -> Tensors:
+        """The reference's results as real numbers: dequantized, and before any final rounding."""
+        x = self._real(self.x)
+        lstm = self.problem.cell == "lstm"
+        state = tuple(map(self._real, self.state)) if lstm else self._real(self.state)
+        if self.problem.prop != "BWD_DW":
+            return self._named(*net(x, state, attention=self.attention), None)
+        y, state, tape = net.forward_train(x, state, attention=self.attention)
+        return self._named(y, state, tape.backward(*self.seeds))
+
+    def _real(self, array: Array) -> Array:
+        multiplier, shift = _GRIDS[self.problem.precision] if array.itemsize == 1 else (1.0, 0.0)
+        return (array.astype(np.float64) - shift) / multiplier
+
+    def _named(self, y: Array, state: Any, gradients: Any, share: float = 1.0) -> Tensors:
+        def states(kind: str, state: Any) -> Tensors:
+            parts = state if isinstance(state, tuple) else (state,)
+            return dict(zip([(kind, None), (kind + "_C", None)], parts, strict=False))
+
+        tensors: Tensors = {("DST_LAYER", None): y, **states("DST_ITER", state)}
+        if gradients is not None:
+            tensors["DIFF_SRC_LAYER", None] = gradients.x
+            tensors |= states("DIFF_SRC_ITER", gradients.state)
+            if self.attention is not None:
+                tensors["DIFF_AUGRU_ATTENTION", None] = gradients.attention
+            for name in self.weights:
+                for layer, gradient in enumerate(getattr(gradients, name)):
+                    tensors[f"DIFF_{name.upper()}", layer] = share * gradient
+        return tensors

@@ -1,0 +1,137 @@
+"""Compares rnnprim's results with the reference's.
+
+No fixed tolerance suits every problem: errors grow with depth, and a value beside a rounding tie
+or relu's kink may rightly fall on either side. So the reference runs again with its values
+shaken by several times what f32 arithmetic can do to them, and its own movement sets the bound.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from ._autodiff import Array
+from ._case import Case, Tensors
+from ._cells import GATES
+from ._problem import CFGS, Problem, Settings
+from ._rounding import Exact, Quantization
+from .reference import Reference
+
+_ROUNDOFF = {"f32": 2.0**-24, "f16": 2.0**-11, "bf16": 2.0**-8}
+_MARGIN = 2  # Tolerance over the reference's movement; more would hide faults, less raise alarms.
+_SHOWN = 5  # Wrong elements printed for each tensor.
+
+
+@dataclass
+class _Shaken(Exact):
+    """Another rounding, with data pushed up or down before it and weights scaled after it."""
+
+    inner: Exact
+    data_noise: float
+    weight_noise: float
+    rng: np.random.Generator
+
+    def _signs(self, like: Array) -> Array:
+        return np.copysign(1.0, self.rng.random(like.shape) - 0.5)
+
+    def _pushed(self, values: Array) -> Array:
+        push = self.data_noise * np.abs(values).max(initial=0.0)
+        return np.asarray(values + push * self._signs(values))
+
+    def weights(self, name: str, values: Array) -> Array:
+        noise = self.weight_noise * self._signs(values)
+        return np.asarray(self.inner.weights(name, values) * (1 + noise))
+
+    def operand(self, values: Array) -> Array:
+        return self.inner.operand(self._pushed(values))
+
+    def state(self, values: Array) -> Array:
+        return self.inner.state(self._pushed(values))
+
+
+class _Expectation(NamedTuple):
+    values: Tensors
+    tolerances: Tensors
+    rounding: Exact
+
+
+class Verdict(NamedTuple):
+    """How many elements are wrong, of how many, with a line for each of the first few."""
+
+    errors: int
+    total: int
+    details: list[str]
+
+
+def _noise(problem: Problem) -> float:
+    """The relative error allowed to one cell step: more for longer f32 sums."""
+    s = problem.descriptor
+    terms = s.wc + s.sic
+    if problem.prop == "BWD_DW":
+        terms = max(terms, GATES[problem.cell] * s.dhc, s.t * s.mb)
+    return _ROUNDOFF["f32"] * (8 + math.sqrt(terms))
+
+
+def _largest(values: Array, layer: int | None) -> Array:
+    """The largest magnitude in each row of the batch, or in one layer's weights."""
+    axes = (0, 2) if layer is None else None
+    return np.asarray(np.abs(values).max(axis=axes, keepdims=True, initial=0.0))
+
+
+@lru_cache(maxsize=1)  # Problems that differ only in layout or flags follow one another.
+def _expectation(problem: Problem) -> _Expectation:
+    case, noise, s = Case(problem), _noise(problem), problem.descriptor
+    net = case.build(Reference)
+    values = case.expected(net)
+    # The reference does not round the gradients that enter a bf16 product, so it is shaken more.
+    coarse = problem.precision == "bf16" and problem.prop == "BWD_DW"
+    weight_noise = _ROUNDOFF["bf16"] if coarse else noise / 4
+    moved = {key: np.zeros(()) for key in values}
+    # Opposite pushes, so that one of the two crosses any tie. Narrow rows need more samples.
+    for seed in range(1 if min(s.sic, s.slc, s.dhc, s.dic) >= 16 else 4):
+        for sign in (1, -1):
+            rng = np.random.default_rng(seed)
+            shaken = _Shaken(net.rounding, sign * noise, sign * weight_noise, rng)
+            for key, twin in case.expected(replace(net, rounding=shaken)).items():
+                moved[key] = np.maximum(moved[key], _largest(twin - values[key], key[1]))
+    floor = _ROUNDOFF["bf16"] if coarse else noise
+    tolerances = {
+        key: _MARGIN * moved[key] + floor * _largest(values[key], key[1]) for key in values
+    }
+    return _Expectation(values, tolerances, net.rounding)
+
+
+def check(problem: Problem) -> Verdict:
+    """Run the problem, and compare every element of every result."""
+    maths = replace(problem, settings=Settings(), tag="any", trivial_strides=True, flags="")
+    expectation = _expectation(maths)
+    errors, total, details = 0, 0, []
+    for (kind, layer), got in Case(problem).actual().items():
+        expected, tolerance = expectation.values[kind, layer], expectation.tolerances[kind, layer]
+        total += expected.size
+        if got.shape != expected.shape:
+            errors += expected.size
+            details.append(f"[{kind}] has shape {got.shape}; expected {expected.shape}")
+            continue
+        if got.dtype.kind in "iu" and isinstance(expectation.rounding, Quantization):
+            expected = expectation.rounding.encode(expected)
+            tolerance = np.floor(tolerance * expectation.rounding.data_multiplier)
+        elif got.dtype.itemsize == 2:  # Half a unit in the last place; f16 has subnormals.
+            tolerance = tolerance + _ROUNDOFF[CFGS[problem.cfg].x] * (np.abs(expected) + 2.0**-14)
+        got, tolerance = got.astype(np.float64), np.broadcast_to(tolerance, got.shape)
+        wrong = np.argwhere(~(np.abs(got - expected) <= tolerance))  # NaN is wrong.
+        errors += len(wrong)
+        for index in map(tuple, wrong[:_SHOWN]):
+            if layer is not None:
+                shown = (layer, *index)
+            elif "ITER" in kind:  # (L*D, N, C) as (L, D, N, C).
+                shown = (*divmod(index[0], problem._directions), *index[1:])
+            else:
+                shown = index
+            details.append(
+                f"[{kind}][{':'.join(map(str, shown))}] expected:{expected[index]:.9g} "
+                f"got:{got[index]:.9g} tolerance:{tolerance[index]:.3g}"
+            )
+    return Verdict(errors, total, details)
