@@ -1,0 +1,35 @@
+/* The floating-point mode that kernels run in: round to nearest, no traps, and subnormals flushed
+ * to zero where the CPU can, since they may cost a hundred cycles each. Baseline code only. */
+#pragma once
+
+#include <stdint.h>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+
+/* MXCSR: all exceptions masked, denormals are zero, flush to zero. */
+#define RP_FLUSHING_MODE 0x9fc0
+static inline uint64_t rp_get_float_mode(void) { return _mm_getcsr(); }
+static inline void rp_set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
+
+#elif defined(__aarch64__)
+
+/* FPCR: bit 24 flushes. */
+#define RP_FLUSHING_MODE (1 << 24)
+static inline uint64_t rp_get_float_mode(void) {
+    uint64_t mode;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+}
+static inline void rp_set_float_mode(uint64_t mode) {
+    __asm__ volatile("msr fpcr, %0" : : "r"(mode) : "memory");
+}
+
+#else
+#include <fenv.h>
+
+#define RP_FLUSHING_MODE FE_TONEAREST
+static inline uint64_t rp_get_float_mode(void) { return (uint64_t)fegetround(); }
+static inline void rp_set_float_mode(uint64_t mode) { fesetround((int)mode); }
+
+#endif

@@ -1,0 +1,37 @@
+/* AVX-512 as Skylake has it: 32 registers of 16 lanes. */
+#pragma once
+
+#include <immintrin.h>
+
+#define AVX512_FLAGS "avx2 fma f16c avx512f avx512bw avx512dq avx512vl"
+#define ISA_FLAGS AVX512_FLAGS
+#define LANES 16
+#define TILE_ROWS 6
+#define TILE_SUMS 24
+#include "types.h"
+
+#ifdef __AVX512F__
+#define PIN(v) __asm__("" : "+v"(v))
+#endif
+
+#define multiply_add(a, b, c) ((vec)_mm512_fmadd_ps(a, b, c))
+/* Both give their second operand when either is NaN. */
+#define at_most(x, limit) ((vec)_mm512_min_ps(limit, x))
+#define at_least(x, limit) ((vec)_mm512_max_ps(limit, x))
+#define larger(a, b) ((ivec)_mm512_max_epi32((__m512i)(a), (__m512i)(b)))
+#define pair_dot(sum, a, b) ((sum) + (ivec)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
+
+#define load_f16(p) ((vec)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)(p))))
+#define store_f16(p, v)                                                                            \
+    _mm256_storeu_si256((void *)(p), _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
+#define load_halves(p) ((uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)(p))))
+#define store_halves(p, v) _mm256_storeu_si256((void *)(p), _mm512_cvtepi32_epi16((__m512i)(v)))
+#define load_bytes(p) ((uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(p))))
+#define store_bytes(p, v) _mm_storeu_si128((void *)(p), _mm512_cvtepi32_epi8((__m512i)(v)))
+
+#define zip zip
+INLINE void zip(vec a, vec b, vec *low, vec *high) {
+    const ivec index = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    *low = _mm512_permutex2var_ps(a, (__m512i)index, b);
+    *high = _mm512_permutex2var_ps(a, (__m512i)(index + 8), b);
+}

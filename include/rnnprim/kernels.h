@@ -1,0 +1,192 @@
+/* The table of kernels that each target exports, and the types of their arguments. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { RP_F32, RP_BF16, RP_F16, RP_U8, RP_S8, RP_S32 } rp_type;
+
+/* How weights are stored and products are formed: see dot.h. */
+typedef enum { RP_DOT_F32, RP_DOT_BF16, RP_DOT_F16, RP_DOT_INT8 } rp_precision;
+
+/* An element type. The 8-bit ones hold q = round(value * multiplier + shift), saturated. */
+typedef struct {
+    rp_type type;
+    float multiplier, shift;
+} rp_format;
+
+/* A matrix in the caller's memory, with any strides (in bytes) and any alignment. */
+typedef struct {
+    char *data;
+    ptrdiff_t rows, columns, row_stride, column_stride;
+    rp_format format;
+} rp_view;
+
+/* Rows of f32 in the library's memory, each padded to whole granules. `stride` counts floats. */
+typedef struct {
+    float *data;
+    ptrdiff_t stride;
+} rp_rows;
+
+enum {
+    RP_PANEL = 16,   /* columns of a panel: one cache line of f32 for each step along the depth */
+    RP_MAX_GATES = 4 /* activations that one cell applies to products */
+};
+
+/* The right operand of a product, packed as panels of RP_PANEL columns by the whole depth. */
+typedef struct {
+    rp_precision precision;
+    ptrdiff_t depth, columns; /* columns: whole granules */
+    char *data;
+    ptrdiff_t panel_stride; /* bytes */
+    /* int8 only, one for each column */
+    float *scales;   /* the value of one step */
+    int32_t *sums;   /* of the stored values */
+    int32_t *excess; /* what the ISA's encoding adds to a sum */
+    int32_t *zeros;  /* zero points, or NULL */
+} rp_matrix;
+
+/* What an int8 product needs to know of one row of its left operand. */
+typedef struct {
+    float scale;  /* the value of one step */
+    float offset; /* added to each stored value, when the result is f32 */
+    int32_t zero; /* subtracted from each stored value, exactly */
+    int32_t sum, excess;
+} rp_row_terms;
+
+/* The left operand of a product: f32 rows, or what `narrow` made of them. */
+typedef struct {
+    rp_rows rows;
+    rp_row_terms *terms; /* int8 only */
+} rp_operand;
+
+/* c[:, first:last] = start[:, first:last] + a · b[:, first:last], summed in order of depth. */
+typedef struct {
+    rp_operand a;
+    const rp_matrix *b;
+    rp_rows start; /* NULL for zero; a stride of 0 makes it a bias; may be c */
+    rp_rows c;
+    ptrdiff_t rows;
+    ptrdiff_t first, last; /* in whole granules */
+    bool add;              /* sum from zero in fixed blocks and add each to c; ignores `start` */
+    bool backwards;        /* visit the last panels first: the call before left them in cache */
+    bool offsets;          /* int8: apply offsets and zero points */
+    bool integer;          /* int8: c holds int32, and scales are ignored */
+} rp_gemm;
+
+typedef enum { RP_LOGISTIC, RP_TANH, RP_RELU, RP_HARD_SIGMOID, RP_LINEAR } rp_function;
+
+typedef struct {
+    rp_function function;
+    float slope; /* of relu below zero, of the hard sigmoid, or of the line */
+} rp_activation;
+
+typedef struct {
+    rp_activation gate[RP_MAX_GATES];
+    rp_activation cell; /* applied to the LSTM's new c */
+    bool standard;      /* all are the cell's usual logistic and tanh */
+} rp_activations;
+
+/* One time step of some rows. Gate g of a row starts at g * gate_stride. NULL rows are absent. */
+typedef struct {
+    ptrdiff_t rows, first, last; /* units first to last, in whole granules */
+    ptrdiff_t gate_stride;
+    const rp_activations *activations;
+    float *peephole;
+    rp_rows attention;
+    rp_rows z;     /* gates before activation; backward: their gradients */
+    rp_rows zh;    /* the recurrent product, where the cell keeps it apart; backward: gradients */
+    rp_rows h;     /* the previous h */
+    rp_rows c;     /* updated in place; backward: its gradient */
+    rp_rows out;   /* the new h, or the operand of the cell's second product */
+    rp_rows saved; /* what backward needs: written in training, read by backward */
+    rp_rows dh;    /* backward: the gradient of the new h; the GRUs leave that of the old one */
+    rp_rows dout;  /* backward: the gradient of the second product's operand */
+    rp_rows dattention;
+} rp_step;
+
+typedef void (*rp_stage)(const rp_step *);
+
+typedef enum { RP_RNN, RP_LSTM, RP_GRU, RP_LBR_GRU, RP_CELLS } rp_cell_kind;
+
+typedef struct {
+    int gates;
+    int late_gates;  /* the last gates, whose recurrent product reads the first stage's output */
+    int saved_gates; /* gate-sized pieces in a row of `saved` */
+    bool has_c;      /* carries the state c */
+    bool keeps_zh;   /* the recurrent product goes to zh and is not added to z */
+    bool reads_h;    /* h reaches the new h directly too, not only through the products */
+    rp_stage forward[2], backward[2];
+} rp_cell;
+
+typedef struct {
+    const char *name;
+    const char *flags; /* the CPU flags that it needs, as py-cpuinfo spells them */
+    int granule;       /* columns and units are padded to a multiple of this */
+    int tile_rows;
+
+    /* convert.h */
+    void (*convert)(const rp_view *to, const rp_view *from);
+    void (*accumulate)(const rp_view *to, const rp_view *from);
+    void (*requantize)(const rp_view *values, const rp_format *format);
+    /* pack.h */
+    void (*pack)(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
+                 const float *multipliers);
+    void (*unpack)(const rp_view *to, const rp_matrix *from, ptrdiff_t column);
+    /* narrow.h */
+    void (*narrow)(const rp_operand *to, const rp_view *from, rp_precision precision,
+                   const rp_format *fixed);
+    void (*encode)(const rp_operand *bytes, ptrdiff_t rows, ptrdiff_t depth, rp_type type);
+    /* gemm.h */
+    void (*gemm)(const rp_gemm *);
+    /* cells/ */
+    const rp_cell *cells[RP_CELLS];
+} rp_kernels;
+
+static inline ptrdiff_t rp_round_up(ptrdiff_t n, ptrdiff_t unit) {
+    return (n + unit - 1) / unit * unit;
+}
+
+static inline ptrdiff_t rp_size_of(rp_type type) {
+    return type == RP_F32 || type == RP_S32 ? 4 : type == RP_BF16 || type == RP_F16 ? 2 : 1;
+}
+
+/* A panel stores a group of this many consecutive steps along the depth side by side. */
+static inline ptrdiff_t rp_group_depth(rp_precision precision) {
+    return precision == RP_DOT_INT8 ? 4 : precision == RP_DOT_BF16 ? 2 : 1;
+}
+
+/* Bytes that one column takes in one group. */
+static inline ptrdiff_t rp_group_bytes(rp_precision precision) {
+    return precision == RP_DOT_F16 ? 2 : 4;
+}
+
+/* Whether a left operand has to pass through `narrow`. */
+static inline bool rp_narrows(rp_precision precision) {
+    return precision == RP_DOT_BF16 || precision == RP_DOT_INT8;
+}
+
+/* The part of `view` that starts at (row, column). */
+static inline rp_view rp_block(const rp_view *view, ptrdiff_t row, ptrdiff_t column, ptrdiff_t rows,
+                               ptrdiff_t columns) {
+    rp_view block = *view;
+    block.data += row * view->row_stride + column * view->column_stride;
+    block.rows = rows;
+    block.columns = columns;
+    return block;
+}
+
+static inline rp_view rp_transposed(const rp_view *v) {
+    return (rp_view){v->data, v->columns, v->rows, v->column_stride, v->row_stride, v->format};
+}
+
+static inline rp_view rp_view_of(rp_rows values, ptrdiff_t rows, ptrdiff_t columns) {
+    return (rp_view){(char *)values.data, rows, columns, values.stride * 4, 4, {RP_F32, 1, 0}};
+}
+
+/* The rows that start at (row, column). Absent rows stay absent. */
+static inline rp_rows rp_offset(rp_rows values, ptrdiff_t row, ptrdiff_t column) {
+    if (values.data) values.data += row * values.stride + column;
+    return values;
+}

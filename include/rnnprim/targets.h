@@ -1,0 +1,13 @@
+/* The kernel tables of this build, best first. setup.py defines RP_TARGETS as X(name) X(name) ...
+ */
+#pragma once
+
+#include "kernels.h"
+
+#define X(name) extern const rp_kernels rp_target_##name;
+RP_TARGETS
+#undef X
+
+#define X(name) &rp_target_##name,
+static const rp_kernels *const rp_targets[] = {RP_TARGETS NULL};
+#undef X
