@@ -1,0 +1,55 @@
+"""Fast recurrent networks on the CPU."""
+
+import importlib as _importlib
+import typing as _typing
+
+from . import _threadpoolctl, isa  # noqa: F401
+from ._core.stream import Stream
+from ._network import RNN
+from ._threads import get_num_threads, set_num_threads
+from ._training import Gradients, Tape
+
+if _typing.TYPE_CHECKING:
+    from ._calibrate import CalibrationReport, calibrate
+    from .formats import from_keras, from_onnx, from_torch, load, read_tensors
+
+__version__ = "0.1.0"
+__all__ = [
+    "RNN",
+    "CalibrationReport",
+    "Gradients",
+    "Stream",
+    "Tape",
+    "calibrate",
+    "from_keras",
+    "from_onnx",
+    "from_torch",
+    "get_num_threads",
+    "isa",
+    "load",
+    "read_tensors",
+    "set_num_threads",
+]
+
+# Imported on first use, from these modules. A name that maps to itself is the module.
+_LAZY = {
+    "CalibrationReport": "_calibrate",
+    "calibrate": "_calibrate",
+    "from_keras": "formats",
+    "from_onnx": "formats",
+    "from_torch": "formats",
+    "load": "formats",
+    "read_tensors": "formats",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'rnnprim' has no attribute {name!r}")
+        module = _importlib.import_module(f".{_LAZY[name]}", __name__)
+        globals()[name] = module if _LAZY[name] == name else getattr(module, name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

@@ -1,0 +1,134 @@
+# include/rnnprim/kernels.h, which documents all of this.
+from libc.stdint cimport int32_t
+
+
+cdef extern from "rnnprim/kernels.h" nogil:
+    ctypedef enum rp_type:
+        RP_F32, RP_BF16, RP_F16, RP_U8, RP_S8, RP_S32
+
+    ctypedef enum rp_precision:
+        RP_DOT_F32, RP_DOT_BF16, RP_DOT_F16, RP_DOT_INT8
+
+    ctypedef enum rp_function:
+        RP_LOGISTIC, RP_TANH, RP_RELU, RP_HARD_SIGMOID, RP_LINEAR
+
+    ctypedef enum rp_cell_kind:
+        RP_RNN, RP_LSTM, RP_GRU, RP_LBR_GRU
+
+    enum:
+        RP_PANEL
+
+    ctypedef struct rp_format:
+        rp_type type
+        float multiplier, shift
+
+    ctypedef struct rp_view:
+        char* data
+        Py_ssize_t rows, columns, row_stride, column_stride
+        rp_format format
+
+    ctypedef struct rp_rows:
+        float* data
+        Py_ssize_t stride
+
+    ctypedef struct rp_matrix:
+        rp_precision precision
+        Py_ssize_t depth, columns
+        char* data
+        Py_ssize_t panel_stride
+        float* scales
+        int32_t* sums
+        int32_t* excess
+        int32_t* zeros
+
+    ctypedef struct rp_row_terms:
+        float scale, offset
+        int32_t zero, sum, excess
+
+    ctypedef struct rp_operand:
+        rp_rows rows
+        rp_row_terms* terms
+
+    ctypedef struct rp_gemm:
+        rp_operand a
+        const rp_matrix* b
+        rp_rows start, c
+        Py_ssize_t rows, first, last
+        bint add, backwards, offsets, integer
+
+    ctypedef struct rp_activation:
+        rp_function function
+        float slope
+
+    ctypedef struct rp_activations:
+        rp_activation gate[4]
+        rp_activation cell
+        bint standard
+
+    ctypedef struct rp_step:
+        Py_ssize_t rows, first, last, gate_stride
+        const rp_activations* activations
+        float* peephole
+        rp_rows attention, z, zh, h, c, out, saved, dh, dout, dattention
+
+    ctypedef void (*rp_stage)(const rp_step*) noexcept nogil
+
+    ctypedef struct rp_cell:
+        int gates, late_gates, saved_gates
+        bint has_c, keeps_zh, reads_h
+        rp_stage forward[2]
+        rp_stage backward[2]
+
+    ctypedef struct rp_kernels:
+        const char* name
+        const char* flags
+        int granule, tile_rows
+        void (*convert)(const rp_view* to, const rp_view* source) noexcept nogil
+        void (*accumulate)(const rp_view* to, const rp_view* source) noexcept nogil
+        void (*requantize)(const rp_view* values, const rp_format* format) noexcept nogil
+        void (*pack)(const rp_matrix* to, Py_ssize_t row, Py_ssize_t column,
+                     const rp_view* source, const float* multipliers) noexcept nogil
+        void (*unpack)(const rp_view* to, const rp_matrix* source, Py_ssize_t column) noexcept nogil
+        void (*narrow)(const rp_operand* to, const rp_view* source, rp_precision precision,
+                       const rp_format* fixed) noexcept nogil
+        void (*encode)(const rp_operand* a, Py_ssize_t rows, Py_ssize_t depth,
+                       rp_type type) noexcept nogil
+        void (*gemm)(const rp_gemm*) noexcept nogil
+        const rp_cell* cells[4]
+
+    Py_ssize_t rp_round_up(Py_ssize_t n, Py_ssize_t unit)
+    Py_ssize_t rp_size_of(rp_type type)
+    Py_ssize_t rp_group_depth(rp_precision precision)
+    Py_ssize_t rp_group_bytes(rp_precision precision)
+    bint rp_narrows(rp_precision precision)
+    rp_view rp_block(const rp_view* view, Py_ssize_t row, Py_ssize_t column,
+                     Py_ssize_t rows, Py_ssize_t columns)
+    rp_view rp_transposed(const rp_view* view)
+    rp_view rp_view_of(rp_rows values, Py_ssize_t rows, Py_ssize_t columns)
+    rp_rows rp_offset(rp_rows values, Py_ssize_t row, Py_ssize_t column)
+
+
+cdef inline Py_ssize_t divide_up(Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    return (a + b - 1) // b
+
+
+cdef inline rp_rows rows_at(float* data, Py_ssize_t stride) noexcept nogil:
+    cdef rp_rows rows
+    rows.data, rows.stride = data, stride
+    return rows
+
+
+cdef inline void copy_rows(const rp_kernels* kernels, rp_rows to, rp_rows source,
+                           Py_ssize_t rows, Py_ssize_t columns) noexcept nogil:
+    cdef rp_view a = rp_view_of(to, rows, columns), b = rp_view_of(source, rows, columns)
+    kernels.convert(&a, &b)
+
+
+cdef inline rp_operand operand_of(const rp_kernels* kernels, rp_operand scratch, rp_view rows,
+                                  rp_precision precision, const rp_format* fixed) noexcept nogil:
+    """Padded f32 rows as the left operand of a product: themselves, or narrowed into `scratch`."""
+    if rp_narrows(precision):
+        kernels.narrow(&scratch, &rows, precision, fixed)
+    else:
+        scratch.rows = rows_at(<float*>rows.data, rows.row_stride // 4)
+    return scratch

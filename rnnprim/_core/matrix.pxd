@@ -1,0 +1,14 @@
+from rnnprim._core.kernels cimport rp_matrix, rp_precision
+from rnnprim._core.memory cimport Arena, Block
+from rnnprim._core.targets cimport Target
+
+
+cdef class Matrix:
+    cdef rp_matrix packed
+    cdef Block block
+    cdef readonly Target target
+    cdef readonly Py_ssize_t rows, columns, gates, nbytes
+
+
+cdef rp_matrix take_matrix(Arena* arena, rp_precision precision, Py_ssize_t depth,
+                           Py_ssize_t columns) noexcept nogil

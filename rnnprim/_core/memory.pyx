@@ -1,0 +1,106 @@
+"""Aligned memory, and a small cache of scratch blocks that spares calls their page faults."""
+
+from libc.stdlib cimport free
+from libc.string cimport memmove
+from posix.stdlib cimport posix_memalign
+
+
+cdef extern from * nogil:
+    """
+    #include <sys/mman.h>
+    #ifdef MADV_HUGEPAGE
+    #define ask_for_huge_pages(p, size) (void)madvise(p, size, MADV_HUGEPAGE)
+    #else
+    #define ask_for_huge_pages(p, size) (void)0
+    #endif
+    static char cache_lock;
+    #define try_lock() (!__atomic_test_and_set(&cache_lock, __ATOMIC_ACQUIRE))
+    #define unlock() __atomic_clear(&cache_lock, __ATOMIC_RELEASE)
+    """
+    void ask_for_huge_pages(void* p, size_t size)
+    bint try_lock()  # nobody waits for it, so a fork in the middle cannot hang the child
+    void unlock()
+
+cdef enum:
+    LINE = 64
+    HUGE_PAGE = 2 << 20
+    CACHE_BLOCKS = 64
+    CACHE_BYTES = 256 << 20  # holds the tape of a large training step; older blocks are freed
+
+cdef size_t* cached[CACHE_BLOCKS]  # oldest first; the first word of each is its size
+cdef int cached_count = 0
+cdef size_t cached_bytes = 0
+
+
+cdef void* allocate(double size) noexcept nogil:
+    """Memory for `free`, or NULL. Huge pages spare streamed weights their TLB misses."""
+    cdef void* block
+    if size > 2.0 ** 52:
+        return NULL
+    if posix_memalign(&block, HUGE_PAGE if size >= HUGE_PAGE else LINE, <size_t>max(size, 1.0)):
+        return NULL
+    if size >= HUGE_PAGE:
+        ask_for_huge_pages(block, <size_t>size)
+    return block
+
+
+cdef size_t* remove(int index) noexcept nogil:
+    global cached_count, cached_bytes
+    cdef size_t* block = cached[index]
+    cached_count -= 1
+    cached_bytes -= block[0]
+    memmove(&cached[index], &cached[index + 1], (cached_count - index) * sizeof(size_t*))
+    return block
+
+
+cdef void* borrow(double size) noexcept nogil:
+    """Memory for `give_back`, with old contents, or NULL."""
+    cdef size_t* block = NULL
+    cdef int index
+    if try_lock():
+        for index in reversed(range(cached_count)):
+            if size <= cached[index][0] <= 1.5 * size:
+                block = remove(index)
+                break
+        unlock()
+    if block == NULL:
+        block = <size_t*>allocate(size + LINE)
+        if block == NULL:
+            return NULL
+        block[0] = <size_t>size
+    return <char*>block + LINE
+
+
+cdef void give_back(void* data) noexcept nogil:
+    global cached_count, cached_bytes
+    if data == NULL:
+        return
+    cdef size_t* block = <size_t*>(<char*>data - LINE)
+    if block[0] > CACHE_BYTES or not try_lock():
+        free(block)
+        return
+    while cached_count == CACHE_BLOCKS or cached_bytes + block[0] > CACHE_BYTES:
+        free(remove(0))
+    cached[cached_count] = block
+    cached_count += 1
+    cached_bytes += block[0]
+    unlock()
+
+
+cdef class Block:
+    """Memory that lives as long as this object."""
+
+    def __dealloc__(self):
+        if self.borrowed:
+            give_back(self.data)
+        else:
+            free(self.data)
+
+
+cdef Block new_block(double size, bint borrowed):
+    cdef Block block = Block.__new__(Block)
+    block.borrowed = borrowed
+    block.data = <char*>(borrow(size) if borrowed else allocate(size))
+    if block.data == NULL:
+        raise MemoryError(f"rnnprim could not allocate {size:.0f} bytes")
+    return block

@@ -1,0 +1,17 @@
+cimport numpy as cnp
+
+from rnnprim._core.arguments cimport Axes
+from rnnprim._core.kernels cimport rp_format
+from rnnprim._core.layer cimport Stack
+from rnnprim._core.memory cimport Block
+
+
+cdef class Network:
+    cdef Stack stack
+    cdef rp_format fixed
+    cdef bint time_second
+    cdef Block block  # the layers' structs and padded biases
+    cdef list matrices
+
+    cdef Axes axes_of(self, cnp.ndarray x, str name) except *
+    cdef tuple run(self, x, state, lengths, attention, out, bint gives_y, bint trains, bint packed)

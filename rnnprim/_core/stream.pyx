@@ -1,0 +1,154 @@
+"""A network with a running state, fed a frame or a chunk at a time."""
+
+import operator
+
+import numpy as np
+
+from rnnprim._core.arguments cimport (
+    BATCH, NO_AXES, TIME, Shape, deliver, new_state, prepare_output, read_attention,
+    read_sequence, read_state, shape_of,
+)
+from rnnprim._core.arrays cimport as_array
+from rnnprim._core.forward cimport forward, scratch_for
+from rnnprim._core.layer cimport Stack
+from rnnprim._core.memory cimport new_block
+from rnnprim._core.team cimport DONE, Watch, check, start_watch
+
+cnp.import_array()
+
+
+cdef Status advance(Call* call) noexcept nogil:
+    """Runs a stream's call, and makes its last state the first one of the next."""
+    cdef Status status = forward(call)
+    if status == DONE:
+        call.first_h, call.last_h = call.last_h, call.first_h
+        call.first_c, call.last_c = call.last_c, call.first_c
+    return status
+
+
+cdef class Stream:
+    """A left-to-right network and the state of `batch` rows; made by `RNN.stream`.
+
+    However a sequence is cut into chunks and frames, y has the bits of one call on all of it.
+    A stream belongs to one thread at a time.
+    """
+
+    def __cinit__(self, Network network not None, batch=1):
+        cdef const Stack* stack = &network.stack
+        if stack.layers == NULL:
+            raise TypeError("this network was never initialized")
+        if stack.directions == 2 or stack.reverse:
+            raise ValueError(f"a stream needs direction 'left2right'; got {network.direction!r}")
+        if stack.state_size != stack.outputs:
+            raise ValueError("a stream needs a state_size equal to the network's output size")
+        if isinstance(batch, bool) or not hasattr(batch, "__index__"):
+            raise TypeError(f"batch must be an integer; got {batch!r}")
+        if not 0 < operator.index(batch) < 2 ** 31:
+            raise ValueError(f"batch must be from 1 to {2 ** 31 - 1}; got {batch}")
+        self.network, self.batch = network, batch
+
+        cdef Call* call = &self.call
+        cdef Shape shape
+        shape.axes, shape.steps, shape.rows, shape.total = BATCH, 1, self.batch, 0
+        call.stack, call.batch.steps, call.batch.rows, call.serial = stack, 1, self.batch, True
+        none = None, None
+        self.current = new_state(stack, none, &shape, stack.outputs, &call.first_h, &call.first_c)
+        self.spare = new_state(stack, none, &shape, stack.outputs, &call.last_h, &call.last_c)
+        call.scratch_size = scratch_for(call)
+        self.scratch = new_block(call.scratch_size, False)
+        call.scratch = self.scratch.data
+        self.reset()
+
+    cdef tuple parts(self):
+        """The arrays that hold the state now."""
+        for state in self.current, self.spare:
+            arrays = state if isinstance(state, tuple) else (state,)
+            if (<cnp.ndarray>arrays[0]).data == self.call.first_h.view.data:
+                return arrays
+
+    cdef object run(self, object given, cnp.ndarray x, str name, Axes axes, attention, out):
+        cdef Call* call = &self.call
+        cdef const Stack* stack = call.stack
+        cdef Watch watch = start_watch()
+        cdef Status status
+        cdef Shape shape = shape_of(x, axes)
+        shape.rows = self.batch
+        if self.busy:
+            raise RuntimeError("this stream is in use; a stream belongs to one thread at a time")
+        self.busy = True
+        try:
+            read_sequence(stack, x, name, &shape, stack.layers[0].inputs, &call.x)
+            scores = read_attention(stack, attention, &shape, &call.attention)
+            inputs = None if out is None else {name: given, "attention": scores}
+            y = prepare_output(stack, out, x, inputs, &shape, &call.y)
+            call.batch.steps, call.serial = shape.steps, False
+            call.watch = &watch if shape.steps > 1 else NULL
+            with nogil:
+                status = advance(call)
+            check(status)
+        finally:
+            self.busy = False
+        return deliver(y, out)
+
+    def step(self, frame, *, attention=None, out=None):
+        """Takes one frame, (batch, channels) or for batch 1 (channels,), and returns its y."""
+        cdef cnp.ndarray x = as_array(frame, "frame")
+        cdef Axes axes = NO_AXES if x.ndim == 1 and self.batch == 1 else BATCH
+        if axes == BATCH and x.ndim != 2:
+            raise ValueError(f"frame has shape {(<object>x).shape}; expected (batch, channels) = "
+                             f"{(self.batch, self.call.stack.layers[0].inputs)}")
+        return self.run(frame, x, "frame", axes, attention, out)
+
+    def __call__(self, chunk, *, attention=None, out=None):
+        """Takes any number of steps, laid out like the network's x, and returns their y."""
+        cdef cnp.ndarray x = as_array(chunk, "chunk")
+        cdef Axes axes = self.network.axes_of(x, "chunk")
+        if axes == TIME and self.batch != 1:
+            raise ValueError(f"chunk has shape {(<object>x).shape}, with no batch axis; expected "
+                             f"one of size {self.batch} (for a single frame, call step)")
+        return self.run(chunk, x, "chunk", axes, attention, out)
+
+    def reset(self, rows=None):
+        """Zeroes the state of all rows, or of those picked by indices or a boolean mask."""
+        picked = slice(None)
+        if rows is not None:
+            try:
+                picked = np.arange(self.batch)[list(rows) if isinstance(rows, tuple) else rows]
+            except (IndexError, TypeError, ValueError, OverflowError):
+                raise ValueError(f"rows must be indices below {self.batch}, or a mask of that "
+                                 f"length; got {rows!r:.80}") from None
+        for part in self.parts():
+            part[:, picked] = 0
+
+    @property
+    def state(self):
+        """A copy of h, or of (h, c), each (layers, batch, width). Assigning copies one in."""
+        copies = tuple([part.copy() for part in self.parts()])
+        return copies if len(copies) == 2 else copies[0]
+
+    @state.setter
+    def state(self, state):
+        cdef Call call = self.call
+        cdef Shape shape
+        shape.axes, shape.steps, shape.rows, shape.total = BATCH, 1, self.batch, 0
+        h = state[0] if call.stack.cell.has_c and isinstance(state, (tuple, list)) and state else state
+        if self.batch == 1 and h is not None and as_array(h, "state h").ndim == 2:
+            shape.axes = NO_AXES
+        call.first_h.view.data = call.first_c.view.data = NULL
+        _alive = read_state(call.stack, state, "state", &shape, call.stack.outputs, &call.first_h,
+                            &call.first_c)
+        # A call of no steps copies its first state, in any type, to its last.
+        call.last_h, call.last_c = self.call.last_h, self.call.last_c
+        call.batch.steps, call.watch, call.scratch, call.scratch_size = 0, NULL, NULL, 0
+        check(forward(&call))
+        self.call.first_h, self.call.last_h = self.call.last_h, self.call.first_h
+        self.call.first_c, self.call.last_c = self.call.last_c, self.call.first_c
+
+    def __reduce__(self):
+        return Stream, (self.network, self.batch), (self.state,)
+
+    def __setstate__(self, saved):
+        (self.state,) = saved
+
+    def __repr__(self):
+        return f"Stream({self.network!r}, batch={self.batch})"

@@ -1,0 +1,21 @@
+from rnnprim._core.arguments cimport Shape
+from rnnprim._core.kernels cimport rp_rows
+from rnnprim._core.layer cimport Stack
+from rnnprim._core.memory cimport Block
+from rnnprim._core.scan cimport Call, Record
+from rnnprim._core.sequence cimport Batch
+
+
+cdef class Recording:
+    cdef const Stack* stack
+    cdef Batch batch
+    cdef Shape shape
+    cdef Record record
+    cdef rp_rows x, attention  # packed copies
+    cdef rp_rows first_h  # for each layer and direction
+    cdef Block block
+    cdef object owners  # of what `stack` and `batch` point to
+    cdef readonly Py_ssize_t nbytes
+
+
+cdef Recording start_recording(Call* call, const Shape* shape, object owners)

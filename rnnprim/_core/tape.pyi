@@ -1,0 +1,9 @@
+from typing import Any
+
+from numpy.typing import ArrayLike
+
+class Recording:
+    nbytes: int
+    def backward(
+        self, transposed: list[Any], dy: ArrayLike | None, dstate: Any, gives_dx: bool = True
+    ) -> tuple[Any, Any, Any, list[dict[str, Any]]]: ...

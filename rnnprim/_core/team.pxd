@@ -1,0 +1,24 @@
+from libc.stdint cimport uint64_t
+
+# `worker` is below the thread count, and is 0 on the caller's thread.
+ctypedef void (*Task)(void* context, Py_ssize_t index, int worker) noexcept nogil
+ctypedef void (*Member)(void* context, int member, int size) noexcept nogil
+
+cdef enum Status:
+    DONE, NO_MEMORY, INTERRUPTED
+
+
+cdef struct Watch:  # lets a signal such as Ctrl-C end a call from Python
+    bint stopped
+    double due
+    uint64_t float_mode
+
+
+cdef int threads_for(double operations) noexcept nogil
+cdef void parallel_for(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil
+cdef void run_team(Member member, void* context, int threads) noexcept nogil
+cdef void barrier() noexcept nogil
+
+cdef Watch start_watch() noexcept nogil
+cdef bint interrupted(Watch* watch, int worker) noexcept nogil
+cdef int check(Status status) except -1

@@ -1,0 +1,107 @@
+"""The tape of a training call, and the gradients that it gives."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ._checks import Array
+from ._core.arrays import check_output
+from ._core.tape import Recording
+from ._weights import AXES
+
+State = Any  # h, or the tuple (h, c) for an LSTM
+
+
+class Gradients:
+    """The gradient of each input and weight argument, in f32 and shaped like it.
+
+    Weight gradients are lists with an array for each layer. What the network lacks is None.
+    """
+
+    __slots__ = ("attention", "state", "x", *AXES)
+
+    x: Array
+    state: State
+    attention: Array | None
+    weights_layer: list[Array]
+    weights_iter: list[Array]
+    bias: list[Array] | None
+    weights_peephole: list[Array] | None
+    weights_projection: list[Array] | None
+
+    def __repr__(self) -> str:
+        present = [name for name in self.__slots__ if getattr(self, name, None) is not None]
+        return f"Gradients({', '.join(present)})"
+
+
+class Tape:
+    """The activations of one `RNN.forward_train` call. It holds no reference to the inputs."""
+
+    def __init__(
+        self,
+        recording: Recording,
+        transposed: Callable[[], list[Any]],
+        shapes: dict[str, list[tuple[int, ...]]],
+        state_shapes: Sequence[tuple[int, ...] | None],
+    ) -> None:
+        self._recording, self._transposed = recording, transposed
+        self._shapes, self._state_shapes = shapes, state_shapes
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the tape holds."""
+        return self._recording.nbytes
+
+    def backward(
+        self, dy: ArrayLike | None, dstate: State | None = None, *, into: Gradients | None = None
+    ) -> Gradients:
+        """The gradients of sum(y * dy) + sum(state * dstate). It may be called again.
+
+        `into` takes earlier gradients of this network's weights and adds these to them in place;
+        its other fields are replaced, and it is returned.
+        """
+        if into is not None:
+            self._check(into)
+        if dy is None and dstate is None:
+            raise TypeError("dy is None, and so is dstate; expected the gradient of y")
+        x, state, attention, sums = self._recording.backward(self._transposed(), dy, dstate)
+        gradients = Gradients() if into is None else into
+        directions = self._shapes["weights_layer"][0][0]
+        for name in AXES:
+            if into is None:
+                shapes = self._shapes.get(name)
+                setattr(gradients, name, shapes and [np.empty(s, np.float32) for s in shapes])
+            for index, cell in enumerate(sums if name in self._shapes else ()):
+                target = getattr(gradients, name)[index // directions][index % directions]
+                if into is None:
+                    target[...] = cell[name]
+                else:
+                    target += cell[name]
+        parts = [
+            part.reshape(shape or part.shape)
+            for part, shape in zip(_parts(state), self._state_shapes, strict=False)
+        ]
+        gradients.x, gradients.attention = x, attention
+        gradients.state = tuple(parts) if isinstance(state, tuple) else parts[0]
+        return gradients
+
+    def _check(self, into: Gradients) -> None:
+        if not isinstance(into, Gradients):
+            raise TypeError(f"into must be earlier Gradients; got {type(into).__name__}")
+        for name in AXES:
+            arrays, shapes = getattr(into, name, None), self._shapes.get(name, [])
+            if (count := 0 if arrays is None else len(arrays)) != len(shapes):
+                raise ValueError(f"into.{name} has {count} layers; expected {len(shapes)}")
+            for layer, shape in enumerate(shapes):
+                array = getattr(into, name)[layer]
+                check_output(array, f"into.{name}[{layer}]", shape, {})
+                if array.dtype != np.float32:
+                    raise TypeError(f"into.{name}[{layer}] is {array.dtype}; expected float32")
+
+
+def _parts(state: State) -> Sequence[Array]:
+    return state if isinstance(state, tuple) else (state,)

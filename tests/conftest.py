@@ -1,0 +1,17 @@
+import pytest
+
+import rnnprim
+
+
+@pytest.fixture(params=rnnprim.isa.available())
+def isa(request):
+    """Runs the test once under each ISA that this CPU has."""
+    with rnnprim.isa.use(request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _restore_thread_limit():
+    before = rnnprim.get_num_threads()
+    yield
+    rnnprim.set_num_threads(before)
