@@ -1,0 +1,43 @@
+"""Every Python block of the manual runs: page by page, in one namespace, in an empty folder."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^( *)```python\s*?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+LINK = re.compile(r"\]\(([\w./-]+)(?:#[\w-]*)?\)")
+
+
+def program(markdown):
+    """The page's Python blocks with all else blanked, so that tracebacks give the page's lines."""
+    code = ""
+    for block in BLOCK.finditer(markdown):
+        code += "\n" * (markdown.count("\n", 0, block.start(2)) - code.count("\n"))
+        code += re.sub(f"^{block[1]}", "", block[2], flags=re.MULTILINE)
+    return code
+
+
+def test_blocks_keep_their_line_numbers_and_other_languages_are_left_out():
+    page = "text\n```python\na = 1\n```\n```text\nb\n```\n- item\n  ```python\n  c = a\n  ```\n"
+    assert program(page) == "\n\na = 1\n\n\n\n\n\n\nc = a\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_python_blocks_run(page, tmp_path):
+    """Each page has its own process, since it may set threads or start workers."""
+    script, folder = tmp_path / f"{page.stem}_page.py", tmp_path / "empty"
+    script.write_text(program(page.read_text("utf-8")), "utf-8")
+    folder.mkdir()
+    result = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_relative_links_lead_to_files(page):
+    prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
+    assert [link for link in LINK.findall(prose) if not (page.parent / link).exists()] == []
