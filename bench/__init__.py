@@ -1,0 +1,9 @@
+"""Benchmarks. Run each from the checkout as `python -m bench.NAME`; `--help` gives its options.
+
+compare      whole networks beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
+primitives   gemm_int8, matmul and Linear beside oneDNN and NumPy
+reorders     reorders beside a plain copy
+scaling      cliffs, threads, growth with size, and fixed costs
+limits       this machine's peak arithmetic and streaming rates
+chart        an SVG of the results that `compare --json` wrote
+"""

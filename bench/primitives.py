@@ -1,0 +1,103 @@
+"""Time gemm_int8 and Linear beside oneDNN, and f32 matmul beside NumPy, on one thread.
+
+Every side writes into an output made beforehand where it can. If NumPy's OpenBLAS picks poor
+kernels for this CPU (they are printed), name better ones in OPENBLAS_CORETYPE.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import numpy as np
+from threadpoolctl import threadpool_info, threadpool_limits
+
+import rnnprim
+
+from . import onednn
+from .compare import distance
+from .limits import Machine
+from .timing import Call, make_parser, summary, time_together
+from .workloads import Array
+
+SHAPES = {  # (M, K, N)
+    "small": [(8, 32, 32), (32, 32, 32), (64, 64, 64), (100, 100, 100)],
+    "skinny": [(1, 256, 1024), (1, 1024, 1024), (4, 512, 2048), (16, 1024, 1024), (2048, 64, 16)],
+    "large": [(256, 256, 256), (512, 512, 512), (1000, 1000, 1000), (2048, 1024, 2048)],
+}
+
+
+def gemm_int8(a: Array, b: Array) -> tuple[Call, Call]:
+    c = np.empty((len(a), b.shape[1]), np.int32)
+    return lambda: rnnprim.gemm_int8(a, b, c), onednn.gemm_u8s8(a, b)
+
+
+def matmul(a: Array, b: Array) -> tuple[Call, Call]:
+    ours, theirs = np.empty((2, len(a), b.shape[1]), np.float32)
+    return lambda: rnnprim.matmul(a, b, out=ours), lambda: np.matmul(a, b, out=theirs)
+
+
+def linear(a: Array, b: Array) -> tuple[Call, Call]:
+    layer = rnnprim.Linear(b.T)
+    return lambda: layer(a), onednn.prepacked_matmul(a, b)
+
+
+CONTESTS = {  # name: (builder, precision, peer)
+    "gemm_int8": (gemm_int8, "int8", "onednn"),
+    "matmul": (matmul, "f32", "numpy"),
+    "Linear": (linear, "f32", "onednn"),
+}
+
+
+def operands(precision: str, m: int, k: int, n: int) -> tuple[Array, Array]:
+    rng = np.random.default_rng(0)
+    if precision == "int8":  # 7-bit data, or oneDNN's sums would saturate without VNNI
+        return rng.integers(0, 128, (m, k), np.uint8), rng.integers(-128, 128, (k, n), np.int8)
+    return rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32)
+
+
+def contest(name: str, kinds: list[str], rounds: int, machine: Machine) -> None:
+    build, precision, peer = CONTESTS[name]
+    if peer == "onednn":
+        try:
+            onednn.library()
+        except ImportError as error:
+            print(f"\nskipping {name}: onednn is not installed ({error})")
+            return
+    print(f"\n{name}, microseconds per call")
+    print(f"{'M x K x N':>27} {'rnnprim':>10} {peer:>10}   lead   GOP/s  of peak")
+    leads = []
+    for kind in kinds:
+        for m, k, n in SHAPES[kind]:
+            a, b = operands(precision, m, k, n)
+            calls, product = build(a, b), a.astype(float) @ b.astype(float)
+            for who, call in zip(("rnnprim", peer), calls, strict=True):
+                if distance(call(), product) > (0 if precision == "int8" else 5e-6):
+                    sys.exit(f"error: {who} is wrong in {name} at {m} x {k} x {n}")
+            ours, theirs = time_together(rounds, *calls)
+            leads.append(theirs / ours)
+            rate = 2 * m * k * n / ours
+            print(
+                f"{kind:7}{f'{m} x {k} x {n}':>20} {ours * 1e6:10.1f} {theirs * 1e6:10.1f} "
+                f"{leads[-1]:6.2f} {rate / 1e9:7.1f} {rate / machine.peak(precision):8.0%}"
+            )
+    print(f"lead over {peer}:", summary(leads))
+
+
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--only", nargs="+", choices=CONTESTS, default=CONTESTS)
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"  # for an OpenMP runtime that oneDNN has yet to load
+    threadpool_limits(1)
+    rnnprim.set_num_threads(1)
+    kernels = [i.get("architecture") for i in threadpool_info() if i["user_api"] == "blas"]
+    print(f"rnnprim on {rnnprim.isa.active()}; NumPy {np.__version__} on {kernels}")
+    machine = Machine()
+    for name in args.only:
+        contest(name, args.shapes, args.rounds, machine)
+
+
+if __name__ == "__main__":
+    main()

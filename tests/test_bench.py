@@ -1,0 +1,123 @@
+"""The benchmarks run, check their results and reason rightly. No test here judges a speed."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+import rnnprim
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.append(str(ROOT))  # last, so that the checkout's rnnprim hides no other build
+
+from bench import chart, compare, limits, scaling  # noqa: E402
+from bench.workloads import Problem, Workload  # noqa: E402
+
+
+def bench(command, *arguments, **environment):
+    line = [sys.executable, "-m", *f"bench.{command}".split(), *arguments]
+    env = os.environ | environment
+    result = subprocess.run(line, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+class InProcess:
+    """A `Worker` whose call can be spoilt, and whose time is made up."""
+
+    def __init__(self, engine, seconds, spoil=lambda results: results):
+        self.build, self.seconds, self.spoil = compare.engines.BUILDERS[engine], seconds, spoil
+
+    def ask(self, request):
+        if request == "check":
+            return [self.spoil(compare.in_full(*self.call())) for _ in range(2)]
+        if request != "time":
+            self.call = self.build(Problem(request[1]), request[0], rnnprim.get_num_threads())
+        return self.seconds
+
+
+@pytest.fixture(scope="module")
+def machine():
+    """A machine of 1,000 operations a second, with a cache of 100 bytes."""
+    machine = limits.Machine()
+    machine.peak = lambda precision: 1000
+    machine.streaming = lambda size: 500 if size <= 100 else 50
+    return machine
+
+
+def test_the_limit_is_the_larger_of_arithmetic_and_streaming(machine):
+    def least(batch, precision, training=False):  # 16 + 16 weights, 11 steps
+        problem = Problem(Workload("rnn", 4, 4, 11, batch))
+        return machine.least_seconds(problem, precision, training)
+
+    assert least(1, "f32") == pytest.approx(128 / 50 + 10 * 64 / 500)
+    assert least(1, "int8") == pytest.approx(2 * 32 * 11 / 1000)
+    assert least(100, "f32") == pytest.approx(100 * 2 * 32 * 11 / 1000)
+    assert least(100, "f32", training=True) == pytest.approx(3 * least(100, "f32"))
+
+
+@pytest.mark.parametrize("suite", compare.TOLERANCE)
+def test_our_results_pass_the_check_and_the_lead_is_over_the_fastest_right_peer(suite, machine):
+    workload = Workload("lstm", 20, 24, 6, 3, layers=2, directions=2, ragged=True)
+    workers = {
+        "rnnprim": InProcess("rnnprim", 2.0),
+        "slow": InProcess("own-f32", 9.0),
+        "fast": InProcess("own-f32", 3.0),
+        "wrong": InProcess("own-f32", 1.0, lambda results: [2 * results[0]]),
+    }
+    row = compare.measure(workload, suite, workers, 1, machine)
+    assert (row["lead"], row["wrong"]) == (1.5, ["wrong"])
+
+
+@pytest.mark.parametrize("part", range(4), ids=["y", "h", "dx", "dw"])
+def test_a_wrong_result_of_ours_has_no_lead(part, machine):
+    def spoil(results):
+        results[part] *= 1.001
+        return results
+
+    workers = {"rnnprim": InProcess("rnnprim", 1.0, spoil), "peer": InProcess("own-f32", 2.0)}
+    row = compare.measure(Workload("lbr_augru", 5, 7, 4, 2), "train", workers, 1, machine)
+    assert (row["lead"], row["wrong"]) == (None, ["rnnprim"])
+
+
+def test_compare_skips_a_missing_peer_by_name_and_its_results_make_a_chart(tmp_path):
+    (tmp_path / "openvino.py").write_text("raise ImportError")
+    results, picture = tmp_path / "results.json", tmp_path / "chart.svg"
+    command = "compare f32 f16 --only g2p-step --rounds 1 --peers openvino onnxruntime pytorch"
+    printed = bench(command, "--json", results, PYTHONPATH=str(tmp_path))
+    assert "skipping openvino: not installed" in printed
+    rows = [run["workloads"]["g2p-step"] for run in json.loads(results.read_text())]
+    engines = [list(row["seconds"]) for row in rows]
+    assert engines == [["rnnprim", "onnxruntime", "pytorch"], ["rnnprim", "own-f32"]]
+    assert all(row["lead"] > 0 and row["limit"] > 0 and not row["wrong"] for row in rows)
+    bench("chart", results, "-o", picture)
+    assert len(ElementTree.parse(picture).findall("{*}circle")) == 2
+
+
+def test_the_chart_gives_the_geometric_mean():
+    rows = {"a": {"lead": 1.0}, "b": {"lead": 4.0}, "c": {"lead": None}}
+    svg = chart.draw([{"suite": "int8", "threads": 2, "avx2": False, "workloads": rows}])
+    assert {"int8, 2 threads", "2.00×"} <= set(ElementTree.fromstring(svg).itertext())
+
+
+def test_a_cliff_is_flagged_and_smooth_growth_is_not():
+    work = np.outer([1.0, 2, 3], [1, 2, 3, 4])
+    assert not scaling.cliffs(work + 1, work / (work + 1)).any()
+    seconds = work.copy()
+    seconds[1, 2] *= 2
+    assert np.argwhere(scaling.cliffs(seconds, work / seconds)).tolist() == [[1, 2]]
+
+
+def test_scaling_prints_every_part():
+    printed = bench("scaling --rounds 1 --hidden 8 16 --batch 1 2 --only vad-step")
+    for words in "cliffs:", "two threads over one:", "10 times", "overhead", "first call":
+        assert words in printed
+
+
+def test_primitives_check_their_products_and_give_a_mean():
+    assert "lead over numpy: geometric mean" in bench("primitives --rounds 1 --shapes small")
