@@ -167,6 +167,7 @@ class _Contents:
         self._budget.spend(math.prod(shape) * element_size(_CODES[storage.kind]), repr(name))
         data = self._in_use.get(storage.key)
         if data is None:
+            self._budget.spend(storage.size, f"storage {storage.key!r}")
             data = self._in_use[storage.key] = self._read(storage)
         start = offset * data.itemsize if all(shape) else 0
         return np.ndarray(shape, data.dtype, data, start, [s * data.itemsize for s in strides])
