@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 import rnnprim
 
+from .._checks import choice, flag
+
 if TYPE_CHECKING:
     from rnnprim import RNN
 
@@ -78,8 +80,8 @@ class Recipe:
 
 def check_arguments(batch_first: object, **strings: object) -> None:
     """Comes before any reading, so that a wrong argument is not taken for a damaged file."""
-    if not isinstance(batch_first, bool | np.bool_ | None):
-        raise TypeError(f"batch_first is {batch_first!r}; expected True or False")
+    if batch_first is not None:
+        flag("batch_first", batch_first)
     for name, value in strings.items():
         if not isinstance(value, str | None):
             raise TypeError(f"{name} is {value!r}; expected a string")
@@ -91,10 +93,9 @@ def apply_keywords(
     """`settings`, as the source records them, with the loader's keywords."""
     settings = dict(settings)
     if batch_first is not None:
-        settings["batch_first"] = bool(batch_first)
+        settings["batch_first"] = batch_first
     if nonlinearity is not None:
-        if nonlinearity not in ("tanh", "relu"):
-            raise ValueError(f"nonlinearity is {nonlinearity!r}; expected 'tanh' or 'relu'")
+        choice("nonlinearity", nonlinearity, ("tanh", "relu"))
         if cell != "rnn":
             raise ValueError(f"nonlinearity= applies to a plain RNN, but this cell is {cell!r}")
         recorded = settings.setdefault("activation", nonlinearity)

@@ -58,16 +58,17 @@ def read_elements(stream: IO[bytes], code: str, count: int, byte_order: str = "<
 
 
 def open_safetensors(file: BinaryIO) -> tuple[Tensors, dict[str, str]]:
-    """The tensors and the metadata.
-
-    The library checks the header against the file, but cannot give bfloat16 to plain NumPy.
-    """
+    """The library checks the header against the file, but cannot give bfloat16 to plain NumPy."""
     from safetensors import safe_open
 
-    with safe_open(file.name, framework="numpy") as checked:
-        metadata = checked.metadata() or {}
+    with safe_open(file.name, framework="numpy"):
+        return index_safetensors(file)
+
+
+def index_safetensors(file: BinaryIO) -> tuple[Tensors, dict[str, str]]:
+    """The tensors and the metadata, from a header that is trusted."""
     header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
     start = file.tell()
     codes = {name: code for name, _, code in ELEMENT_TYPES}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -9,14 +10,14 @@ import numpy as np
 
 import rnnprim
 
-from ._guards import StrPath, replace_atomically
+from ._guards import StrPath, blame, replace_atomically
 from ._recipe import Array, Catalog, apply_keywords
-from ._tensors import Tensors
+from ._tensors import Tensors, index_safetensors
 
 if TYPE_CHECKING:
     from rnnprim import RNN
 
-__all__ = ["save"]
+__all__ = ["dumps", "loads", "save"]
 
 _VERSION = 1
 _VERSION_KEY = "rnnprim.version"
@@ -25,13 +26,27 @@ _SETTINGS_KEY = "rnnprim.settings"
 
 def save(net: RNN, path: StrPath) -> None:
     """Write `net` to `path`, which keeps its old contents unless the whole file is written."""
+    with replace_atomically(path) as file:
+        file.write(dumps(net))
+
+
+def dumps(net: RNN) -> bytes:
+    """The bytes of the file, which are also what a pickle holds."""
     import safetensors.numpy
 
     settings, arrays = net._export()
     metadata = {_VERSION_KEY: str(_VERSION), _SETTINGS_KEY: json.dumps(settings)}
     dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    with replace_atomically(path) as file:
-        file.write(safetensors.numpy.save(dense, metadata))
+    return safetensors.numpy.save(dense, metadata)
+
+
+def loads(data: bytes) -> RNN:
+    """The inverse of `dumps`. Pickles call it by this name."""
+    with blame("the saved network"):
+        layers = catalog(*index_safetensors(io.BytesIO(data)))
+        if layers is None:
+            raise ValueError("rnnprim did not write it")
+        return layers[""]().build(None, None)
 
 
 class _Saved(NamedTuple):
@@ -39,9 +54,12 @@ class _Saved(NamedTuple):
     arrays: dict[str, Array]
 
     def build(self, batch_first: bool | None, nonlinearity: str | None) -> RNN:
-        cell = self.settings["cell"]
-        settings = apply_keywords(cell, self.settings, batch_first, nonlinearity)
-        return rnnprim.RNN._restore(settings, self.arrays)
+        try:
+            cell = self.settings["cell"]
+            settings = apply_keywords(cell, self.settings, batch_first, nonlinearity)
+            return rnnprim.RNN._restore(settings, self.arrays)
+        except KeyError as error:
+            raise ValueError(f"the key {error} is missing") from error
 
 
 def catalog(tensors: Tensors, metadata: dict[str, str]) -> Catalog | None:

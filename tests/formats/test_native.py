@@ -10,6 +10,7 @@ import pytest
 import safetensors.numpy
 
 import rnnprim
+import rnnprim.formats.native
 from rnnprim.driver.reference import Reference
 
 FIXTURE = Path(__file__).with_name("version1.safetensors")
@@ -95,6 +96,12 @@ def test_the_version_1_fixture_still_opens(isa):
     assert net.precision == ("f32", "bf16", "f16", "int8")
     assert_same_bits(net, rnnprim.RNN("lstm", **arguments()).astype(net.precision))
     np.testing.assert_allclose(net(X)[0], Reference("lstm", **arguments())(X)[0], atol=0.01)
+
+
+def test_pickled_bytes_that_are_no_network_are_refused():
+    for data in (FIXTURE.read_bytes()[:-1], safetensors.numpy.save({"x": X})):
+        with pytest.raises(ValueError, match=r"truncated|did not write"):
+            rnnprim.formats.native.loads(data)
 
 
 def test_keywords_apply_or_are_refused(path):

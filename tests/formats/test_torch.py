@@ -156,7 +156,7 @@ def test_a_stray_key_is_refused():
     [
         (nn.LSTM(2, 2).state_dict(), "relu", "applies to a plain RNN"),
         (nn.RNN(2, 2), "relu", "the model has 'tanh'"),
-        (nn.RNN(2, 2).state_dict(), "gelu", "expected 'tanh' or 'relu'"),
+        (nn.RNN(2, 2).state_dict(), "gelu", "one of 'tanh', 'relu'"),
     ],
 )
 def test_a_nonlinearity_that_cannot_apply_is_refused(source, nonlinearity, cause):
