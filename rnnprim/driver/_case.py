@@ -1,14 +1,14 @@
 """A problem's tensors, and how to run them through rnnprim or through the reference."""
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import rnnprim
+from rnnprim._core.arrays import BF16
 
 from ._autodiff import Array
 from ._cells import GATES
@@ -23,15 +23,19 @@ _GRIDS = {"u8": (63.5, 28.0), "s8": (32.0, 0.0)}  # benchdnn's data scale and sh
 _RELU_SLOPE = 0.9
 
 
-@cache
-def storage_type(name: str) -> Any:
-    """The dtype that holds a cfg's type. Without ml_dtypes, bf16 values travel as f32."""
-    if name == "bf16":
-        with contextlib.suppress(ImportError):
-            import ml_dtypes
+def _stored(kind: str, values: Array) -> Array:
+    """f32 values rounded to a cfg's floating type; bf16 as tagged words, without ml_dtypes."""
+    if kind == "bf16":
+        words = round_to(kind, values).astype(np.float32).view(np.uint32) >> 16
+        return words.astype(np.uint16).view(BF16)
+    return values.astype(np.float16) if kind == "f16" else values
 
-            return ml_dtypes.bfloat16
-    return {"f16": np.float16, "u8": np.uint8, "s8": np.int8}.get(name, np.float32)
+
+def widened(array: Array) -> Array:
+    """An array of any cfg's type as float64; 8-bit codes stay codes."""
+    if array.dtype == BF16:
+        array = (array.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float64)
 
 
 def linear_scales(problem: Problem) -> tuple[list[float], float]:
@@ -51,11 +55,16 @@ def _laid_out(array: Array, order: Sequence[int] | None, padded: bool = False) -
     """The same values with the axes in `order` in memory, and perhaps a gap after each row."""
     order = order or range(array.ndim)
     *outer, width = (array.shape[axis] for axis in order)
-    filler = 99 if array.dtype.kind in "iu" else np.nan  # Reading the gap spoils the result.
-    memory = np.full((*outer, width + padded), filler, array.dtype)
+    memory = np.empty((*outer, width + padded), array.dtype)
+    memory.view(np.uint8).fill(255)  # NaN in any floating type: reading a gap spoils the result.
     view = memory[..., :width].transpose(np.argsort(order))
     view[...] = array
     return view
+
+
+def _each(function: Callable[[Array], Array], state: Any) -> Any:
+    """Apply a function to an array, or to both parts of an LSTM's state."""
+    return tuple(map(function, state)) if isinstance(state, tuple) else function(state)
 
 
 class Case:
@@ -88,7 +97,7 @@ class Case:
         self.weights = {
             "weights_layer": [matrix(0.8, s.dic if k else s.slc, gates, s.dhc) for k in layers],
             "weights_iter": [matrix(0.5, s.sic, gates, s.dhc) for _ in layers],
-            "bias": [self._draw(bias_shape, types.c, 0.5) for _ in layers],
+            "bias": [widened(self._draw(bias_shape, types.c, 0.5)) for _ in layers],
         }
         if problem.with_peephole:
             self.weights["weights_peephole"] = [
@@ -101,7 +110,7 @@ class Case:
         self.attention = None
         if "augru" in problem.cell:
             kind = "f32" if problem._quantized else types.x
-            self.attention = np.abs(self._draw((s.t, s.mb, 1), kind))
+            self.attention = _stored(kind, self._rng.random((s.t, s.mb, 1), np.float32))
         y_shape = (s.t, s.mb, s.dic * (2 if problem.direction == "concat" else 1))
         if problem.prop == "FWD_I":
             self.out = data(types.y, dst, *y_shape)
@@ -110,13 +119,13 @@ class Case:
 
     def _draw(self, shape: tuple[int, ...], kind: str = "f32", scale: float = 1.0) -> Array:
         """Uniform over all codes of an 8-bit type, or else over ±scale."""
-        dtype = storage_type(kind)
         if kind in _GRIDS:
-            return self._rng.integers(0, 256, shape, np.uint8).view(dtype)
+            codes: Array = self._rng.integers(0, 256, shape, np.uint8)
+            return codes if kind == "u8" else codes.view(np.int8)
         values = self._rng.random(shape, np.float32)
         values -= 0.5
         values *= 2 * scale
-        return values if kind == "f32" else round_to(kind, values).astype(dtype)
+        return _stored(kind, values)
 
     def build(self, network_type: Callable[..., Any]) -> Any:
         """The problem's network, as an `rnnprim.RNN` or as a `Reference`."""
@@ -164,19 +173,21 @@ class Case:
         y = self.out if self.problem.prop == "FWD_I" else y
         return self._named(y, state, gradients, 1.0 if self.problem.flags == "O" else 0.5)
 
-    def expected(self, net: Reference) -> Tensors:
-        """The reference's results as real numbers: dequantized, and before any final rounding."""
-        x = self._real(self.x)
-        lstm = self.problem.cell == "lstm"
-        state = tuple(map(self._real, self.state)) if lstm else self._real(self.state)
+    def expected(self, net: Reference, blur: Callable[[Array], Array] = np.asarray) -> Tensors:
+        """The reference's results as real numbers: dequantized, and before any final rounding.
+
+        The incoming gradients pass through `blur`.
+        """
+        x, state = self._real(self.x), _each(self._real, self.state)
+        attention = None if self.attention is None else widened(self.attention)
         if self.problem.prop != "BWD_DW":
-            return self._named(*net(x, state, attention=self.attention), None)
-        y, state, tape = net.forward_train(x, state, attention=self.attention)
-        return self._named(y, state, tape.backward(*self.seeds))
+            return self._named(*net(x, state, attention=attention), None)
+        y, state, tape = net.forward_train(x, state, attention=attention)
+        return self._named(y, state, tape.backward(*(_each(blur, seed) for seed in self.seeds)))
 
     def _real(self, array: Array) -> Array:
         multiplier, shift = _GRIDS[self.problem.precision] if array.itemsize == 1 else (1.0, 0.0)
-        return (array.astype(np.float64) - shift) / multiplier
+        return (widened(array) - shift) / multiplier
 
     def _named(self, y: Array, state: Any, gradients: Any, share: float = 1.0) -> Tensors:
         def states(kind: str, state: Any) -> Tensors:

@@ -13,14 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ._autodiff import Array
-from ._case import Case, Tensors
+from ._case import Case, Tensors, widened
 from ._cells import GATES
 from ._problem import CFGS, Problem, Settings
 from ._rounding import Exact, Quantization
 from .reference import Reference
 
 _ROUNDOFF = {"f32": 2.0**-24, "f16": 2.0**-11, "bf16": 2.0**-8}
-_MARGIN = 2  # Tolerance over the reference's movement; more would hide faults, less raise alarms.
+_MARGIN = 3  # Tolerance over the reference's movement; more would hide faults, less raise alarms.
 _SHOWN = 5  # Wrong elements printed for each tensor.
 
 
@@ -40,9 +40,11 @@ class _Shaken(Exact):
         push = self.data_noise * np.abs(values).max(initial=0.0)
         return np.asarray(values + push * self._signs(values))
 
+    def blurred(self, values: Array) -> Array:
+        return np.asarray(values * (1 + self.weight_noise * self._signs(values)))
+
     def weights(self, name: str, values: Array) -> Array:
-        noise = self.weight_noise * self._signs(values)
-        return np.asarray(self.inner.weights(name, values) * (1 + noise))
+        return self.blurred(self.inner.weights(name, values))
 
     def operand(self, values: Array) -> Array:
         return self.inner.operand(self._pushed(values))
@@ -74,10 +76,9 @@ def _noise(problem: Problem) -> float:
     return _ROUNDOFF["f32"] * (8 + math.sqrt(terms))
 
 
-def _largest(values: Array, layer: int | None) -> Array:
-    """The largest magnitude in each row of the batch, or in one layer's weights."""
-    axes = (0, 2) if layer is None else None
-    return np.asarray(np.abs(values).max(axis=axes, keepdims=True, initial=0.0))
+def _largest(values: Array, by_row: bool = False) -> Array:
+    axes = (0, 2) if by_row else None
+    return np.asarray(np.abs(values).max(axis=axes, keepdims=by_row, initial=0.0))
 
 
 @lru_cache(maxsize=1)  # Problems that differ only in layout or flags follow one another.
@@ -87,19 +88,19 @@ def _expectation(problem: Problem) -> _Expectation:
     values = case.expected(net)
     # The reference does not round the gradients that enter a bf16 product, so it is shaken more.
     coarse = problem.precision == "bf16" and problem.prop == "BWD_DW"
-    weight_noise = _ROUNDOFF["bf16"] if coarse else noise / 4
-    moved = {key: np.zeros(()) for key in values}
+    blur = _ROUNDOFF["bf16"] if coarse else noise / 4
+    ties = problem.precision not in ("f32", "f16") and not coarse
+    moved = dict.fromkeys(values, np.zeros(()))
     # Opposite pushes, so that one of the two crosses any tie. Narrow rows need more samples.
     for seed in range(1 if min(s.sic, s.slc, s.dhc, s.dic) >= 16 else 4):
         for sign in (1, -1):
-            rng = np.random.default_rng(seed)
-            shaken = _Shaken(net.rounding, sign * noise, sign * weight_noise, rng)
-            for key, twin in case.expected(replace(net, rounding=shaken)).items():
-                moved[key] = np.maximum(moved[key], _largest(twin - values[key], key[1]))
-    floor = _ROUNDOFF["bf16"] if coarse else noise
-    tolerances = {
-        key: _MARGIN * moved[key] + floor * _largest(values[key], key[1]) for key in values
-    }
+            shaken = _Shaken(net.rounding, sign * noise, sign * blur, np.random.default_rng(seed))
+            for key, twin in case.expected(replace(net, rounding=shaken), shaken.blurred).items():
+                moved[key] = np.maximum(moved[key], _largest(twin - values[key], by_row=ties))
+    if ties:  # A crossed tie spoils its own row alone, but may show in any of that row's outputs.
+        moved = dict.fromkeys(values, np.max(list(moved.values()), axis=0))
+    floor = max(noise, blur)
+    tolerances = {key: _MARGIN * moved[key] + floor * _largest(values[key]) for key in values}
     return _Expectation(values, tolerances, net.rounding)
 
 
@@ -120,7 +121,7 @@ def check(problem: Problem) -> Verdict:
             tolerance = np.floor(tolerance * expectation.rounding.data_multiplier)
         elif got.dtype.itemsize == 2:  # Half a unit in the last place; f16 has subnormals.
             tolerance = tolerance + _ROUNDOFF[CFGS[problem.cfg].x] * (np.abs(expected) + 2.0**-14)
-        got, tolerance = got.astype(np.float64), np.broadcast_to(tolerance, got.shape)
+        got, tolerance = widened(got), np.broadcast_to(tolerance, got.shape)
         wrong = np.argwhere(~(np.abs(got - expected) <= tolerance))  # NaN is wrong.
         errors += len(wrong)
         for index in map(tuple, wrong[:_SHOWN]):

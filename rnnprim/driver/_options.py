@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import Any
 
 import rnnprim
+from rnnprim._threads import MAX_THREADS
 
 from ._descriptor import MAX_DIGITS, Descriptor
 from ._problem import DATA_TAGS, PLAIN_TAGS, WEIGHTS_TAGS, Problem, Settings, spelling
 from ._words import words
 
 MAX_PROBLEMS = 200_000
-_MAX_THREADS = 1024
 
 _SIZES = ("l", "t", "mb")
 _NESTING = (  # Of the loops over the lists, outermost first.
@@ -81,7 +81,7 @@ def _value(option: Field[Any], text: str) -> Any:
                 return choice == "true" if boolean else choice
         expected = ", ".join(choice or "nothing" for choice in allowed)
     else:
-        top = _MAX_THREADS if option.name == "threads" else 10**MAX_DIGITS - 1
+        top = MAX_THREADS if option.name == "threads" else 10**MAX_DIGITS - 1
         if re.fullmatch(rf"\+?[0-9]{{1,{MAX_DIGITS}}}", text) and int(text) <= top:
             return int(text)
         expected = f"a whole number from 0 to {top}"

@@ -1,6 +1,7 @@
 """`rnnprim bench`: runs each problem in its mode, and reports as benchdnn does."""
 
 import csv
+import io
 import math
 import sys
 import time
@@ -160,6 +161,8 @@ def main(argv: list[str]) -> int:
     except ValueError as error:
         print(f"rnnprim bench: {error}", file=sys.stderr)
         return 2
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be more than the locale can show.
+        sys.stdout.reconfigure(errors="backslashreplace")
     report = _Report(problems)
     for problem in progress(problems, "problem"):
         report.run(problem)

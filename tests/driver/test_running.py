@@ -40,6 +40,9 @@ def bench(capsys):
         ("--activation=TANH,LOGISTIC --attr-fpmath=bf16,f16,tf32,any t2sic16", 8),
         ("--prop=FWD_I,BWD_DW --tag=bac:abdec:abc,ntc,abcde --trivial-strides=false t3sic16", 6),
         ("--alg=VANILLA_LSTM --prop=FWD_I,BWD_DW t0sic4 mb0sic4 mb1sic1", 6),
+        # Rows that meet rounding ties, and sums that cancel in a single channel.
+        ("--alg=VANILLA_LSTM --cfg=bf16,u8u8u8u8 --direction=right2left l8t3mb12sic16", 2),
+        ("--alg=LBR_AUGRU --prop=BWD_DW --direction=concat l2mb29sic24slc31", 1),
     ],
 )
 def test_right_results_pass(bench, isa, arguments, count):
@@ -146,6 +149,13 @@ def test_bf16_runs_without_ml_dtypes():
     assert "tests:4 passed:4 " in subprocess.check_output(
         [sys.executable, "-c", program], text=True
     )
+
+
+def test_a_name_outside_the_locale_is_escaped(monkeypatch):
+    raw = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(raw, "ascii"))
+    assert main(["sic4né"]) == 0
+    assert rb"dic4n\xe9" in raw.getvalue()
 
 
 def test_csv_stands_alone_and_names_stay_text(capsys):
