@@ -57,9 +57,8 @@ INLINE void store_int8_operand(char *p, ivec quads) {
 #endif
 }
 
-INLINE int dot_parts(rp_precision precision) {
-    return precision == RP_DOT_INT8 ? INT8_PARTS : precision == RP_DOT_BF16 ? BF16_PARTS : 1;
-}
+#define DOT_PARTS(precision)                                                                       \
+    ((precision) == RP_DOT_INT8 ? INT8_PARTS : (precision) == RP_DOT_BF16 ? BF16_PARTS : 1)
 
 INLINE vec dot_operand(rp_precision precision, const char *p) {
     if (precision == RP_DOT_INT8) {
@@ -80,24 +79,34 @@ INLINE vec dot_operand(rp_precision precision, const char *p) {
 INLINE vec dot_weights(rp_precision precision, const char *p, int part) {
     if (precision == RP_DOT_F16) return load_f16(p);
     vec w = load(p);
-    if (dot_parts(precision) == 1) return w;
+    if (DOT_PARTS(precision) == 1) return w;
     if (precision == RP_DOT_BF16) return (vec)(part ? (uvec)w & 0xffff0000 : (uvec)w << 16);
     return part ? (vec)high_bytes((ivec)w) : w;
 }
 
-/* For int8 all three hold integers. */
-INLINE vec dot(rp_precision precision, vec sum, vec a, vec w) {
+/* A policy uses one of the two. Casts on a running sum would cost GCC a register copy each. */
+typedef struct {
+    vec real[TILE_SUMS];
+    ivec integer[TILE_SUMS];
+} dot_sums;
+
+/* For int8, `a` and `w` hold integers. */
+INLINE void dot(rp_precision precision, dot_sums *sums, int i, vec a, vec w) {
     if (precision == RP_DOT_INT8) {
 #ifdef quad_dot
-        ivec total = quad_dot((ivec)sum, (ivec)a, (ivec)w);
+        ivec total = quad_dot(sums->integer[i], (ivec)a, (ivec)w);
 #else
-        ivec total = pair_dot((ivec)sum, (ivec)a, (ivec)w);
+        ivec total = pair_dot(sums->integer[i], (ivec)a, (ivec)w);
 #endif
         PIN(total);
-        return (vec)total;
-    }
+        sums->integer[i] = total;
+    } else if (precision == RP_DOT_BF16) {
 #ifdef bf16_dot
-    if (precision == RP_DOT_BF16) return bf16_dot(sum, a, w);
+        sums->real[i] = bf16_dot(sums->real[i], a, w);
+#else
+        sums->real[i] = add_product(sums->real[i], a, w);
 #endif
-    return multiply_add(a, w, sum);
+    } else {
+        sums->real[i] = multiply_add(a, w, sums->real[i]);
+    }
 }

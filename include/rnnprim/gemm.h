@@ -18,7 +18,7 @@ static void sweep_panels(strip s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t first
     const tile_function(*by_shape)[17] = tiles_by_shape[g->b->precision];
     ptrdiff_t stacked = divide_up(rows, TILE_ROWS), low = rows / stacked, tall = rows % stacked;
     ptrdiff_t panels = divide_up(last - first, RP_PANEL);
-    ptrdiff_t strips = divide_up(panels, TILE_PANELS(low + (tall > 0)));
+    ptrdiff_t strips = divide_up(panels, TILE_PANELS(g->b->precision, low + (tall > 0)));
     ptrdiff_t slim = panels / strips, wide = panels % strips;
     for (ptrdiff_t visit = 0; visit < strips; visit++) {
         ptrdiff_t i = g->backwards ? strips - 1 - visit : visit;
@@ -49,9 +49,9 @@ static void gemm(const rp_gemm *g) {
         return;
     }
     /* Integer sums are scaled once, so they are never cut. */
-    ptrdiff_t limit = precision == RP_DOT_INT8 ? groups : DEPTH_BLOCK / dot_parts(precision);
+    ptrdiff_t limit = precision == RP_DOT_INT8 ? groups : DEPTH_BLOCK / DOT_PARTS(precision);
     ptrdiff_t block = groups > limit ? divide_up(groups, divide_up(groups, limit)) : groups;
-    ptrdiff_t tiles = OPERAND_BLOCK / (TILE_ROWS * (block * dot_parts(precision) * 4 + 64)) + 1;
+    ptrdiff_t tiles = OPERAND_BLOCK / (TILE_ROWS * (block * DOT_PARTS(precision) * 4 + 64)) + 1;
     ptrdiff_t height = divide_up(g->rows, divide_up(g->rows, tiles * TILE_ROWS));
     height = rp_round_up(height, TILE_ROWS);
     do {

@@ -23,12 +23,15 @@ typedef struct {
 
 typedef void (*tile_function)(const strip *);
 
-/* How many panels wide a tile of this many rows may be. */
-#define TILE_PANELS(rows)                                                                          \
-    ((TILE_SUMS / (rows) < MAX_VECTORS ? TILE_SUMS / (rows) : MAX_VECTORS) / PANEL_VECTORS)
+/* How many panels wide a tile may be. A low one holds every part of its operand in registers. */
+#define SUMS_OF(precision, rows)                                                                   \
+    (DOT_PARTS(precision) > 1 && 2 * (rows) <= TILE_ROWS ? TILE_SUMS * 2 / 3 : TILE_SUMS)
+#define CLAMP(x, low, high) ((x) < (low) ? (low) : (x) > (high) ? (high) : (x))
+#define TILE_PANELS(precision, rows)                                                               \
+    (CLAMP(SUMS_OF(precision, rows) / (rows), PANEL_VECTORS, MAX_VECTORS) / PANEL_VECTORS)
 
 INLINE void finish_int8_as(bool offsets, bool integer, const strip *s, ptrdiff_t row, int rows,
-                           const vec *sums) {
+                           const ivec *sums) {
     const rp_gemm g = *s->gemm;
     const rp_matrix b = *g.b;
     const rp_rows start = g.add ? g.c : s->start;
@@ -36,7 +39,7 @@ INLINE void finish_int8_as(bool offsets, bool integer, const strip *s, ptrdiff_t
     for (ptrdiff_t i = row; i < row + rows; i++) {
         const rp_row_terms a = g.a.terms[i];
         for (ptrdiff_t j = first; j < last; j += LANES) {
-            ivec exact = (ivec)*sums++ - (ivec)load(b.excess + j) - a.excess;
+            ivec exact = *sums++ - (ivec)load(b.excess + j) - a.excess;
             if (offsets) exact -= (ivec)load(b.sums + j) * a.zero;
             if (offsets && b.zeros)
                 exact -= (ivec)load(b.zeros + j) * (a.sum - (int32_t)b.depth * a.zero);
@@ -53,7 +56,7 @@ INLINE void finish_int8_as(bool offsets, bool integer, const strip *s, ptrdiff_t
 
 /* Takes the excess and the zero points out of a tile's integer sums, scales them and stores them.
  */
-OUTLINE void finish_int8(const strip *s, ptrdiff_t row, int rows, const vec *sums) {
+OUTLINE void finish_int8(const strip *s, ptrdiff_t row, int rows, const ivec *sums) {
     if (s->gemm->integer)
         finish_int8_as(s->gemm->offsets, true, s, row, rows, sums);
     else if (s->gemm->offsets)
@@ -66,28 +69,32 @@ OUTLINE void finish_int8(const strip *s, ptrdiff_t row, int rows, const vec *sum
     UNROLL                                                                                         \
     for (int i = 0; i < (count); i++)
 
-/* One part of one group. Whichever side of the tile is shorter waits in registers. */
-INLINE void tile_step(rp_precision precision, int rows, int vectors, int part, vec *sums,
-                      const char *a, ptrdiff_t a_stride, const char *b, ptrdiff_t b_stride) {
-    ptrdiff_t vector_bytes = LANES * rp_group_bytes(precision);
-#define OPERAND(r) dot_operand(precision, a + (r) * a_stride + 4 * part)
-#define WEIGHTS(v)                                                                                 \
+/* One group. Whichever side of the tile is shorter waits in registers. */
+INLINE void tile_step(rp_precision precision, int rows, int vectors, dot_sums *sums, const char *a,
+                      ptrdiff_t a_stride, const char *b, ptrdiff_t b_stride) {
+    const int parts = DOT_PARTS(precision);
+    const ptrdiff_t vector_bytes = LANES * rp_group_bytes(precision);
+#define OPERAND(r, part) dot_operand(precision, a + (r) * a_stride + 4 * (part))
+#define WEIGHTS(v, part)                                                                           \
     dot_weights(precision,                                                                         \
                 b + (v) / PANEL_VECTORS * b_stride + (v) % PANEL_VECTORS * vector_bytes, part)
-    vec held[TILE_ROWS];
-    if (rows <= vectors) {
-        EACH(r, rows) held[r] = OPERAND(r);
-        EACH(v, vectors) {
-            vec w = WEIGHTS(v);
+    vec held[2 * TILE_ROWS];
+    if (rows < vectors) {
+        EACH(part, parts) EACH(r, rows) held[part * rows + r] = OPERAND(r, part);
+        EACH(v, vectors) EACH(part, parts) {
+            vec w = WEIGHTS(v, part);
             if (rows > 1) PIN(w);
-            EACH(r, rows) sums[r * vectors + v] = dot(precision, sums[r * vectors + v], held[r], w);
+            EACH(r, rows) dot(precision, sums, r * vectors + v, held[part * rows + r], w);
         }
     } else {
-        EACH(v, vectors) held[v] = WEIGHTS(v);
-        EACH(r, rows) {
-            vec x = OPERAND(r);
-            EACH(v, vectors)
-            sums[r * vectors + v] = dot(precision, sums[r * vectors + v], x, held[v]);
+        EACH(part, parts) {
+            /* Load the weights again for the second part: there is no register to keep them in. */
+            if (part && precision == RP_DOT_BF16) __asm__("" : "+r"(b));
+            EACH(v, vectors) held[v] = WEIGHTS(v, part);
+            EACH(r, rows) {
+                vec x = OPERAND(r, part);
+                EACH(v, vectors) dot(precision, sums, r * vectors + v, x, held[v]);
+            }
         }
     }
 #undef OPERAND
@@ -97,46 +104,64 @@ INLINE void tile_step(rp_precision precision, int rows, int vectors, int part, v
 /* The first three arguments are constants, so the sums live in registers. */
 INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s) {
     const rp_gemm *g = s->gemm;
-    const int parts = dot_parts(precision);
+    const ptrdiff_t word_bytes = 4 * DOT_PARTS(precision);
     const ptrdiff_t group_bytes = RP_PANEL * rp_group_bytes(precision);
     const ptrdiff_t a_stride = g->a.rows.stride * 4, b_stride = g->b->panel_stride;
-    for (ptrdiff_t row = s->row, end = row + s->count * rows; row < end; row += rows) {
-        const char *a = (const char *)g->a.rows.data + row * a_stride + s->group * parts * 4;
-        const char *b = g->b->data + s->column / RP_PANEL * b_stride + s->group * group_bytes +
-                        s->column % RP_PANEL * rp_group_bytes(precision);
-        vec sums[TILE_SUMS];
-        if (precision != RP_DOT_INT8 && s->start.data) {
-            rp_rows start = rp_offset(s->start, row, s->column);
-            EACH(r, rows)
-            EACH(v, vectors)
-            sums[r * vectors + v] = load(start.data + r * start.stride + v * LANES);
+    const char *a_rows = (const char *)g->a.rows.data + s->row * a_stride + s->group * word_bytes;
+    const char *panels = g->b->data + (size_t)s->column / RP_PANEL * b_stride +
+                         s->group * group_bytes +
+                         (size_t)s->column % RP_PANEL * rp_group_bytes(precision);
+    const float *start = rp_offset(s->start, s->row, s->column).data;
+    float *c = g->c.data + s->row * g->c.stride + s->column;
+
+    for (ptrdiff_t tile = 0; tile < s->count; tile++, a_rows += rows * a_stride) {
+        dot_sums sums;
+        if (precision == RP_DOT_INT8) {
+            EACH(r, rows) EACH(v, vectors) sums.integer[r * vectors + v] = splat_int(0);
+        } else if (start) {
+            EACH(r, rows) {
+                EACH(v, vectors) sums.real[r * vectors + v] = load(start + v * LANES);
+                start += s->start.stride;
+            }
         } else {
-            EACH(r, rows) EACH(v, vectors) sums[r * vectors + v] = splat(0);
+            EACH(r, rows) EACH(v, vectors) sums.real[r * vectors + v] = splat(0);
         }
 
-        UNROLL_TWICE
-        for (ptrdiff_t left = s->groups; left > 0; left--, a += parts * 4, b += group_bytes)
-            EACH(part, parts)
-        tile_step(precision, rows, vectors, part, sums, a, a_stride, b, b_stride);
+        const char *a = a_rows, *b = panels;
+        if (DOT_PARTS(precision) == 1) {
+            UNROLL_TWICE
+            for (ptrdiff_t left = s->groups; left > 0; left--, a += word_bytes, b += group_bytes)
+                tile_step(precision, rows, vectors, &sums, a, a_stride, b, b_stride);
+        } else { /* two parts are long enough, and unrolling them spills registers */
+            for (ptrdiff_t left = s->groups; left > 0; left--, a += word_bytes, b += group_bytes)
+                tile_step(precision, rows, vectors, &sums, a, a_stride, b, b_stride);
+        }
 
         if (precision == RP_DOT_INT8) {
-            vec spilled[TILE_SUMS];
-            EACH(r, rows) EACH(v, vectors) spilled[r * vectors + v] = sums[r * vectors + v];
-            finish_int8(s, row, rows, spilled);
+            ivec spilled[TILE_SUMS];
+            EACH(r, rows) EACH(v, vectors) spilled[r * vectors + v] = sums.integer[r * vectors + v];
+            finish_int8(s, s->row + tile * rows, rows, spilled);
             continue;
         }
-        rp_rows c = {g->c.data + row * g->c.stride + s->column, g->c.stride};
-        if (g->add) EACH(r, rows)
-        EACH(v, vectors) sums[r * vectors + v] += load(c.data + r * c.stride + v * LANES);
-        EACH(r, rows)
-        EACH(v, vectors) store(c.data + r * c.stride + v * LANES, sums[r * vectors + v]);
+        const ptrdiff_t c_stride = g->c.stride;
+        if (g->add) {
+            const float *old = c;
+            EACH(r, rows) {
+                EACH(v, vectors) sums.real[r * vectors + v] += load(old + v * LANES);
+                old += c_stride;
+            }
+        }
+        EACH(r, rows) {
+            EACH(v, vectors) store(c + v * LANES, sums.real[r * vectors + v]);
+            c += c_stride;
+        }
     }
 }
 
 /* `tiles` is compiled once for each precision and each shape that fits the registers. */
 /* clang-format off */
-#define FITS(rows, vectors) \
-    (rows <= TILE_ROWS && vectors <= TILE_PANELS(rows) * PANEL_VECTORS && vectors * LANES % GRANULE == 0)
+#define FITS(p, rows, vectors) \
+    (rows <= TILE_ROWS && vectors <= TILE_PANELS(RP_DOT_##p, rows) * PANEL_VECTORS && vectors * LANES % GRANULE == 0)
 #define WIDTHS(X, p, r) X(p, r, 1) X(p, r, 2) X(p, r, 3) X(p, r, 4) X(p, r, 5) X(p, r, 6) \
     X(p, r, 7) X(p, r, 8) X(p, r, 9) X(p, r, 10) X(p, r, 11) X(p, r, 12) X(p, r, 13) \
     X(p, r, 14) X(p, r, 15) X(p, r, 16)
@@ -144,8 +169,8 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
     WIDTHS(X, p, 1) WIDTHS(X, p, 2) WIDTHS(X, p, 3) WIDTHS(X, p, 4) WIDTHS(X, p, 5) WIDTHS(X, p, 6)
 #define SHAPES(X) HEIGHTS(X, F32) HEIGHTS(X, BF16) HEIGHTS(X, F16) HEIGHTS(X, INT8)
 #define DEFINE(p, r, v) \
-    static inline void tiles_##p##_##r##_##v(const strip *s) { if (FITS(r, v)) tiles(RP_DOT_##p, r, v, s); }
-#define ENTRY(p, r, v) [RP_DOT_##p][r][v] = FITS(r, v) ? tiles_##p##_##r##_##v : NULL,
+    static inline void tiles_##p##_##r##_##v(const strip *s) { if (FITS(p, r, v)) tiles(RP_DOT_##p, r, v, s); }
+#define ENTRY(p, r, v) [RP_DOT_##p][r][v] = FITS(p, r, v) ? tiles_##p##_##r##_##v : NULL,
 
 _Static_assert(TILE_ROWS <= 6, "HEIGHTS lists every height");
 SHAPES(DEFINE)

@@ -45,6 +45,10 @@ INLINE vec first_lanes(vec v, ptrdiff_t count) {
 INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
 #endif
 
+#ifndef add_product /* the same, where registers are scarce */
+#define add_product(sum, a, b) multiply_add(a, b, sum)
+#endif
+
 #ifndef at_most /* NaN in x stays NaN */
 INLINE vec at_most(vec x, vec limit) { return choose(x > limit, limit, x); }
 INLINE vec at_least(vec x, vec limit) { return choose(x < limit, limit, x); }

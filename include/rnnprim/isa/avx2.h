@@ -17,7 +17,19 @@
 #define at_most(x, limit) ((vec)_mm256_min_ps(limit, x))
 #define at_least(x, limit) ((vec)_mm256_max_ps(limit, x))
 #define larger(a, b) ((ivec)_mm256_max_epi32((__m256i)(a), (__m256i)(b)))
-#define pair_dot(sum, a, b) ((sum) + (ivec)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
+
+/* These keep the sum in its register. GCC would move it to an operand's, and then copy or spill. */
+#define add_product add_product
+INLINE vec add_product(vec sum, vec a, vec b) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+}
+
+#define pair_dot pair_dot
+INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+    return sum;
+}
 
 #define load_f16(p) ((vec)_mm256_cvtph_ps(_mm_loadu_si128((const void *)(p))))
 #define store_f16(p, v) _mm_storeu_si128((void *)(p), _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))
