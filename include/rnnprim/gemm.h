@@ -18,7 +18,8 @@ static void sweep_panels(strip s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t first
     const tile_function(*by_shape)[17] = tiles_by_shape[g->b->precision];
     ptrdiff_t stacked = divide_up(rows, TILE_ROWS), low = rows / stacked, tall = rows % stacked;
     ptrdiff_t panels = divide_up(last - first, RP_PANEL);
-    ptrdiff_t strips = divide_up(panels, TILE_PANELS(g->b->precision, low + (tall > 0)));
+    ptrdiff_t strips = divide_up(panels, min(TILE_PANELS(g->b->precision, low),
+                                             TILE_PANELS(g->b->precision, low + (tall > 0))));
     ptrdiff_t slim = panels / strips, wide = panels % strips;
     for (ptrdiff_t visit = 0; visit < strips; visit++) {
         ptrdiff_t i = g->backwards ? strips - 1 - visit : visit;
