@@ -203,12 +203,12 @@ class RNN(Network):
         shapes: dict[str, list[tuple[int, ...]]] = {}
         for cells in self._layers:
             (input_, recurrent, _, projection), bias, peephole = cells[0]
-            sizes = {
+            sizes: dict[str, tuple[int, ...] | None] = {
                 "weights_layer": (input_.rows, input_.gates, input_.columns),
                 "weights_iter": (recurrent.rows, input_.gates, input_.columns),
                 "bias": None if bias is None else bias.shape,
                 "weights_peephole": None if peephole is None else peephole.shape,
-                "weights_projection": projection and (projection.rows, projection.columns),
+                "weights_projection": (projection.rows, projection.columns) if projection else None,
             }
             for name, size in sizes.items():
                 if size:

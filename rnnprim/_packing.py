@@ -142,7 +142,8 @@ def pack_layer(
 
 def _parts(cell: Cell, name: str) -> list[Matrix]:
     input_, recurrent, late, projection = cell.matrices
-    parts = dict(zip(MATRICES, ([input_], [recurrent, late], [projection]), strict=True))[name]
+    groups: list[list[Matrix | None]] = [[input_], [recurrent, late], [projection]]
+    parts = groups[MATRICES.index(name)]
     return [matrix for matrix in parts if matrix is not None]
 
 

@@ -207,7 +207,9 @@ cdef object read_lengths(object lengths, const Shape* shape, Batch* batch):
     except (TypeError, ValueError, RuntimeError) as error:
         raise TypeError(f"lengths cannot be read as an array of integers: {error}") from None
     if given.dtype.kind not in "iu" and given.size:
-        raise TypeError(f"lengths must be integers from 0 to {shape.steps}; got dtype {given.dtype}")
+        raise TypeError(
+            f"lengths must be integers from 0 to {shape.steps}; got dtype {given.dtype}"
+        )
     if given.shape != (shape.rows,) and not (shape.axes == TIME and given.ndim == 0):
         raise ValueError(f"lengths has shape {given.shape}; expected (batch,) = ({shape.rows},)")
     if not given.size:

@@ -152,7 +152,9 @@ cdef void run_scan(void* context, Py_ssize_t index, int worker) noexcept nogil:
     if is_top and not stack.sums:
         scan.outputs[0] = channels(call.y, first, width)
     if not is_top or call.record.saved.data or (stack.sums and call.y.view.data):
-        scan.outputs[1] = packed_sequence(rp_offset(outputs_of(plan, scan.top - 1), 0, first), width)
+        scan.outputs[1] = packed_sequence(
+            rp_offset(outputs_of(plan, scan.top - 1), 0, first), width
+        )
 
     if plan.members > 1:
         run_team(run_as_member, &scan, plan.members)

@@ -136,7 +136,9 @@ cdef class Network:
             y = prepare_output(stack, out, input, inputs, &shape, &call.y)
         final = new_state(stack, parts, &shape, stack.outputs, &call.last_h, &call.last_c)
 
-        cdef Recording recording = start_recording(&call, &shape, (self, tables)) if trains else None
+        cdef Recording recording = (
+            start_recording(&call, &shape, (self, tables)) if trains else None
+        )
         cdef Status status
         with nogil:
             status = forward(&call)

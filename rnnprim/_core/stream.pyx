@@ -131,7 +131,8 @@ cdef class Stream:
         cdef Call call = self.call
         cdef Shape shape
         shape.axes, shape.steps, shape.rows, shape.total = BATCH, 1, self.batch, 0
-        h = state[0] if call.stack.cell.has_c and isinstance(state, (tuple, list)) and state else state
+        is_pair = call.stack.cell.has_c and isinstance(state, (tuple, list)) and state
+        h = state[0] if is_pair else state
         if self.batch == 1 and h is not None and as_array(h, "state h").ndim == 2:
             shape.axes = NO_AXES
         call.first_h.view.data = call.first_c.view.data = NULL

@@ -71,7 +71,7 @@ class TensorReader:
             self.budget.add_file(size)
         with path.open("rb") as file:
             file.seek(offset)
-            return file.read(length)
+            return bytes(file.read(length))
 
 
 class Graph:

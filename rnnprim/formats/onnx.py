@@ -218,7 +218,7 @@ def _are_callers_lengths(graph: Graph, node: Node, name: str) -> bool:
         return True
     steps = graph.declared_shape(node.input[0])[attributes(node).get("layout", 0) :][:1]
     with within("sequence_lens"):
-        return np.unique(graph.constant(name)).tolist() == steps
+        return bool(np.unique(graph.constant(name)).tolist() == steps)
 
 
 def _weights(
