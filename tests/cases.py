@@ -5,7 +5,9 @@ x, given = case.inputs(steps=4, batch=3, ragged=True)
 assert error(case.net(x, **given), case.reference(x, **given)) < 5e-6
 """
 
+import ctypes
 import functools
+import mmap
 
 import numpy as np
 
@@ -17,6 +19,14 @@ CELLS = tuple(GATES)
 DIRECTIONS = ("left2right", "right2left", "concat", "sum")
 # The relative L2 error from float64 that each precision keeps to, on well-scaled weights.
 BOUNDS = {"f32": 5e-6, "f16": 2e-3, "bf16": 1e-2, "int8": 2.5e-2}
+PRECISIONS = tuple(BOUNDS)
+# Case's keywords for each path through a step: the six cells, and the LSTM's two additions.
+KINDS = {cell: {"cell": cell} for cell in CELLS} | {
+    "peephole": {"cell": "lstm", "peephole": True},
+    "projection": {"cell": "lstm", "projection": 19},
+}
+
+_LIBC = ctypes.CDLL(None)
 
 
 class Case:
@@ -57,6 +67,31 @@ class Case:
         """Packed on first use, for the ISA that is active then."""
         return rnnprim.RNN(self.cell, **self.weights, **self.options)
 
+    def in_precision(self, precision):
+        """A new network for the active ISA. "u8" and "s8" are static int8, for data in [-1, 1]."""
+        net = rnnprim.RNN(self.cell, **self.weights, **self.options)
+        if precision in PRECISIONS:
+            return net.astype(precision)
+        return net.quantize(**self.quantization(precision))
+
+    def quantization(self, data="u8", per_channel=True):
+        """The keywords of `quantize`, with multipliers that about fill the weights' range."""
+
+        def multipliers(*names):
+            matrices = [matrix for name in names for matrix in self.weights.get(name, ())]
+            if not matrices:
+                return None
+            largest = np.max([np.abs(matrix).max(axis=(0, 1)) for matrix in matrices], axis=0)
+            return 127 / (largest if per_channel else largest.max())
+
+        return {
+            "data": data,
+            "data_multiplier": 100.0,
+            "data_shift": 120.25 if data == "u8" else 0.0,
+            "weights_multipliers": multipliers("weights_layer", "weights_iter"),
+            "projection_multipliers": multipliers("weights_projection"),
+        }
+
     @property
     def reference(self):
         return Reference(self.cell, **self.weights, **self.options)
@@ -79,6 +114,21 @@ class Case:
         if self.cell.endswith("augru"):
             given["attention"] = np.abs(self.uniform(*shape, 1))
         return self.uniform(*shape, self.input_size), given
+
+
+def guarded(value):
+    """A copy of each array in nested tuples, lists and dicts, that ends at a forbidden page."""
+    if isinstance(value, dict):
+        return {name: guarded(part) for name, part in value.items()}
+    if isinstance(value, tuple | list):
+        return type(value)(map(guarded, value))
+    end = -(-value.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
+    page = ctypes.c_void_p(memory.ctypes.data + end)
+    assert _LIBC.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    copy = memory[end - value.nbytes : end].view(value.dtype).reshape(value.shape)
+    copy[...] = value
+    return copy
 
 
 def arrays(result):

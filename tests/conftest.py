@@ -1,4 +1,5 @@
 import pytest
+from cases import PRECISIONS
 
 import rnnprim
 
@@ -8,6 +9,11 @@ def isa(request):
     """Runs the test once under each ISA that this CPU has."""
     with rnnprim.isa.use(request.param):
         yield request.param
+
+
+@pytest.fixture(params=PRECISIONS)
+def precision(request):
+    return request.param
 
 
 @pytest.fixture(autouse=True)
