@@ -202,6 +202,8 @@ cdef object read_lengths(object lengths, const Shape* shape, Batch* batch):
     batch.lengths = batch.rest = batch.order = NULL
     if lengths is None:
         return None
+    if hasattr(lengths, "_mask") and np.ma.is_masked(lengths):
+        raise TypeError("lengths has masked values; expected a plain array: fill them first")
     try:
         given = np.asarray(lengths)
     except (TypeError, ValueError, RuntimeError) as error:
