@@ -66,7 +66,7 @@ class Tape:
         """
         if into is not None:
             self._check(into)
-        if dy is None and dstate is None:
+        if dy is None and all(part is None for part in _parts(dstate)):
             raise TypeError("dy is None, and so is dstate; expected the gradient of y")
         x, state, attention, sums = self._recording.backward(self._transposed(), dy, dstate)
         gradients = Gradients() if into is None else into
@@ -92,16 +92,23 @@ class Tape:
     def _check(self, into: Gradients) -> None:
         if not isinstance(into, Gradients):
             raise TypeError(f"into must be earlier Gradients; got {type(into).__name__}")
+        checked: dict[str, Array] = {}
         for name in AXES:
             arrays, shapes = getattr(into, name, None), self._shapes.get(name, [])
-            if (count := 0 if arrays is None else len(arrays)) != len(shapes):
-                raise ValueError(f"into.{name} has {count} layers; expected {len(shapes)}")
-            for layer, shape in enumerate(shapes):
-                array = getattr(into, name)[layer]
-                check_output(array, f"into.{name}[{layer}]", shape, {})
+            arrays = [] if arrays is None else arrays
+            if not isinstance(arrays, list | tuple):
+                raise TypeError(
+                    f"into.{name} is a {type(arrays).__name__}; expected a list with an array for "
+                    "each layer"
+                )
+            if len(arrays) != len(shapes):
+                raise ValueError(f"into.{name} has {len(arrays)} layers; expected {len(shapes)}")
+            for layer, (array, shape) in enumerate(zip(arrays, shapes, strict=True)):
+                check_output(array, label := f"into.{name}[{layer}]", shape, checked)
                 if array.dtype != np.float32:
-                    raise TypeError(f"into.{name}[{layer}] is {array.dtype}; expected float32")
+                    raise TypeError(f"{label} is {array.dtype}; expected float32")
+                checked[label] = array
 
 
 def _parts(state: State) -> Sequence[Array]:
-    return state if isinstance(state, tuple) else (state,)
+    return state if isinstance(state, tuple | list) else (state,)
