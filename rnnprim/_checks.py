@@ -52,5 +52,5 @@ def floats(name: str, value: ArrayLike) -> Array:
     """A dense f32 copy."""
     array = as_array(value, name)
     copy = np.empty(array.shape, np.float32)
-    convert(copy.reshape(1, -1), array.reshape(1, -1))
+    convert(copy, array)
     return copy

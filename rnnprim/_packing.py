@@ -10,6 +10,7 @@ import numpy as np
 from ._checks import Array, floats
 from ._core.arrays import BF16
 from ._core.matrix import Matrix
+from ._core.reorder import find_largest
 from ._core.targets import Target
 from ._quantization import dynamic_multipliers
 from ._settings import Settings
@@ -38,8 +39,7 @@ class Cell(NamedTuple):
 
 def largest_magnitudes(name: str, weights: Array, precision: str) -> Array:
     """Of each output channel of (inputs, gates, units) weights, if the precision can hold them."""
-    values = weights if weights.dtype == np.float32 else floats(name, weights)
-    largest: Array = np.maximum(values.max(axis=0), -values.min(axis=0))
+    largest = find_largest(weights)
     peak = float(largest.max())
     if not np.isfinite(peak):
         raise ValueError(f"{name} holds {peak}; {precision} needs finite weights")

@@ -211,3 +211,15 @@ static void requantize(const rp_view *values, const rp_format *format) {
             store(p, dequantize(quantize(load(p), f.type, splat(f.multiplier), splat(f.shift)), f));
         }
 }
+
+/* Turns padded rows of f32 or int32 sums into the f32 sum * scale + bias, in place. Each column has
+ * a scale and a bias. */
+static void rescale(const rp_view *sums, const float *scales, const float *bias) {
+    rp_view v = *sums;
+    for (ptrdiff_t row = 0; row < v.rows; row++)
+        for (ptrdiff_t i = 0; i < v.columns; i += LANES) {
+            char *p = element(&v, row, i);
+            vec sum = v.format.type == RP_S32 ? to_float((ivec)load(p)) : load(p);
+            store(p, multiply_add(sum, load(scales + i), load(bias + i)));
+        }
+}

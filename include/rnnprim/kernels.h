@@ -47,6 +47,16 @@ typedef struct {
     int32_t *zeros;  /* zero points, or NULL */
 } rp_matrix;
 
+/* s8 weights in the caller's memory: dense rows or, with a `block` (a power of two, RP_PANEL or
+ * more), blocks of that many columns. A block runs along the depth in groups of four rows, each of
+ * which holds a column's four values side by side. Padding is zero. */
+typedef struct {
+    char *data;
+    ptrdiff_t columns, block;
+    ptrdiff_t stride; /* bytes from one row, or block, to the next */
+    int32_t *sums;    /* of each column, padded to whole panels and blocks */
+} rp_s8_matrix;
+
 /* What an int8 product needs to know of one row of its left operand. */
 typedef struct {
     float scale;  /* the value of one step */
@@ -130,6 +140,10 @@ typedef struct {
     void (*convert)(const rp_view *to, const rp_view *from);
     void (*accumulate)(const rp_view *to, const rp_view *from);
     void (*requantize)(const rp_view *values, const rp_format *format);
+    void (*rescale)(const rp_view *sums, const float *scales, const float *bias);
+    /* quads.h */
+    void (*write_s8)(const rp_s8_matrix *to, const rp_view *from, const float *multipliers);
+    void (*find_largest)(float *largest, const rp_view *from);
     /* pack.h */
     void (*pack)(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
                  const float *multipliers);

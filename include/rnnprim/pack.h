@@ -4,8 +4,7 @@
  * each group holds its columns in order. Padding is zero. */
 #pragma once
 
-#include "convert.h"
-#include "dot.h"
+#include "quads.h"
 
 enum { PACK_DEPTH = 64 }; /* steps of one panel that are staged at a time, in L1 */
 
@@ -15,9 +14,6 @@ INLINE char *group_at(const rp_matrix *m, ptrdiff_t row, ptrdiff_t column) {
            (group * RP_PANEL + column % RP_PANEL) * rp_group_bytes(m->precision);
 }
 
-/* The place of the k-th byte in memory within its lane. */
-INLINE int byte_shift(int k) { return __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? 24 - 8 * k : 8 * k; }
-
 /* The packed elements of a piece of one panel, seen as a matrix with one row for each group. */
 INLINE rp_view groups_of(const rp_matrix *m, ptrdiff_t row, ptrdiff_t column, ptrdiff_t groups,
                          ptrdiff_t columns, rp_type type) {
@@ -26,58 +22,38 @@ INLINE rp_view groups_of(const rp_matrix *m, ptrdiff_t row, ptrdiff_t column, pt
                      RP_PANEL * size,          size,   {type, 1, 0}};
 }
 
-/* Stores one vector of columns of int8 groups, and adds them to the columns' sums. */
-INLINE void store_quads(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const vec *quads,
-                        ptrdiff_t groups) {
-    char *out = group_at(to, row, column);
-    ivec low = {0}, high = {0}, sums = {0}, excess = {0};
-    for (ptrdiff_t g = 0; g < groups; g++) {
-        low = add_pairs(low, low_bytes((ivec)quads[g]));
-        high = add_pairs(high, high_bytes((ivec)quads[g]));
-        store(out + g * RP_PANEL * 4, (vec)encode_weights((ivec)quads[g]));
-    }
-    if (row) sums = (ivec)load(to->sums + column), excess = (ivec)load(to->excess + column);
-    store(to->sums + column, (vec)(sums + low + high));
-    store(to->excess + column, (vec)(excess + low * LOW_SHIFT + high * HIGH_SHIFT));
-}
+/* A place in a packed matrix. */
+typedef struct {
+    rp_matrix matrix;
+    ptrdiff_t row, column;
+} corner;
 
-/* Whole vectors of 8-bit values that are dense along either axis. u8 is stored 128 lower. */
-static void pack_bytes(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from) {
-    uint32_t flip = from.format.type == RP_U8 ? 0x80808080 : 0;
-    vec quads[PACK_DEPTH / 4];
-    for (ptrdiff_t j = 0; j < from.columns; j += LANES) {
-        if (has_dense_rows(&from)) {
-            for (ptrdiff_t g = 0; g < from.rows / 4; g++) {
-                uvec quad = {0};
-                UNROLL
-                for (int k = 0; k < 4; k++)
-                    quad |= load_bytes(element(&from, 4 * g + k, j)) << byte_shift(k);
-                quads[g] = (vec)quad;
-            }
-        } else {
-            for (ptrdiff_t g = 0; g < from.rows / 4; g += LANES)
-                load_transposed(element(&from, 4 * g, j), from.column_stride, quads + g);
-        }
-        for (ptrdiff_t g = 0; g < from.rows / 4; g++) quads[g] = (vec)((uvec)quads[g] ^ flip);
-        store_quads(to, row, column + j, quads, from.rows / 4);
-    }
+/* Stores one vector of columns of int8 groups, and adds them to the columns' sums. */
+INLINE void store_quads(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrdiff_t column,
+                        const ivec *quads) {
+    const corner *at = target;
+    row += at->row, column += at->column;
+    char *out = group_at(&at->matrix, row, column);
+    for (ptrdiff_t g = 0; 4 * g < depth; g++)
+        store(out + g * RP_PANEL * 4, (vec)encode_weights(quads[g]));
+    ivec low, high;
+    sum_quads(quads, depth, &low, &high);
+    add_to_sums(at->matrix.sums + column, row, low + high);
+    add_to_sums(at->matrix.excess + column, row, low * LOW_SHIFT + high * HIGH_SHIFT);
 }
 
 /* Any source, through f32. */
-static void pack_staged(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from,
-                        const float *multipliers) {
+static void pack_staged(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from) {
     _Alignas(64) float staged[PACK_DEPTH][RP_PANEL];
     ptrdiff_t groups = divide_up(from.rows, rp_group_depth(to->precision));
     ptrdiff_t depth = groups * rp_group_depth(to->precision);
     ptrdiff_t columns = rp_round_up(from.columns, GRANULE);
     rp_view stage = rp_view_of((rp_rows){staged[0], RP_PANEL}, from.rows, from.columns);
     if (depth > from.rows || columns > from.columns) memset(staged, 0, depth * sizeof staged[0]);
-    if (to->precision == RP_DOT_INT8 && from.format.type == RP_U8) from.format.shift = 128;
     convert(&stage, &from);
 
     for (ptrdiff_t j = 0; j < columns; j += LANES) {
         char *out = group_at(to, row, column + j);
-        vec quads[PACK_DEPTH / 4];
         switch (to->precision) {
         case RP_DOT_F32:
             for (ptrdiff_t g = 0; g < groups; g++)
@@ -87,43 +63,24 @@ static void pack_staged(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp
             for (ptrdiff_t g = 0; g < groups; g++)
                 store_f16(out + g * RP_PANEL * 2, load(&staged[g][j]));
             break;
-        case RP_DOT_BF16:
+        default: /* bf16 */
             for (ptrdiff_t g = 0; g < groups; g++) {
                 uvec first = (uvec)round_to_bf16(load(&staged[2 * g][j]));
                 uvec second = (uvec)round_to_bf16(load(&staged[2 * g + 1][j]));
                 store(out + g * RP_PANEL * 4, (vec)(first >> 16 | second));
             }
-            break;
-        case RP_DOT_INT8:
-            for (ptrdiff_t g = 0; g < groups; g++) {
-                vec multiplier = multipliers ? load(multipliers + column + j) : splat(1);
-                uvec quad = {0};
-                UNROLL
-                for (int k = 0; k < 4; k++) {
-                    uvec q = quantize(load(&staged[4 * g + k][j]), RP_S8, multiplier, splat(0));
-                    quad |= (q & 0xff) << byte_shift(k);
-                }
-                quads[g] = (vec)quad;
-            }
-            store_quads(to, row, column + j, quads, groups);
         }
     }
 }
 
 /* At most PACK_DEPTH steps of one panel. */
-static void pack_piece(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from,
-                       const float *multipliers) {
-    bool whole = from.columns % GRANULE == 0;
-    if (whole && rp_group_depth(to->precision) == 1) {
+static void pack_piece(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from) {
+    if (from.columns % GRANULE == 0 && rp_group_depth(to->precision) == 1) {
         rp_type type = to->precision == RP_DOT_F16 ? RP_F16 : RP_F32;
         rp_view piece = groups_of(to, row, column, from.rows, from.columns, type);
         convert(&piece, &from);
-    } else if (whole && to->precision == RP_DOT_INT8 && rp_size_of(from.format.type) == 1 &&
-               (has_dense_rows(&from) ? from.rows % 4 == 0
-                                      : has_dense_columns(&from) && from.rows % sizeof(vec) == 0)) {
-        pack_bytes(to, row, column, from);
     } else {
-        pack_staged(to, row, column, from, multipliers);
+        pack_staged(to, row, column, from);
     }
 }
 
@@ -132,6 +89,13 @@ static void pack_piece(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_
  * `multipliers`, one for each column of `to`. */
 static void pack(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
                  const float *multipliers) {
+    if (to->precision == RP_DOT_INT8) {
+        corner at = {*to, row, column};
+        at.matrix.precision = RP_DOT_INT8; /* as a constant */
+        each_piece(store_quads, &at, *from, rp_round_up(from->columns, GRANULE), LANES,
+                   multipliers ? multipliers + column : NULL);
+        return;
+    }
     /* Follow the source's memory: a few rows across all panels, or each panel to its end. */
     ptrdiff_t band = has_dense_rows(from) ? PACK_DEPTH / 4 : from->rows;
     for (ptrdiff_t top = 0; top < from->rows; top += band)
@@ -140,7 +104,7 @@ static void pack(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_
             width = min(RP_PANEL - (column + j) % RP_PANEL, from->columns - j);
             for (ptrdiff_t i = top; i < bottom; i += PACK_DEPTH)
                 pack_piece(to, row + i, column + j,
-                           rp_block(from, i, j, min(PACK_DEPTH, bottom - i), width), multipliers);
+                           rp_block(from, i, j, min(PACK_DEPTH, bottom - i), width));
         }
 }
 

@@ -41,6 +41,11 @@ cdef extern from "rnnprim/kernels.h" nogil:
         int32_t* excess
         int32_t* zeros
 
+    ctypedef struct rp_s8_matrix:
+        char* data
+        Py_ssize_t columns, block, stride
+        int32_t* sums
+
     ctypedef struct rp_row_terms:
         float scale, offset
         int32_t zero, sum, excess
@@ -86,6 +91,10 @@ cdef extern from "rnnprim/kernels.h" nogil:
         void (*convert)(const rp_view* to, const rp_view* source) noexcept nogil
         void (*accumulate)(const rp_view* to, const rp_view* source) noexcept nogil
         void (*requantize)(const rp_view* values, const rp_format* format) noexcept nogil
+        void (*rescale)(const rp_view* sums, const float* scales, const float* bias) noexcept nogil
+        void (*write_s8)(const rp_s8_matrix* to, const rp_view* source,
+                         const float* multipliers) noexcept nogil
+        void (*find_largest)(float* largest, const rp_view* source) noexcept nogil
         void (*pack)(const rp_matrix* to, Py_ssize_t row, Py_ssize_t column,
                      const rp_view* source, const float* multipliers) noexcept nogil
         void (*unpack)(const rp_view* to, const rp_matrix* source, Py_ssize_t column) noexcept nogil

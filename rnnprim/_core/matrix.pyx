@@ -118,6 +118,14 @@ cdef class Matrix:
         """The value of one int8 step, (gates, columns); None in other precisions."""
         return self.padded_scales()[:, : self.columns].copy() if self.packed.scales else None
 
+    @property
+    def sums(self):
+        """Of the stored int8 values in each column, (gates, columns)."""
+        if not self.packed.sums:
+            raise ValueError("only an int8 matrix has sums")
+        cdef Py_ssize_t width = self.packed.columns // self.gates
+        return np.array(<int32_t[:self.gates, :width]>self.packed.sums)[:, : self.columns]
+
     def unpack(self, out):
         """Writes the stored values, for int8 the integers, to `out`, (rows, gates, columns)."""
         cdef rp_view view

@@ -1,0 +1,168 @@
+/* Weights as s8 "quads": in each lane, four consecutive steps along the depth of one column. The
+ * GEMM's panels and the public s8 layouts are all written from these. */
+#pragma once
+
+#include "convert.h"
+#include "dot.h"
+
+enum { PIECE_QUADS = LANES, PIECE_DEPTH = 4 * PIECE_QUADS }; /* the most that is read at a time */
+
+/* The place of the k-th byte in memory within its lane. */
+INLINE int byte_shift(int k) { return __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? 24 - 8 * k : 8 * k; }
+
+/* From four rows of f32. */
+INLINE ivec quantize_quad(const void *rows, ptrdiff_t stride, vec multiplier) {
+    uvec quad = {0};
+    UNROLL
+    for (int k = 0; k < 4; k++) {
+        vec row = load((const char *)rows + k * stride);
+        quad |= (quantize(row, RP_S8, multiplier, splat(-0.0f)) & 0xff) << byte_shift(k);
+    }
+    return (ivec)quad;
+}
+
+/* Edges, and rare types and strides, pass through f32. */
+OUTLINE void stage_quads(ivec *quads, rp_view piece, vec multiplier) {
+    vec staged[PIECE_DEPTH] = {{0}};
+    rp_view stage = rp_view_of((rp_rows){(float *)staged, LANES}, piece.rows, piece.columns);
+    if (piece.format.type == RP_U8) piece.format.shift = 128;
+    if (piece.columns > 0) convert(&stage, &piece);
+    for (ptrdiff_t g = 0; 4 * g < piece.rows; g++)
+        quads[g] = quantize_quad(staged + 4 * g, sizeof(vec), multiplier);
+}
+
+/* `depth` rows from `row`, of the vector of columns at `column`. Beyond `from` all is zero. Floats
+ * are quantized with `multipliers`, one for each column of `from`; u8 is taken 128 lower. */
+INLINE void read_quads(ivec quads[PIECE_QUADS], const rp_view *from, ptrdiff_t row, ptrdiff_t depth,
+                       ptrdiff_t column, const float *multipliers) {
+    vec multiplier = multipliers ? load(multipliers + column) : splat(1);
+    ptrdiff_t width = min(LANES, from->columns - column);
+    bool floats = from->format.type == RP_F32, bytes = rp_size_of(from->format.type) == 1;
+    bool by_rows = width == LANES && depth % 4 == 0 && has_dense_rows(from);
+    bool by_columns = width == LANES && depth == PIECE_DEPTH && has_dense_columns(from);
+    uint32_t flip = from->format.type == RP_U8 ? 0x80808080 : 0;
+    const char *in = element(from, row, width > 0 ? column : 0);
+    vec square[LANES];
+    if (floats && by_rows) {
+        for (ptrdiff_t g = 0; g < depth / 4; g++)
+            quads[g] = quantize_quad(in + 4 * g * from->row_stride, from->row_stride, multiplier);
+    } else if (bytes && by_rows) {
+        for (ptrdiff_t g = 0; g < depth / 4; g++) {
+            uvec quad = {0};
+            UNROLL
+            for (int k = 0; k < 4; k++)
+                quad |= load_bytes(in + (4 * g + k) * from->row_stride) << byte_shift(k);
+            quads[g] = (ivec)(quad ^ flip);
+        }
+    } else if (floats && by_columns) {
+        for (int i = 0; i < PIECE_DEPTH; i += LANES) {
+            load_transposed(in + 4 * i, from->column_stride, square);
+            UNROLL
+            for (int k = 0; k < LANES; k += 4)
+                quads[(i + k) / 4] = quantize_quad(square + k, sizeof(vec), multiplier);
+        }
+    } else if (bytes && by_columns) {
+        load_transposed(in, from->column_stride, square);
+        UNROLL
+        for (int g = 0; g < PIECE_QUADS; g++) quads[g] = (ivec)((uvec)square[g] ^ flip);
+    } else {
+        stage_quads(quads, rp_block(from, row, width > 0 ? column : 0, depth, width), multiplier);
+    }
+}
+
+/* Takes `depth` rows of quads, whose corner in the source is (row, column). */
+typedef void (*quad_sink)(const void *to, ptrdiff_t row, ptrdiff_t depth, ptrdiff_t column,
+                          const ivec *quads);
+
+/* Covers `from`, padded to `columns`, following its memory: a few rows across all columns, or a
+ * `band` of columns to its end. Each column's rows come in order. */
+INLINE void each_piece(quad_sink sink, const void *to, rp_view from, ptrdiff_t columns,
+                       ptrdiff_t band, const float *multipliers) {
+    ptrdiff_t step = has_dense_rows(&from) ? 16 : PIECE_DEPTH;
+    if (has_dense_rows(&from)) band = columns;
+    for (ptrdiff_t first = 0; first < columns; first += band)
+        for (ptrdiff_t i = 0; i < from.rows; i += step)
+            for (ptrdiff_t j = first; j < min(first + band, columns); j += LANES) {
+                ivec quads[PIECE_QUADS];
+                ptrdiff_t depth = min(step, from.rows - i);
+                read_quads(quads, &from, i, depth, j, multipliers);
+                sink(to, i, depth, j, quads);
+            }
+}
+
+/* The sums of the low and of the high bytes (see dot.h). A piece's fit int16. */
+INLINE void sum_quads(const ivec *quads, ptrdiff_t depth, ivec *low, ivec *high) {
+    pairs lows = {0}, highs = {0};
+    for (ptrdiff_t g = 0; 4 * g < depth; g++)
+        lows += low_bytes(quads[g]), highs += high_bytes(quads[g]);
+    *low = add_pairs(splat_int(0), lows);
+    *high = add_pairs(splat_int(0), highs);
+}
+
+/* Adds to a vector of column sums, which row 0 starts. */
+INLINE void add_to_sums(int32_t *sums, ptrdiff_t row, ivec terms) {
+    store(sums, (vec)(row ? (ivec)load(sums) + terms : terms));
+}
+
+INLINE void store_s8(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrdiff_t column,
+                     const ivec *quads) {
+    const rp_s8_matrix *to = target;
+    ivec low, high;
+    sum_quads(quads, depth, &low, &high);
+    add_to_sums(to->sums + column, row, low + high);
+    if (to->block) {
+        char *out = to->data + (column >> __builtin_ctzl(to->block)) * to->stride +
+                    row * to->block + (column & (to->block - 1)) * 4;
+        for (ptrdiff_t g = 0; 4 * g < depth; g++) store(out + 4 * g * to->block, (vec)quads[g]);
+        return;
+    }
+    char *out = to->data + row * to->stride + column, edge[LANES];
+    ptrdiff_t i = 0, width = min(LANES, to->columns - column);
+    for (; width == LANES && i + 4 <= depth; i += 4) {
+        UNROLL
+        for (int k = 0; k < 4; k++)
+            store_bytes(out + (i + k) * to->stride, (uvec)quads[i / 4] >> byte_shift(k));
+    }
+    for (; i < depth; i++) {
+        store_bytes(edge, (uvec)quads[i / 4] >> byte_shift(i % 4));
+        memcpy(out + i * to->stride, edge, width);
+    }
+}
+
+/* Writes `from` as s8, with its column sums. `multipliers` is padded like the sums, or NULL. */
+static void write_s8(const rp_s8_matrix *to, const rp_view *from, const float *multipliers) {
+    rp_s8_matrix matrix = *to; /* a copy, which no store can change */
+    each_piece(store_s8, &matrix, *from, rp_round_up(from->columns, to->block ? to->block : LANES),
+               to->block ? RP_PANEL : 64, multipliers);
+}
+
+INLINE ivec magnitudes(const rp_view *v, ptrdiff_t row, ptrdiff_t column) {
+    bool whole = has_f32_rows(v) && column + LANES <= v->columns;
+    return (ivec)(whole ? load(element(v, row, column)) : gather(v, row, column)) & 0x7fffffff;
+}
+
+/* Raises each column's entry of `largest`, which is padded, to the column's largest magnitude.
+ * Magnitudes are compared by their bits, which puts NaN on top. */
+static void find_largest(float *largest, const rp_view *from) {
+    enum { BAND = 8 }; /* rows that are read side by side */
+    rp_view v = has_dense_columns(from) ? rp_transposed(from) : *from;
+    if (has_dense_columns(from)) {
+        for (ptrdiff_t i = 0; i < v.rows; i++) {
+            ivec most = {0};
+            for (ptrdiff_t j = 0; j < v.columns; j += LANES)
+                most = larger(most, magnitudes(&v, i, j));
+            int32_t top;
+            memcpy(&top, largest + i, sizeof top);
+            for (int k = 0; k < LANES; k++) top = most[k] > top ? most[k] : top;
+            memcpy(largest + i, &top, sizeof top);
+        }
+        return;
+    }
+    for (ptrdiff_t top = 0; top < v.rows; top += BAND)
+        for (ptrdiff_t j = 0; j < v.columns; j += LANES) {
+            ivec most = (ivec)load(largest + j);
+            for (ptrdiff_t i = top; i < min(top + BAND, v.rows); i++)
+                most = larger(most, magnitudes(&v, i, j));
+            store(largest + j, (vec)most);
+        }
+}
