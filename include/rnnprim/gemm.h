@@ -9,32 +9,62 @@ enum {
     DEPTH_BLOCK = 512,
     /* Bytes of a that stay in L2 while all of b passes. More rows reuse each strip of b more. */
     OPERAND_BLOCK = 192 * 1024,
+    /* A b up to this size is likely to be in L2, and prefetching it would only cost instructions.
+     */
+    NEAR_BYTES = 384 * 1024,
 };
 
-/* Rows and panels are each dealt into tiles as evenly as can be: a narrow or low last tile would
- * wait on the latency of its few sums. */
-static void sweep_panels(strip s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t first, ptrdiff_t last) {
-    const rp_gemm *g = s.gemm;
-    const tile_function(*by_shape)[17] = tiles_by_shape[g->b->precision];
-    ptrdiff_t stacked = divide_up(rows, TILE_ROWS), low = rows / stacked, tall = rows % stacked;
-    ptrdiff_t panels = divide_up(last - first, RP_PANEL);
-    ptrdiff_t strips = divide_up(panels, min(TILE_PANELS(g->b->precision, low),
-                                             TILE_PANELS(g->b->precision, low + (tall > 0))));
-    ptrdiff_t slim = panels / strips, wide = panels % strips;
-    for (ptrdiff_t visit = 0; visit < strips; visit++) {
-        ptrdiff_t i = g->backwards ? strips - 1 - visit : visit;
-        s.column = first + (i * slim + min(i, wide)) * RP_PANEL;
-        s.vectors = min((slim + (i < wide)) * RP_PANEL, last - s.column) / LANES;
-        s.row = row, s.count = tall;
-        if (tall) by_shape[low + 1][s.vectors](&s);
-        s.row += tall * (low + 1), s.count = stacked - tall;
-        by_shape[low][s.vectors](&s);
+/* A count dealt into the fewest parts that hold at most `limit`: the first `larger` of them have
+ * one more than `size`. A narrow or low last tile would wait on the latency of its few sums. */
+typedef struct {
+    ptrdiff_t parts, size, larger;
+} deal;
+
+INLINE deal deal_evenly(uint32_t count, uint32_t limit) {
+    if (count <= limit) return (deal){1, count, 0};
+    uint32_t parts = (count + limit - 1) / limit; /* 64-bit division is several times slower */
+    return (deal){parts, count / parts, count % parts};
+}
+
+INLINE ptrdiff_t start_of(deal d, ptrdiff_t part) { return part * d.size + min(part, d.larger); }
+
+static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t first, ptrdiff_t last) {
+    const rp_gemm *g = s->gemm;
+    const rp_matrix *b = g->b;
+    const bool is_far = b->columns * b->panel_stride > NEAR_BYTES * RP_PANEL;
+    const tile_function(*by_shape)[17] = tiles_by_shape[b->precision];
+    const uint8_t *widest = panels_by_height[b->precision];
+    deal down = deal_evenly(rows, TILE_ROWS);
+    deal across = deal_evenly(divide_up(last - first, RP_PANEL),
+                              min(widest[down.size], widest[down.size + (down.larger > 0)]));
+    for (ptrdiff_t visit = 0; visit < across.parts; visit++) {
+        ptrdiff_t i = g->backwards ? across.parts - 1 - visit : visit;
+        ptrdiff_t panels = across.size + (i < across.larger);
+        s->column = first + start_of(across, i) * RP_PANEL;
+        s->vectors = min(panels * RP_PANEL, last - s->column) / LANES;
+        s->panels = rp_group_at(b, s->group * rp_group_depth(b->precision), s->column);
+        s->panels_ahead = 0;
+        if (is_far) {
+            ptrdiff_t beyond =
+                g->backwards ? s->column : b->columns - s->column - s->vectors * LANES;
+            s->panels_ahead = min(panels, beyond / RP_PANEL);
+            s->ahead = s->panels + (g->backwards ? -s->panels_ahead : panels) * b->panel_stride;
+        }
+        s->row = row, s->count = down.larger;
+        if (down.larger) {
+            by_shape[down.size + 1][s->vectors](s);
+            s->row += start_of(down, down.larger);
+            s->panels_ahead -= down.larger;
+            if (s->panels_ahead > 0) s->ahead += down.larger * b->panel_stride;
+        }
+        s->count = down.parts - down.larger;
+        by_shape[down.size][s->vectors](s);
     }
 }
 
 /* Columns that start in the middle of a panel take a strip of their own. */
-INLINE void sweep(strip s, ptrdiff_t row, ptrdiff_t rows) {
-    ptrdiff_t first = s.gemm->first, last = s.gemm->last;
+INLINE void sweep(strip *s, ptrdiff_t row, ptrdiff_t rows) {
+    ptrdiff_t first = s->gemm->first, last = s->gemm->last;
     ptrdiff_t aligned = min(rp_round_up(first, RP_PANEL), last);
     if (first < aligned) sweep_panels(s, row, rows, first, aligned);
     if (aligned < last) sweep_panels(s, row, rows, aligned, last);
@@ -43,22 +73,25 @@ INLINE void sweep(strip s, ptrdiff_t row, ptrdiff_t rows) {
 static void gemm(const rp_gemm *g) {
     if (g->rows == 0) return;
     rp_precision precision = g->b->precision;
-    ptrdiff_t groups = divide_up(g->b->depth, rp_group_depth(precision));
-    strip s = {.gemm = g, .start = g->add ? (rp_rows){NULL, 0} : g->start, .groups = groups};
-    if (g->rows <= TILE_ROWS && !g->add) {
-        sweep(s, 0, g->rows);
+    int shift = __builtin_ctz(rp_group_depth(precision));
+    ptrdiff_t end = (g->b->depth - g->tail + (1 << shift) - 1) >> shift;
+    strip s = {
+        .gemm = g, .start = g->add ? (rp_rows){NULL, 0} : g->start, .group = g->head >> shift};
+    ptrdiff_t groups = s.groups = end - s.group;
+    if (g->rows <= TILE_ROWS || g->rows * groups * DOT_PARTS(precision) * 4 < OPERAND_BLOCK / 8) {
+        sweep(&s, 0, g->rows);
         return;
     }
-    /* Integer sums are scaled once, so they are never cut. */
-    ptrdiff_t limit = precision == RP_DOT_INT8 ? groups : DEPTH_BLOCK / DOT_PARTS(precision);
-    ptrdiff_t block = groups > limit ? divide_up(groups, divide_up(groups, limit)) : groups;
+    /* Sums that are scaled, or added to c, at their end cannot be cut. */
+    bool whole = precision == RP_DOT_INT8 || g->add;
+    ptrdiff_t block =
+        whole ? groups : divide_up(groups, divide_up(groups, DEPTH_BLOCK / DOT_PARTS(precision)));
     ptrdiff_t tiles = OPERAND_BLOCK / (TILE_ROWS * (block * DOT_PARTS(precision) * 4 + 64)) + 1;
-    ptrdiff_t height = divide_up(g->rows, divide_up(g->rows, tiles * TILE_ROWS));
-    height = rp_round_up(height, TILE_ROWS);
-    do {
-        s.groups = min(block, groups - s.group);
+    ptrdiff_t height =
+        rp_round_up(divide_up(g->rows, divide_up(g->rows, tiles * TILE_ROWS)), TILE_ROWS);
+    for (; s.group < end; s.group += block, s.start = g->c) {
+        s.groups = min(block, end - s.group);
         for (ptrdiff_t row = 0; row < g->rows; row += height)
-            sweep(s, row, min(height, g->rows - row));
-        if (!g->add) s.start = g->c;
-    } while ((s.group += block) < groups);
+            sweep(&s, row, min(height, g->rows - row));
+    }
 }

@@ -79,7 +79,8 @@ typedef struct {
     rp_rows c;
     ptrdiff_t rows;
     ptrdiff_t first, last; /* in whole granules */
-    bool add;              /* sum from zero in fixed blocks and add each to c; ignores `start` */
+    ptrdiff_t head, tail;  /* floats: steps of the depth to leave out, with cuts between groups */
+    bool add;              /* sum from zero and add that to c; ignores `start` */
     bool backwards;        /* visit the last panels first: the call before left them in cache */
     bool offsets;          /* int8: apply offsets and zero points */
     bool integer;          /* int8: c holds int32, and scales are ignored */
@@ -174,6 +175,13 @@ static inline ptrdiff_t rp_group_depth(rp_precision precision) {
 /* Bytes that one column takes in one group. */
 static inline ptrdiff_t rp_group_bytes(rp_precision precision) {
     return precision == RP_DOT_F16 ? 2 : 4;
+}
+
+/* Where the group that holds (row, column) of a packed matrix is. */
+static inline char *rp_group_at(const rp_matrix *m, size_t row, size_t column) {
+    size_t group = row >> __builtin_ctz(rp_group_depth(m->precision));
+    return m->data + column / RP_PANEL * m->panel_stride +
+           (group * RP_PANEL + column % RP_PANEL) * rp_group_bytes(m->precision);
 }
 
 /* Whether a left operand has to pass through `narrow`. */

@@ -8,18 +8,12 @@
 
 enum { PACK_DEPTH = 64 }; /* steps of one panel that are staged at a time, in L1 */
 
-INLINE char *group_at(const rp_matrix *m, ptrdiff_t row, ptrdiff_t column) {
-    ptrdiff_t group = row / rp_group_depth(m->precision);
-    return m->data + column / RP_PANEL * m->panel_stride +
-           (group * RP_PANEL + column % RP_PANEL) * rp_group_bytes(m->precision);
-}
-
 /* The packed elements of a piece of one panel, seen as a matrix with one row for each group. */
 INLINE rp_view groups_of(const rp_matrix *m, ptrdiff_t row, ptrdiff_t column, ptrdiff_t groups,
                          ptrdiff_t columns, rp_type type) {
     ptrdiff_t size = rp_size_of(type);
-    return (rp_view){group_at(m, row, column), groups, columns,
-                     RP_PANEL * size,          size,   {type, 1, 0}};
+    return (rp_view){
+        rp_group_at(m, row, column), groups, columns, RP_PANEL * size, size, {type, 1, 0}};
 }
 
 /* A place in a packed matrix. */
@@ -33,7 +27,7 @@ INLINE void store_quads(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrd
                         const ivec *quads) {
     const corner *at = target;
     row += at->row, column += at->column;
-    char *out = group_at(&at->matrix, row, column);
+    char *out = rp_group_at(&at->matrix, row, column);
     for (ptrdiff_t g = 0; 4 * g < depth; g++)
         store(out + g * RP_PANEL * 4, (vec)encode_weights(quads[g]));
     ivec low, high;
@@ -53,7 +47,7 @@ static void pack_staged(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp
     convert(&stage, &from);
 
     for (ptrdiff_t j = 0; j < columns; j += LANES) {
-        char *out = group_at(to, row, column + j);
+        char *out = rp_group_at(to, row, column + j);
         switch (to->precision) {
         case RP_DOT_F32:
             for (ptrdiff_t g = 0; g < groups; g++)
@@ -114,7 +108,7 @@ static void unpack(const rp_view *to, const rp_matrix *from, ptrdiff_t column) {
     ptrdiff_t group = rp_group_depth(from->precision);
     for (ptrdiff_t j = 0; j < to->columns; j += LANES)
         for (ptrdiff_t i = 0; i < to->rows; i++) {
-            const char *in = group_at(from, i, column + j);
+            const char *in = rp_group_at(from, i, column + j);
             vec values = from->precision == RP_DOT_F16 ? load_f16(in) : load(in);
             if (from->precision == RP_DOT_BF16)
                 values = (vec)((uvec)values >> 16 * (i % group) << 16);

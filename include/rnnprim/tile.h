@@ -18,7 +18,11 @@ typedef struct {
     const rp_gemm *gemm;
     rp_rows start;
     ptrdiff_t row, count, column, group, groups;
+    const char *panels; /* at that column and group */
     int vectors;
+    /* Panels that come next. While a tile works, it fetches one of them into L2. */
+    const char *ahead;
+    ptrdiff_t panels_ahead;
 } strip;
 
 typedef void (*tile_function)(const strip *);
@@ -39,7 +43,7 @@ INLINE void finish_int8_as(bool offsets, bool integer, const strip *s, ptrdiff_t
     for (ptrdiff_t i = row; i < row + rows; i++) {
         const rp_row_terms a = g.a.terms[i];
         for (ptrdiff_t j = first; j < last; j += LANES) {
-            ivec exact = *sums++ - (ivec)load(b.excess + j) - a.excess;
+            ivec exact = *sums++;
             if (offsets) exact -= (ivec)load(b.sums + j) * a.zero;
             if (offsets && b.zeros)
                 exact -= (ivec)load(b.zeros + j) * (a.sum - (int32_t)b.depth * a.zero);
@@ -54,15 +58,12 @@ INLINE void finish_int8_as(bool offsets, bool integer, const strip *s, ptrdiff_t
     }
 }
 
-/* Takes the excess and the zero points out of a tile's integer sums, scales them and stores them.
- */
+/* Takes the zero points out of a tile's integer sums, scales them and stores them. */
 OUTLINE void finish_int8(const strip *s, ptrdiff_t row, int rows, const ivec *sums) {
     if (s->gemm->integer)
         finish_int8_as(s->gemm->offsets, true, s, row, rows, sums);
-    else if (s->gemm->offsets)
-        finish_int8_as(true, false, s, row, rows, sums);
     else
-        finish_int8_as(false, false, s, row, rows, sums);
+        finish_int8_as(s->gemm->offsets, false, s, row, rows, sums);
 }
 
 #define EACH(i, count)                                                                             \
@@ -108,27 +109,37 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
     const ptrdiff_t group_bytes = RP_PANEL * rp_group_bytes(precision);
     const ptrdiff_t a_stride = g->a.rows.stride * 4, b_stride = g->b->panel_stride;
     const char *a_rows = (const char *)g->a.rows.data + s->row * a_stride + s->group * word_bytes;
-    const char *panels = g->b->data + (size_t)s->column / RP_PANEL * b_stride +
-                         s->group * group_bytes +
-                         (size_t)s->column % RP_PANEL * rp_group_bytes(precision);
-    const float *start = rp_offset(s->start, s->row, s->column).data;
+    const rp_rows before = precision == RP_DOT_INT8 && g->add ? g->c : s->start;
+    const float *start = rp_offset(before, s->row, s->column).data;
     float *c = g->c.data + s->row * g->c.stride + s->column;
 
     for (ptrdiff_t tile = 0; tile < s->count; tile++, a_rows += rows * a_stride) {
+        const ptrdiff_t row = s->row + tile * rows;
         dot_sums sums;
-        if (precision == RP_DOT_INT8) {
-            EACH(r, rows) EACH(v, vectors) sums.integer[r * vectors + v] = splat_int(0);
+        if (precision == RP_DOT_INT8) { /* the sums start below zero by what the encoding adds */
+            const int32_t *excess = g->b->excess + s->column;
+            EACH(r, rows) {
+                ivec own = splat_int(WEIGHT_SHIFT ? -g->a.terms[row + r].excess : 0);
+                EACH(v, vectors)
+                sums.integer[r * vectors + v] = own - (ivec)load(excess + v * LANES);
+            }
         } else if (start) {
             EACH(r, rows) {
                 EACH(v, vectors) sums.real[r * vectors + v] = load(start + v * LANES);
-                start += s->start.stride;
+                start += before.stride;
             }
         } else {
             EACH(r, rows) EACH(v, vectors) sums.real[r * vectors + v] = splat(0);
         }
 
-        const char *a = a_rows, *b = panels;
-        if (DOT_PARTS(precision) == 1) {
+        const char *a = a_rows, *b = s->panels;
+        if (2 * rows > TILE_ROWS && DOT_PARTS(precision) == 1 && tile < s->panels_ahead) {
+            const ptrdiff_t ahead = s->ahead + tile * b_stride - b;
+            for (ptrdiff_t left = s->groups; left > 0; left--, a += word_bytes, b += group_bytes) {
+                __builtin_prefetch(b + ahead, 0, 2);
+                tile_step(precision, rows, vectors, &sums, a, a_stride, b, b_stride);
+            }
+        } else if (DOT_PARTS(precision) == 1) {
             UNROLL_TWICE
             for (ptrdiff_t left = s->groups; left > 0; left--, a += word_bytes, b += group_bytes)
                 tile_step(precision, rows, vectors, &sums, a, a_stride, b, b_stride);
@@ -137,14 +148,25 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
                 tile_step(precision, rows, vectors, &sums, a, a_stride, b, b_stride);
         }
 
-        if (precision == RP_DOT_INT8) {
+        const ptrdiff_t c_stride = g->c.stride;
+        if (precision == RP_DOT_INT8 && (g->integer || g->offsets || !start)) {
             ivec spilled[TILE_SUMS];
             EACH(r, rows) EACH(v, vectors) spilled[r * vectors + v] = sums.integer[r * vectors + v];
-            finish_int8(s, s->row + tile * rows, rows, spilled);
+            finish_int8(s, row, rows, spilled);
             continue;
-        }
-        const ptrdiff_t c_stride = g->c.stride;
-        if (g->add) {
+        } else if (precision == RP_DOT_INT8) { /* the usual case of that, in registers */
+            const float *scales = g->b->scales + s->column;
+            const rp_row_terms *terms = g->a.terms + row;
+            EACH(r, rows) {
+                vec scale = splat(terms[r].scale);
+                EACH(v, vectors) {
+                    vec value = to_float(sums.integer[r * vectors + v]) * load(scales + v * LANES);
+                    store(c + v * LANES, multiply_add(value, scale, load(start + v * LANES)));
+                }
+                start += before.stride, c += c_stride;
+            }
+            continue;
+        } else if (g->add) {
             const float *old = c;
             EACH(r, rows) {
                 EACH(v, vectors) sums.real[r * vectors + v] += load(old + v * LANES);
@@ -175,4 +197,9 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
 _Static_assert(TILE_ROWS <= 6, "HEIGHTS lists every height");
 SHAPES(DEFINE)
 static const tile_function tiles_by_shape[4][7][17] = {SHAPES(ENTRY)};
+
+#define WIDEST(p) [p] = {0, TILE_PANELS(p, 1), TILE_PANELS(p, 2), TILE_PANELS(p, 3), \
+    TILE_PANELS(p, 4), TILE_PANELS(p, 5), TILE_PANELS(p, 6)}
+static const uint8_t panels_by_height[4][7] = {
+    WIDEST(RP_DOT_F32), WIDEST(RP_DOT_BF16), WIDEST(RP_DOT_F16), WIDEST(RP_DOT_INT8)};
 /* clang-format on */

@@ -6,9 +6,8 @@ the weights are large, does a team split the units of one scan.
 
 from libc.string cimport memset
 
-from rnnprim._core.kernels cimport (
-    RP_DOT_F32, RP_DOT_INT8, divide_up, rp_matrix, rp_offset, rp_round_up,
-)
+from rnnprim._core.kernels cimport divide_up, rp_offset, rp_round_up
+from rnnprim._core.layer cimport Matrices, bytes_of
 from rnnprim._core.memory cimport Arena, arena_at, borrow, give_back, take, take_rows
 from rnnprim._core.scan cimport Scan, run_alone, run_as_member, scratch_size
 from rnnprim._core.sequence cimport (
@@ -27,6 +26,8 @@ cdef enum:
     MEMBER_BYTES = 128 << 10
     # A step of one row, which waits for the weights, takes as long as one of this many.
     STREAMING_ROWS = 4
+    # A layer of this size may not stay in L2 from one single step to the next.
+    RETRACE_BYTES = 384 << 10
 
 
 cdef struct Plan:
@@ -43,10 +44,7 @@ cdef struct Plan:
 
 
 cdef int team_for(const Stack* stack, const Batch* batch, int threads) noexcept nogil:
-    cdef const rp_matrix* recurrent = stack.layers[0].weights.recurrent
-    cdef double size = <double>stack.state_size * stack.cell.gates * stack.gate_stride * (
-        4 if recurrent.precision == RP_DOT_F32 else 1 if recurrent.precision == RP_DOT_INT8 else 2
-    )
+    cdef double size = bytes_of(stack.layers[0].weights.recurrent)
     cdef Py_ssize_t scans = stack.directions * max(1, batch.rows // stack.kernels.tile_rows)
     cdef int members = <int>min(<double>threads, size * min(batch.rows, 2) / MEMBER_BYTES)
     if batch.steps == 1 and size <= 2 * MEMBER_BYTES:
@@ -186,6 +184,12 @@ cdef Status forward(const Call* call) noexcept nogil:
     if scratch == NULL:
         return NO_MEMORY
     lay_out(&plan, scratch)
+
+    cdef const Matrices* weights = &stack.layers[0].weights
+    cdef double layer_bytes = bytes_of(weights.input) + bytes_of(weights.recurrent)
+    if call.batch.steps == 1 and layer_bytes > RETRACE_BYTES:
+        plan.widest.retraces, plan.widest.turn = True, not stack.turn
+        (<Stack*>stack).turn = plan.widest.turn
 
     cdef bint stopped = False
     plan.bottom = 0

@@ -58,7 +58,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         rp_operand a
         const rp_matrix* b
         rp_rows start, c
-        Py_ssize_t rows, first, last
+        Py_ssize_t rows, first, last, head, tail
         bint add, backwards, offsets, integer
 
     ctypedef struct rp_activation:
@@ -109,6 +109,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
     Py_ssize_t rp_size_of(rp_type type)
     Py_ssize_t rp_group_depth(rp_precision precision)
     Py_ssize_t rp_group_bytes(rp_precision precision)
+    char* rp_group_at(const rp_matrix* matrix, size_t row, size_t column)
     bint rp_narrows(rp_precision precision)
     rp_view rp_block(const rp_view* view, Py_ssize_t row, Py_ssize_t column,
                      Py_ssize_t rows, Py_ssize_t columns)

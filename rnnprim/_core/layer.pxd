@@ -1,5 +1,6 @@
 from rnnprim._core.kernels cimport (
-    rp_activations, rp_cell, rp_format, rp_kernels, rp_matrix, rp_precision,
+    RP_DOT_F32, RP_DOT_INT8, rp_activations, rp_cell, rp_format, rp_kernels, rp_matrix,
+    rp_precision,
 )
 
 
@@ -35,10 +36,17 @@ cdef struct Stack:
     Py_ssize_t outputs, state_size  # widths of the h that a step gives and takes
     Py_ssize_t widest  # of all rows that meet a matrix
     double weights  # their count, in all
+    char turn  # flips at each call of a large network; a hint, so races do no harm
 
 
 cdef inline bint runs_backwards(const Stack* stack, Py_ssize_t direction) noexcept nogil:
     return direction == 1 or stack.reverse
+
+
+cdef inline double bytes_of(const rp_matrix* m) noexcept nogil:
+    return <double>m.depth * m.columns * (
+        4 if m.precision == RP_DOT_F32 else 1 if m.precision == RP_DOT_INT8 else 2
+    )
 
 
 cdef int read_matrices(tuple matrices, Matrices* to) except -1

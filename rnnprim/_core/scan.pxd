@@ -33,6 +33,8 @@ cdef struct Scan:
     Py_ssize_t chunk_rows  # the input product covers this many at a time, one step at least
     int members  # of the largest team that may run it
     char* scratch
+    bint retraces  # it has one step, and meets large weights in the opposite order to the last call
+    bint turn  # which order that is
     bint stopped
 
 

@@ -3,163 +3,109 @@
 Time passes in chunks. Each chunk goes through all the scan's layers, so scratch does not grow with
 the sequence. For each layer, one product takes the whole chunk's input to z, and then each step
 adds the recurrent product and runs the cell.
-
-A team splits the units of every gate among its members, and meets once for each product.
 """
 
 from libc.string cimport memset
 
 from rnnprim._core.kernels cimport (
-    RP_PANEL, copy_rows, divide_up, operand_of, rows_at, rp_gemm, rp_matrix, rp_offset, rp_operand,
-    rp_step, rp_view, rp_view_of,
+    copy_rows, rows_at, rp_gemm, rp_offset, rp_operand, rp_step, rp_view, rp_view_of,
 )
-from rnnprim._core.layer cimport Layer, runs_backwards
+from rnnprim._core.layer cimport Layer, bytes_of, runs_backwards
+from rnnprim._core.leap cimport NEITHER, Leap, leap
 from rnnprim._core.memory cimport Arena, arena_at, take, take_operand, take_rows
 from rnnprim._core.sequence cimport (
     LOAD, STORE, Move, alive_in, move, move_state, next_chunk, rows_before, span_of,
 )
-from rnnprim._core.team cimport barrier, interrupted
+from rnnprim._core.step cimport (
+    CUT_BYTES, Worker, block_of, meet, multiply, run_step, set_product,
+)
+from rnnprim._core.team cimport interrupted
+
+cdef enum:
+    # Up to this many rows, steps wait more for large weights than for arithmetic.
+    LEAP_ROWS = 32
 
 
-cdef struct Worker:
+cdef struct Buffers:
     const Scan* scan
-    const Stack* stack
-    int member, size
     rp_rows input, attention, z, hidden  # a row for each row of the chunk
-    rp_rows zh, middle  # a row for each row of the span
+    rp_rows zh, lower  # likewise if the scan may leap; else zh has one for each row of the span
     rp_rows h, c  # the span's states, layer after layer
-    rp_operand narrowed  # this member's own
-    bint backwards  # flips at each step, to start on the weights that are still in cache
 
 
-cdef double lay_out(Worker* w, const Scan* scan, char* scratch, int member) noexcept nogil:
+cdef inline bint may_leap(const Scan* scan, const Layer* layer) noexcept nogil:
+    return (block_of(scan.call.stack, layer) and scan.call.batch.steps > 2
+            and bytes_of(layer.weights.recurrent) >= <double>CUT_BYTES * scan.members)
+
+
+cdef double lay_out(Buffers* b, Worker* w, const Scan* scan, char* scratch) noexcept nogil:
     cdef const Stack* stack = scan.call.stack
     cdef Arena arena = arena_at(scratch)
-    cdef Py_ssize_t rows = scan.span.rows, states = rows * (scan.top - scan.bottom)
-    cdef Py_ssize_t gates = stack.cell.gates * stack.gate_stride
-    cdef rp_operand narrowed
-    cdef int index
-    w.input = take_rows(&arena, scan.chunk_rows, scan.input.view.columns)
-    w.attention = rows_at(<float*>take(&arena, scan.chunk_rows * stack.attends, sizeof(float)), 1)
-    w.z = take_rows(&arena, scan.chunk_rows, gates)
-    w.hidden = take_rows(&arena, scan.chunk_rows, stack.outputs)
-    w.zh = take_rows(&arena, rows * stack.cell.keeps_zh, gates)
+    cdef Py_ssize_t rows = scan.span.rows, states = rows * (scan.top - scan.bottom), index
+    cdef Py_ssize_t gates = stack.cell.gates * stack.gate_stride, leaping = 0
+    for index in range(stack.depth):
+        if may_leap(scan, &stack.layers[index * stack.directions]):
+            leaping = scan.chunk_rows
+    b.input = take_rows(&arena, scan.chunk_rows, scan.input.view.columns)
+    b.attention = rows_at(<float*>take(&arena, scan.chunk_rows * stack.attends, sizeof(float)), 1)
+    b.z = take_rows(&arena, scan.chunk_rows, gates)
+    b.hidden = take_rows(&arena, scan.chunk_rows, stack.outputs)
+    b.zh = take_rows(&arena, max(rows, leaping) * stack.cell.keeps_zh, gates)
+    b.lower = take_rows(&arena, leaping, gates)
     w.middle = take_rows(&arena, rows, stack.hidden)
-    w.h = take_rows(&arena, states, max(stack.outputs, stack.state_size))
-    w.c = take_rows(&arena, states * stack.cell.has_c, stack.hidden)
-    for index in range(scan.members):
-        narrowed = take_operand(&arena, scan.chunk_rows * stack.narrows, stack.widest)
-        if index == member:
-            w.narrowed = narrowed
+    b.h = take_rows(&arena, states, max(stack.outputs, stack.state_size))
+    b.c = take_rows(&arena, states * stack.cell.has_c, stack.hidden)
+    cdef rp_operand x, h
+    for index in range(scan.members * stack.narrows):
+        x = take_operand(&arena, scan.chunk_rows, stack.widest)
+        h = take_operand(&arena, rows * (2 if leaping else 1), stack.widest)
+        if index == w.member:
+            w.narrowed_x, w.narrowed_h = x, h
     return arena.size
 
 
 cdef double scratch_size(const Scan* scan) noexcept nogil:
-    cdef Worker w
-    return lay_out(&w, scan, NULL, 0)
+    cdef Buffers buffers
+    cdef Worker worker
+    worker.member = 0
+    return lay_out(&buffers, &worker, scan, NULL)
 
 
-cdef inline void meet(const Worker* w) noexcept nogil:
-    if w.size > 1:
-        barrier()
-
-
-cdef inline Py_ssize_t share(const Worker* w, Py_ssize_t width, int member) noexcept nogil:
-    """Where this member's part of `width` padded units starts."""
-    if member == 0 or member == w.size:
-        return width if member else 0
-    return min(width, divide_up(width, RP_PANEL) * member // w.size * RP_PANEL)
-
-
-cdef void multiply(const Worker* w, rp_rows c, rp_rows start, rp_view a, const rp_matrix* b,
-                   Py_ssize_t gates) noexcept nogil:
-    """c = start + a · b, for this member's units of each of b's gates."""
-    cdef const Stack* stack = w.stack
-    cdef Py_ssize_t visit, gate, width
-    cdef rp_gemm g
-    g.a = operand_of(stack.kernels, w.narrowed, a, b.precision, stack.fixed)
-    g.b, g.start, g.c, g.rows, g.first, g.last = b, start, c, a.rows, 0, b.columns
-    g.add, g.integer, g.offsets, g.backwards = False, False, stack.fixed != NULL, w.backwards
-    if w.size == 1:
-        stack.kernels.gemm(&g)
-        return
-    width = b.columns // gates
-    for visit in range(gates):
-        gate = gates - 1 - visit if w.backwards else visit
-        g.first = gate * width + share(w, width, w.member)
-        g.last = gate * width + share(w, width, w.member + 1)
-        stack.kernels.gemm(&g)
-
-
-cdef void requantize(const Worker* w, rp_rows h, Py_ssize_t rows, Py_ssize_t width) noexcept nogil:
-    """Static int8 carries h in 8 bits."""
-    cdef Py_ssize_t first = share(w, width, w.member)
-    cdef rp_view own = rp_view_of(rp_offset(h, 0, first), rows,
-                                  share(w, width, w.member + 1) - first)
-    w.stack.kernels.requantize(&own, w.stack.fixed)
-
-
-cdef void run_step(Worker* w, const Layer* layer, rp_step* step, rp_rows out) noexcept nogil:
-    """From step.z, which holds the input product, and step.h to the new h in `out`."""
-    cdef const Stack* stack = w.stack
-    cdef Py_ssize_t gates = stack.cell.gates - stack.cell.late_gates, width = stack.gate_stride
-    cdef rp_view h = rp_view_of(step.h, step.rows, stack.state_size)
-    cdef rp_view middle = rp_view_of(w.middle, step.rows, stack.hidden)
-    cdef rp_rows late
-    if stack.cell.keeps_zh:
-        multiply(w, step.zh, rows_at(layer.bias + gates * width, 0), h, layer.weights.recurrent,
-                 gates)
-    else:
-        multiply(w, step.z, step.z, h, layer.weights.recurrent, gates)
-    step.out = w.middle if layer.weights.late or layer.weights.projection else out
-    stack.cell.forward[0](step)
-
-    if layer.weights.late:
-        meet(w)
-        late = rp_offset(step.z, 0, gates * width)
-        multiply(w, late, late, middle, layer.weights.late, stack.cell.late_gates)
-        step.out = out
-        stack.cell.forward[1](step)
-    elif layer.weights.projection:
-        meet(w)
-        multiply(w, out, rows_at(NULL, 0), middle, layer.weights.projection, 1)
-        width = layer.weights.projection.columns
-    if stack.fixed:
-        requantize(w, out, step.rows, width)
-    w.backwards = not w.backwards
-    meet(w)
-
-
-cdef void run_layer(Worker* w, Py_ssize_t level, const Span* chunk, Py_ssize_t rows) noexcept nogil:
-    """Takes a chunk of `rows` live rows through one layer, to w.hidden."""
-    cdef const Scan* scan = w.scan
+cdef void run_layer(const Buffers* b, Worker* w, Py_ssize_t level, const Span* chunk,
+                    Py_ssize_t rows) noexcept nogil:
+    """Takes a chunk of `rows` live rows through one layer, to b.hidden."""
+    cdef const Scan* scan = b.scan
     cdef const Stack* stack = w.stack
     cdef const Batch* batch = &scan.call.batch
     cdef Py_ssize_t index = level * stack.directions + scan.direction
     cdef const Layer* layer = &stack.layers[index]
-    cdef bint backwards = runs_backwards(stack, scan.direction)
+    cdef bint backwards = runs_backwards(stack, scan.direction), leaps = may_leap(scan, layer)
 
-    cdef rp_rows input = w.input if level == scan.bottom else w.hidden
-    multiply(w, w.z, rows_at(layer.bias, 0), rp_view_of(input, rows, layer.inputs),
-             layer.weights.input, stack.cell.gates)
-    if level != scan.bottom:
-        meet(w)
+    cdef rp_gemm input
+    set_product(&input, w, b.z, rows_at(layer.bias, 0),
+                rp_view_of(b.input if level == scan.bottom else b.hidden, rows, layer.inputs),
+                layer.weights.input, w.narrowed_x)
+    if not scan.retraces:
+        multiply(w, &input, stack.cell.gates)
+        if level != scan.bottom:
+            meet(w)
 
-    cdef rp_rows state = rp_offset(w.h, (level - scan.bottom) * chunk.rows, 0), out
+    cdef rp_rows state = rp_offset(b.h, (level - scan.bottom) * chunk.rows, 0)
     cdef rp_rows saved = scan.call.record.saved
     saved = rp_offset(saved, index * rows_before(batch, batch.steps) + chunk.first, 0)
     cdef rp_step step
     memset(&step, 0, sizeof(step))
-    step.first = share(w, stack.gate_stride, w.member)
-    step.last = share(w, stack.gate_stride, w.member + 1)
     step.gate_stride, step.activations = stack.gate_stride, &stack.activations
-    step.peephole, step.zh, step.h = layer.peephole, w.zh, state
+    step.peephole, step.zh, step.h = layer.peephole, b.zh, state
     if stack.cell.has_c:
-        step.c = rp_offset(w.c, (level - scan.bottom) * chunk.rows, 0)
+        step.c = rp_offset(b.c, (level - scan.bottom) * chunk.rows, 0)
 
     # h is read where the step before left it. It returns to the state when rows end or begin.
     cdef Py_ssize_t visit, time, live, offset = rows if backwards else 0
-    for visit in range(chunk.end - chunk.begin):
+    cdef Py_ssize_t steps = chunk.end - chunk.begin, onwards = -1 if backwards else 1
+    cdef Leap l
+    l.done, l.next = NEITHER, 0
+    for visit in range(steps):
         time = chunk.end - 1 - visit if backwards else chunk.begin + visit
         live = alive_in(batch, chunk, time)
         if visit and live != step.rows:
@@ -169,36 +115,47 @@ cdef void run_layer(Worker* w, Py_ssize_t level, const Span* chunk, Py_ssize_t r
             meet(w)
         if backwards:
             offset -= live
-        step.rows, step.z, out = live, rp_offset(w.z, offset, 0), rp_offset(w.hidden, offset, 0)
+        step.rows, step.z = live, rp_offset(b.z, offset, 0)
+        step.out = rp_offset(b.hidden, offset, 0)
         if stack.attends:
-            step.attention = rp_offset(w.attention, offset, 0)
+            step.attention = rp_offset(b.attention, offset, 0)
         if saved.data:
             step.saved = rp_offset(saved, rows_before(batch, time), 0)
-        run_step(w, layer, &step, out)
-        step.h = out
+        if leaps:
+            step.zh = rp_offset(b.zh, offset * stack.cell.keeps_zh, 0)
+            l.lower = rp_offset(b.lower, offset, 0)
+            l.next = onwards * live * (
+                live <= LEAP_ROWS and step.h.data != state.data and visit + 1 < steps
+                and alive_in(batch, chunk, time + onwards) == live
+            )
+        if l.next or l.done != NEITHER:
+            l.done = leap(w, layer, &step, l)
+        else:
+            run_step(w, layer, &step, &input if scan.retraces else NULL)
+        step.h = step.out
         if not backwards:
             offset += live
     if w.member == 0:
         copy_rows(stack.kernels, state, step.h, step.rows, stack.outputs)
 
 
-cdef void move_states(const Worker* w, Move how) noexcept nogil:
-    cdef const Scan* scan = w.scan
+cdef void move_states(const Buffers* b, Move how) noexcept nogil:
+    cdef const Scan* scan = b.scan
     cdef const Call* call = scan.call
-    cdef const Stack* stack = w.stack
+    cdef const Stack* stack = call.stack
     cdef Py_ssize_t level, index, row
     cdef rp_view h
     for level in range(scan.bottom, scan.top):
         index = level * stack.directions + scan.direction
         row = (level - scan.bottom) * scan.span.rows
         move_state(how, stack.kernels, &call.batch, &call.first_h if how == LOAD else &call.last_h,
-                   index, &scan.span, rp_offset(w.h, row, 0))
+                   index, &scan.span, rp_offset(b.h, row, 0))
         if stack.cell.has_c:
             move_state(how, stack.kernels, &call.batch,
                        &call.first_c if how == LOAD else &call.last_c, index, &scan.span,
-                       rp_offset(w.c, row, 0))
+                       rp_offset(b.c, row, 0))
     if how == LOAD and stack.fixed:
-        h = rp_view_of(w.h, (scan.top - scan.bottom) * scan.span.rows, stack.state_size)
+        h = rp_view_of(b.h, (scan.top - scan.bottom) * scan.span.rows, stack.state_size)
         stack.kernels.requantize(&h, stack.fixed)
 
 
@@ -210,28 +167,29 @@ cdef void run(Scan* scan, int worker, int member, int size) noexcept nogil:
     cdef Span chunk = span_of(0, 0, 0, 0)
     cdef Py_ssize_t rows, level, index
     cdef Worker w
-    w.scan, w.stack, w.member, w.size, w.backwards = scan, stack, member, size, False
-    lay_out(&w, scan, scan.scratch, member)
+    cdef Buffers b
+    b.scan, w.stack, w.member, w.size, w.backwards = scan, stack, member, size, scan.turn
+    lay_out(&b, &w, scan, scan.scratch)
     if member == 0:
-        move_states(&w, LOAD)
+        move_states(&b, LOAD)
     while True:
         rows = next_chunk(&call.batch, &scan.span, &chunk, scan.chunk_rows, backwards)
         if rows == 0:
             break
         if member == 0:
             scan.stopped = interrupted(call.watch, worker)
-            move(LOAD, stack.kernels, &call.batch, &scan.input, &chunk, w.input)
-            move(LOAD, stack.kernels, &call.batch, &call.attention, &chunk, w.attention)
+            move(LOAD, stack.kernels, &call.batch, &scan.input, &chunk, b.input)
+            move(LOAD, stack.kernels, &call.batch, &call.attention, &chunk, b.attention)
         meet(&w)
         if scan.stopped:
             return
         for level in range(scan.bottom, scan.top):
-            run_layer(&w, level, &chunk, rows)
+            run_layer(&b, &w, level, &chunk, rows)
         if member == 0:
             for index in range(2):
-                move(STORE, stack.kernels, &call.batch, &scan.outputs[index], &chunk, w.hidden)
+                move(STORE, stack.kernels, &call.batch, &scan.outputs[index], &chunk, b.hidden)
     if member == 0:
-        move_states(&w, STORE)
+        move_states(&b, STORE)
 
 
 cdef void run_alone(Scan* scan, int worker) noexcept nogil:

@@ -37,8 +37,9 @@ typedef void (*equations)(place *);
 /* A row takes two passes where the second starts from the end of a long chain in the first: the
  * CPU overlaps short chains much better. */
 INLINE void each_vector(const rp_step *step, const rp_activations *f, equations first,
-                        equations second) {
+                        equations second, bool lean) {
     place p = {.step = *step, .f = f};
+    if (lean) p.step.saved.data = p.step.peephole = p.step.dattention.data = NULL;
     for (p.row = 0; p.row < p.step.rows; p.row++) {
         p.dattention = splat(0);
         for (p.unit = p.step.first; p.unit < p.step.last; p.unit += LANES) first(&p);
@@ -50,13 +51,16 @@ INLINE void each_vector(const rp_step *step, const rp_activations *f, equations 
     }
 }
 
-/* `usual` holds the cell's standard activations. As constants, they compile to straight code. */
+/* `usual` holds the cell's standard activations. As constants they compile to straight code, and
+ * so does the `lean` case, inference without peepholes. */
 #define STAGE(name, usual, first, second)                                                          \
     static void name(const rp_step *step) {                                                        \
-        if (step->activations->standard)                                                           \
-            each_vector(step, &usual, first, second);                                              \
+        if (!step->activations->standard)                                                          \
+            each_vector(step, step->activations, first, second, false);                            \
+        else if (step->saved.data || step->peephole)                                               \
+            each_vector(step, &usual, first, second, false);                                       \
         else                                                                                       \
-            each_vector(step, step->activations, first, second);                                   \
+            each_vector(step, &usual, first, second, true);                                        \
     }
 
 #define LOGISTIC {RP_LOGISTIC, 0}
