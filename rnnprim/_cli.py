@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -14,6 +15,8 @@ from .formats._files import load, open_model
 from .formats._guards import blame, replace_atomically
 from .formats._recipe import Array, pick
 
+_FOREIGN_SUFFIXES = (".pt", ".pth", ".npz", ".onnx", ".keras", ".h5")
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -22,7 +25,18 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Gives 0, or 1 if it failed, or 2 if the arguments are wrong."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as under `| head`; Python flushes once more when it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    return status
+
+
+def _dispatch(words: list[str]) -> int:
     if words[:1] == ["bench"]:  # its options are order-dependent, so argparse must not see them
         from . import driver
 
@@ -33,11 +47,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return int(stop.code or 0)
     try:
         args.action(args)
+    except BrokenPipeError:
+        raise
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
         print(f"rnnprim {args.command}: {_one_line(error)}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     return 0
 
 
@@ -125,6 +139,8 @@ def _convert(args: argparse.Namespace) -> None:
     if args.tolerance is not None and not args.calibrate:
         raise ValueError("--tolerance applies only with --calibrate")
     _protect_inputs(args.output, args.model, *args.calibrate or ())
+    if args.output.lower().endswith(_FOREIGN_SUFFIXES):
+        raise ValueError(f"the output is a .safetensors file, so it cannot be named {args.output}")
     net = _load(args)
     if args.calibrate:
         tolerance = 0.01 if args.tolerance is None else args.tolerance

@@ -112,6 +112,7 @@ def test_bench_hands_over_its_arguments_untouched(command, monkeypatch):
         ("convert one.npz -o out --precision int4", 1, "int4"),
         ("convert one.npz -o out --precision ''", 1, "precision"),
         ("convert one.npz -o ./one.npz", 1, "also an input"),
+        ("convert one.npz -o out.ONNX", 1, "is a .safetensors file"),
         ("inspect gone.pt", 1, "gone.pt: No such file"),
         ("inspect .", 1, ".: Is a directory"),
         ("inspect x.npy", 1, "x.npy: not a PyTorch"),
@@ -147,3 +148,19 @@ def test_the_module_is_the_command(argument, status):
     result = subprocess.run([sys.executable, "-m", "rnnprim", argument], capture_output=True)
     assert result.returncode == status
     assert b"rnnprim" in result.stdout + result.stderr
+
+
+def test_a_reader_that_stops_early_causes_no_traceback():
+    line = [sys.executable, "-m", "rnnprim", "bench", "--mode=L", *["sic8"] * 5000]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_an_interrupt_causes_no_traceback(command, monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(rnnprim.driver, "main", interrupt)
+    assert command("bench") == (130, "", "")
