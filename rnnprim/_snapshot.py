@@ -15,6 +15,7 @@ from ._settings import PRECISIONS, Settings, checked
 from ._weights import AXES, LayerWeights, checked_layers
 
 _PLAIN = "cell", "direction", "stacking", "activation", "alpha", "gate_activation", "batch_first"
+_FIELDS = *_PLAIN, "precision", "state_size", "linear_scales", "quantization"
 _FORMAT = "data", "data_multiplier", "data_shift"
 _MULTIPLIERS = "weights_multipliers", "projection_multipliers"
 
@@ -43,6 +44,8 @@ def restore(
     fields: Mapping[str, Any], arrays: Mapping[str, Array]
 ) -> tuple[Settings, list[LayerWeights], list[str]]:
     """The inverse of `export`. It trusts nothing."""
+    if unknown := {*fields, *(fields["quantization"] or ())} - {*_FIELDS, *_FORMAT}:
+        raise ValueError(f"the setting {min(unknown)!r} is unknown")
     settings = checked(Settings(**{name: fields[name] for name in _PLAIN}))
     if (scales := fields["linear_scales"]) is not None:
         *gate_scales, cell_scale = scales

@@ -82,6 +82,14 @@ def test_every_setting_is_kept(path):
     assert_same_bits(rnnprim.load(path), net)
 
 
+def test_a_state_of_another_width_is_kept(path):
+    weights = {name: arguments("rnn", 1)[name] for name in ("weights_layer", "weights_iter")}
+    weights["weights_iter"] = weights["weights_iter"][:, :, :2]
+    net = rnnprim.RNN("rnn", **weights, direction="sum", state_size=2).astype("int8")
+    net.save(path)
+    np.testing.assert_equal(rnnprim.load(path)(X[:1], X[:2, :, :2]), net(X[:1], X[:2, :, :2]))
+
+
 def test_a_file_opens_on_another_isa(path, isa):
     with rnnprim.isa.use("generic"):
         net = rnnprim.RNN("lstm", **arguments()).astype(["f32", "bf16", "f16", "int8"])
@@ -96,6 +104,36 @@ def test_the_version_1_fixture_still_opens(isa):
     assert net.precision == ("f32", "bf16", "f16", "int8")
     assert_same_bits(net, rnnprim.RNN("lstm", **arguments()).astype(net.precision))
     np.testing.assert_allclose(net(X)[0], Reference("lstm", **arguments())(X)[0], atol=0.01)
+
+
+def static(network_type):
+    """With the first fixture, it gives every field and array of version 1 a value of its own."""
+    settings = {"stacking": "separate", "activation": "relu", "alpha": 0.25}
+    net = network_type(
+        "lstm", **arguments(layers=2), **settings, gate_activation="hard_sigmoid_0.2"
+    )
+    return net.linearized([0.5, 0.25, 1.0, 0.75], 1.5).quantize(
+        data_multiplier=60.0,
+        data_shift=100.5,
+        weights_multipliers=np.linspace(150, 250, 20),
+        projection_multipliers=[100, 150, 200],
+    )
+
+
+def test_the_static_version_1_fixture_still_opens(isa):
+    """It too must never be written again."""
+    net = rnnprim.load(FIXTURE.with_stem("version1_static"))
+    assert_same_bits(net, static(rnnprim.RNN))
+    np.testing.assert_allclose(net(X)[0], static(Reference)(X)[0], atol=1.01 / 60)
+
+
+def test_an_unknown_setting_is_refused(path):
+    def add_clip(metadata, _):
+        metadata["rnnprim.settings"] = '{"clip": 3, ' + metadata["rnnprim.settings"][1:]
+
+    edit(path, add_clip)
+    with pytest.raises(ValueError, match=r"net\.safetensors: the setting 'clip' is unknown"):
+        rnnprim.load(path)
 
 
 def test_pickled_bytes_that_are_no_network_are_refused():
