@@ -40,7 +40,7 @@ def test_the_same_speaker_scores_higher_than_the_other(isa, turns):
     assert [different.min(), different.max()] == pytest.approx([0.73, 0.79], abs=0.005)
 
 
-def test_calibration_on_one_half_keeps_the_embeddings_of_the_other(isa):
+def test_calibration_on_one_half_keeps_the_embeddings_of_the_other():
     encoder = speaker.Encoder()
     halves = np.array_split(speaker.read_audio(fetch(*speaker.RECORDING)), 2)
     seen, unseen = map(speaker.mel_windows, halves)

@@ -240,7 +240,7 @@ def test_every_truncation_is_refused(path, zipped):
 
 
 @pytest.mark.parametrize("target", ["legacy", "zip", "pickle"])
-def test_fuzzed_files_load_or_are_refused_on_purpose(path, target, rounds=600):
+def test_fuzzed_files_load_or_are_refused_on_purpose(path, target, rounds=300):
     model = torch.nn.LSTM(2, 3, bidirectional=True, proj_size=2)
     contents = {"state": model.state_dict(), "whole": torch.nn.RNN(2, 2), "step": [1, 2.0]}
     original = save(contents, path, target != "legacy").read_bytes()

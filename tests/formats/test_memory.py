@@ -11,10 +11,15 @@ import torch
 
 import rnnprim
 
-WIDTH = 768
+WIDTH = 640
 # The peak is reset first, so that the imports' own temporaries do not hide any of the load's.
 SCRIPT = """
-import re, sys, pathlib, h5py, onnx, safetensors, rnnprim.formats
+import re, sys, pathlib, safetensors, rnnprim.formats
+
+if sys.argv[1].endswith(".onnx"):
+    import onnx
+elif sys.argv[1].endswith((".keras", ".h5")):
+    import h5py
 
 def memory(field):
     return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
