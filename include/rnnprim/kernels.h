@@ -39,7 +39,7 @@ typedef struct {
     rp_precision precision;
     ptrdiff_t depth, columns; /* columns: whole granules */
     char *data;
-    ptrdiff_t panel_stride; /* bytes */
+    ptrdiff_t panel_stride, group_stride; /* bytes; other strides let plain rows serve unpacked */
     /* int8 only, one for each column */
     float *scales;   /* the value of one step */
     int32_t *sums;   /* of the stored values */
@@ -99,6 +99,14 @@ typedef struct {
     bool standard;      /* all are the cell's usual logistic and tanh */
 } rp_activations;
 
+typedef enum { RP_ASSIGN, RP_ADD, RP_SUBTRACT, RP_MULTIPLY } rp_operation;
+
+/* c = alpha sums + beta c + offset. The offset is int32, of c's shape; NULL data is absent. */
+typedef struct {
+    double alpha, beta;
+    rp_view offset;
+} rp_blending;
+
 /* One time step of some rows. Gate g of a row starts at g * gate_stride. NULL rows are absent. */
 typedef struct {
     ptrdiff_t rows, first, last; /* units first to last, in whole granules */
@@ -152,9 +160,13 @@ typedef struct {
     /* narrow.h */
     void (*narrow)(const rp_operand *to, const rp_view *from, rp_precision precision,
                    const rp_format *fixed);
-    void (*encode)(const rp_operand *bytes, ptrdiff_t rows, ptrdiff_t depth, rp_type type);
+    void (*encode)(const rp_operand *to, const rp_view *bytes);
     /* gemm.h */
     void (*gemm)(const rp_gemm *);
+    /* epilogue.h */
+    void (*combine)(const rp_view *values, rp_operation operation, const rp_view *operand);
+    void (*apply)(const rp_view *values, rp_function function);
+    void (*blend)(const rp_view *c, const rp_view *sums, const rp_blending *blending);
     /* cells/ */
     const rp_cell *cells[RP_CELLS];
 } rp_kernels;

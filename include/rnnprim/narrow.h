@@ -17,14 +17,22 @@ static void narrow_bf16(char *to, const float *from, ptrdiff_t depth) {
     }
 }
 
-/* Turns a row of bytes into the ISA's words, in place and so from the end. `flip` is 0x80 in each
- * byte if they are unsigned, which lowers them by 128. */
-static void encode_row(char *row, ptrdiff_t depth, uint32_t flip, rp_row_terms *terms) {
-    ptrdiff_t padded = rp_round_up(depth, sizeof(vec));
+/* The first `count` bytes of v in memory, and zero in the others. */
+INLINE ivec first_bytes(uvec v, ptrdiff_t count) {
+    static const int64_t window[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
+    return (ivec)v & (ivec)load((const char *)window + 64 - count);
+}
+
+/* Turns a row of bytes into the ISA's words, from the end, so that `from` may be `row`. `flip` is
+ * 0x80 in each byte if they are unsigned, which lowers them by 128. */
+static void encode_row(char *row, const char *from, ptrdiff_t depth, uint32_t flip,
+                       rp_row_terms *terms) {
+    const ptrdiff_t size = sizeof(vec), whole = depth / size * size;
     ivec low = {0}, high = {0};
-    if (padded > depth) memset(row + depth, flip & 0xff, padded - depth);
-    for (ptrdiff_t i = padded - sizeof(vec); i >= 0; i -= sizeof(vec)) {
-        ivec quads = (ivec)((uvec)load(row + i) ^ flip);
+    if (whole < depth && from != row) memcpy(row + whole, from + whole, depth - whole);
+    for (ptrdiff_t i = rp_round_up(depth, size) - size; i >= 0; i -= size) {
+        ivec quads = i < whole ? (ivec)((uvec)load(from + i) ^ flip)
+                               : first_bytes((uvec)load(row + i) ^ flip, depth - i);
         low = add_pairs(low, low_bytes(quads));
         high = add_pairs(high, high_bytes(quads));
         store_int8_operand(row + i * INT8_PARTS, quads);
@@ -33,12 +41,18 @@ static void encode_row(char *row, ptrdiff_t depth, uint32_t flip, rp_row_terms *
     terms->excess = WEIGHT_SHIFT * (sum_of_lanes(low) + LOW_SHIFT * 2 * divide_up(depth, 4));
 }
 
-/* For rows that hold u8 or s8 already. u8 is stored as s8, 128 lower. */
-static void encode(const rp_operand *a, ptrdiff_t rows, ptrdiff_t depth, rp_type type) {
-    for (ptrdiff_t row = 0; row < rows; row++) {
-        a->terms[row] = (rp_row_terms){.scale = 1};
-        encode_row((char *)rp_offset(a->rows, row, 0).data, depth, type == RP_U8 ? 0x80808080 : 0,
-                   &a->terms[row]);
+/* For a matrix of u8 or s8, with any strides. u8 is stored as s8, 128 lower. */
+static void encode(const rp_operand *to, const rp_view *from) {
+    rp_view rows = *from;
+    if (!has_dense_rows(from)) {
+        rows.data = (char *)to->rows.data;
+        rows.row_stride = to->rows.stride * 4, rows.column_stride = 1;
+        convert(&rows, from);
+    }
+    for (ptrdiff_t row = 0; row < rows.rows; row++) {
+        to->terms[row] = (rp_row_terms){.scale = 1};
+        encode_row((char *)rp_offset(to->rows, row, 0).data, element(&rows, row, 0), rows.columns,
+                   rows.format.type == RP_U8 ? 0x80808080 : 0, &to->terms[row]);
     }
 }
 
@@ -65,7 +79,7 @@ static void narrow_dynamic(char *to, const float *from, ptrdiff_t depth, rp_row_
     for (ptrdiff_t i = 0; i < depth; i += LANES)
         store_bytes(to + i, (uvec)multiply_add(load(from + i), splat(multiplier), splat(ROUNDER)));
     *terms = (rp_row_terms){.scale = largest * (1.0f / 127)};
-    encode_row(to, depth, 0, terms);
+    encode_row(to, to, depth, 0, terms);
 }
 
 static void narrow_static(char *to, const float *from, ptrdiff_t depth, rp_row_terms *terms,
@@ -74,7 +88,7 @@ static void narrow_static(char *to, const float *from, ptrdiff_t depth, rp_row_t
         store_bytes(to + i, quantize(load(from + i), f.type, splat(f.multiplier), splat(f.shift)));
     bool is_unsigned = f.type == RP_U8;
     *terms = (rp_row_terms){.scale = 1 / f.multiplier, .offset = 128 * is_unsigned - f.shift};
-    encode_row(to, depth, is_unsigned ? 0x80808080 : 0, terms);
+    encode_row(to, to, depth, is_unsigned ? 0x80808080 : 0, terms);
 }
 
 /* `from` has padded f32 rows. `fixed` is the format of static int8, or NULL. */

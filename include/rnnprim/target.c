@@ -13,6 +13,7 @@
 #include "cells/lbr_gru.h"
 #include "cells/lstm.h"
 #include "cells/rnn.h"
+#include "epilogue.h"
 #include "gemm.h"
 #include "narrow.h"
 #include "pack.h"
@@ -33,6 +34,9 @@ const rp_kernels TABLE(RP_TARGET) = {
     .narrow = narrow,
     .encode = encode,
     .gemm = gemm,
+    .combine = combine,
+    .apply = apply,
+    .blend = blend,
     .cells = {[RP_RNN] = &rnn_cell,
               [RP_LSTM] = &lstm_cell,
               [RP_GRU] = &gru_cell,

@@ -106,7 +106,8 @@ INLINE void tile_step(rp_precision precision, int rows, int vectors, dot_sums *s
 INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s) {
     const rp_gemm *g = s->gemm;
     const ptrdiff_t word_bytes = 4 * DOT_PARTS(precision);
-    const ptrdiff_t group_bytes = RP_PANEL * rp_group_bytes(precision);
+    const ptrdiff_t group_bytes =
+        rp_narrows(precision) ? RP_PANEL * rp_group_bytes(precision) : g->b->group_stride;
     const ptrdiff_t a_stride = g->a.rows.stride * 4, b_stride = g->b->panel_stride;
     const char *a_rows = (const char *)g->a.rows.data + s->row * a_stride + s->group * word_bytes;
     const rp_rows before = precision == RP_DOT_INT8 && g->add ? g->c : s->start;

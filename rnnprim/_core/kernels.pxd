@@ -35,7 +35,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         rp_precision precision
         Py_ssize_t depth, columns
         char* data
-        Py_ssize_t panel_stride
+        Py_ssize_t panel_stride, group_stride
         float* scales
         int32_t* sums
         int32_t* excess
@@ -70,6 +70,13 @@ cdef extern from "rnnprim/kernels.h" nogil:
         rp_activation cell
         bint standard
 
+    ctypedef enum rp_operation:
+        RP_ASSIGN, RP_ADD, RP_SUBTRACT, RP_MULTIPLY
+
+    ctypedef struct rp_blending:
+        double alpha, beta
+        rp_view offset
+
     ctypedef struct rp_step:
         Py_ssize_t rows, first, last, gate_stride
         const rp_activations* activations
@@ -100,9 +107,13 @@ cdef extern from "rnnprim/kernels.h" nogil:
         void (*unpack)(const rp_view* to, const rp_matrix* source, Py_ssize_t column) noexcept nogil
         void (*narrow)(const rp_operand* to, const rp_view* source, rp_precision precision,
                        const rp_format* fixed) noexcept nogil
-        void (*encode)(const rp_operand* a, Py_ssize_t rows, Py_ssize_t depth,
-                       rp_type type) noexcept nogil
+        void (*encode)(const rp_operand* to, const rp_view* bytes) noexcept nogil
         void (*gemm)(const rp_gemm*) noexcept nogil
+        void (*combine)(const rp_view* values, rp_operation operation,
+                        const rp_view* operand) noexcept nogil
+        void (*apply)(const rp_view* values, rp_function function) noexcept nogil
+        void (*blend)(const rp_view* c, const rp_view* sums,
+                      const rp_blending* blending) noexcept nogil
         const rp_cell* cells[4]
 
     Py_ssize_t rp_round_up(Py_ssize_t n, Py_ssize_t unit)

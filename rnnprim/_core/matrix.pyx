@@ -30,6 +30,7 @@ cdef rp_matrix take_matrix(Arena* arena, rp_precision precision, Py_ssize_t dept
     matrix.precision, matrix.depth, matrix.columns = precision, depth, columns
     # A tile reads several panels at once: keep them off each other's cache sets.
     matrix.panel_stride = 64 * (lines + (lines % 32 == 0))
+    matrix.group_stride = RP_PANEL * rp_group_bytes(precision)
     matrix.data = <char*>take(arena, divide_up(columns, RP_PANEL), matrix.panel_stride)
     if precision == RP_DOT_INT8:
         matrix.scales = <float*>take(arena, columns, sizeof(float))
