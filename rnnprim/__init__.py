@@ -11,6 +11,9 @@ from ._training import Gradients, Tape
 
 if _typing.TYPE_CHECKING:
     from ._calibrate import CalibrationReport, calibrate
+    from ._core.gemm_int8 import gemm_int8
+    from ._core.matmul import MatmulLayout, matmul, matmul_layout
+    from ._linear import Linear
     from .formats import from_keras, from_onnx, from_torch, load, read_tensors
 
 __version__ = "0.1.0"
@@ -18,15 +21,20 @@ __all__ = [
     "RNN",
     "CalibrationReport",
     "Gradients",
+    "Linear",
+    "MatmulLayout",
     "Stream",
     "Tape",
     "calibrate",
     "from_keras",
     "from_onnx",
     "from_torch",
+    "gemm_int8",
     "get_num_threads",
     "isa",
     "load",
+    "matmul",
+    "matmul_layout",
     "read_tensors",
     "set_num_threads",
 ]
@@ -34,11 +42,16 @@ __all__ = [
 # Imported on first use, from these modules. A name that maps to itself is the module.
 _LAZY = {
     "CalibrationReport": "_calibrate",
+    "Linear": "_linear",
+    "MatmulLayout": "_core.matmul",
     "calibrate": "_calibrate",
     "from_keras": "formats",
     "from_onnx": "formats",
     "from_torch": "formats",
+    "gemm_int8": "_core.gemm_int8",
     "load": "formats",
+    "matmul": "_core.matmul",
+    "matmul_layout": "_core.matmul",
     "read_tensors": "formats",
 }
 

@@ -150,6 +150,7 @@ cdef void make_plan(Plan* plan, const Product* p, int threads) noexcept nogil:
         turned = transpose(&storage, p)
         choose_places(&other, turned)
         if cost_of(&other, turned) < 0.9 * cost_of(plan, p):
-            plan[0], p = other, turned
+            p = turned
+            choose_places(plan, p)
             plan.swapped = True
     choose_blocks(plan, p, threads)
