@@ -191,9 +191,9 @@ static inline ptrdiff_t rp_group_bytes(rp_precision precision) {
 
 /* Where the group that holds (row, column) of a packed matrix is. */
 static inline char *rp_group_at(const rp_matrix *m, size_t row, size_t column) {
-    size_t group = row >> __builtin_ctz(rp_group_depth(m->precision));
-    return m->data + column / RP_PANEL * m->panel_stride +
-           (group * RP_PANEL + column % RP_PANEL) * rp_group_bytes(m->precision);
+    ptrdiff_t group = row >> __builtin_ctz(rp_group_depth(m->precision));
+    return m->data + (ptrdiff_t)(column / RP_PANEL) * m->panel_stride + group * m->group_stride +
+           column % RP_PANEL * rp_group_bytes(m->precision);
 }
 
 /* Whether a left operand has to pass through `narrow`. */
