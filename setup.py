@@ -1,11 +1,13 @@
 """Builds the Cython modules, and the kernel source once for each ISA of the target architecture.
 
-RNNPRIM_OPENMP=0 builds without OpenMP; RNNPRIM_WERROR=1 makes C warnings errors.
+RNNPRIM_OPENMP=0 builds without OpenMP; RNNPRIM_WERROR=1 makes C warnings errors. An -O level in
+CFLAGS applies to the Cython modules; the kernels are always optimized.
 """
 
 from __future__ import annotations
 
 import os
+import platform
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -28,13 +30,26 @@ TARGETS = {
         "avx2_vnni": [*AVX2, "-mavxvnni"],
         "avx2": AVX2,
     },
+    "aarch64": {
+        "neon_dot": ["-march=armv8.2-a+dotprod"],
+        "neon": [],
+    },
+    "s390x": {
+        "s390x_vxe": ["-march=z14", "-mzvector"],
+        "s390x_vx": ["-march=z13", "-mzvector"],
+    },
 }
 
 # Fused multiply-add is an explicit operation, so that every path rounds alike. Integer sums wrap.
-COMMON = ["-O2", "-g0", "-fwrapv", "-ffp-contract=off", "-Wall"]
+COMMON = ["-g0", "-fwrapv", "-ffp-contract=off", "-Wall"]
 if os.environ.get("RNNPRIM_WERROR") == "1":
     COMMON.append("-Werror")
-KERNEL = [*COMMON, "-std=gnu11", "-Wextra", "-fvisibility=hidden"]
+KERNEL = ["-O2", *COMMON, "-std=gnu11", "-Wextra", "-fvisibility=hidden"]
+MODULE = [*COMMON, "-Wno-unused-function"]  # Cython leaves some helpers unused
+if not any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split()):
+    MODULE.insert(0, "-O2")
+# Except on x86, GCC hoists loads before it allocates registers, which spills a tile's sums.
+KEEP_ORDER = "-fno-schedule-insns"
 HEADERS = sorted(str(path) for path in Path("include").rglob("*.[ch]"))
 JOBS = min(os.cpu_count() or 1, 8)
 
@@ -78,6 +93,8 @@ class BuildExtensions(build_ext):
         architecture = sysconfig.get_platform().rpartition("-")[2].replace("arm64", "aarch64")
         wanted = {**TARGETS.get(architecture, {}), "generic": []}
         targets = {name: flags for name, flags in wanted.items() if self.accepts(flags)}
+        if architecture != "x86_64" and self.accepts([KEEP_ORDER, "-Werror"]):
+            targets = {name: [*flags, KEEP_ORDER] for name, flags in targets.items()}
         for name in wanted.keys() - targets.keys():
             self.warn(f"the compiler cannot build the {name} kernels")
         with ThreadPoolExecutor(JOBS) as pool:
@@ -102,11 +119,22 @@ def extension(source: Path) -> Extension:
         [str(source)],
         include_dirs=["include", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION")],
-        extra_compile_args=[*COMMON, "-Wno-unused-function"],  # Cython leaves some helpers unused
+        extra_compile_args=list(MODULE),
         depends=["include/rnnprim/kernels.h"],
     )
 
 
+def choose_one_architecture() -> None:
+    """On macOS, a universal Python would compile for two at once, and no flags fit both."""
+    system, _, architecture = sysconfig.get_platform().rpartition("-")
+    if architecture.startswith("universal"):
+        flags = os.environ.setdefault("ARCHFLAGS", f"-arch {platform.machine()}").split()
+        if len(flags) != 2:
+            raise SystemExit(f"ARCHFLAGS is {' '.join(flags)!r}; expected one architecture")
+        os.environ["_PYTHON_HOST_PLATFORM"] = f"{system}-{flags[1]}"
+
+
+choose_one_architecture()
 setup(
     cmdclass={"build_ext": BuildExtensions},
     ext_modules=cythonize(

@@ -35,6 +35,32 @@ static void rp_probe_cpu(rp_flag_sink found, void *context) {
     found(context, "avx512_bf16", zmm && second.a >> 5 & 1);
 }
 
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+
+static void rp_probe_cpu(rp_flag_sink found, void *context) {
+    int dot = 0; /* stays 0 before macOS 12, which lacks the name */
+    size_t size = sizeof dot;
+    sysctlbyname("hw.optional.arm.FEAT_DotProd", &dot, &size, NULL, 0);
+    found(context, "asimd", true);
+    found(context, "asimddp", dot);
+}
+
+#elif defined(__linux__) && (defined(__aarch64__) || defined(__s390x__))
+#include <sys/auxv.h>
+
+/* The bits are Linux's ABI. Their names vary with the C library and its age. */
+static void rp_probe_cpu(rp_flag_sink found, void *context) {
+    unsigned long hwcap = getauxval(AT_HWCAP);
+#ifdef __aarch64__
+    found(context, "asimd", hwcap >> 1 & 1);
+    found(context, "asimddp", hwcap >> 20 & 1);
+#else
+    found(context, "vx", hwcap >> 11 & 1);
+    found(context, "vxe", hwcap >> 13 & 1);
+#endif
+}
+
 #else
 
 static void rp_probe_cpu(rp_flag_sink found, void *context) { (void)found, (void)context; }

@@ -28,7 +28,6 @@ INLINE void store(void *p, vec v) { memcpy(p, &v, sizeof v); }
 
 INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE ivec splat_int(int32_t x) { return x - (ivec){0}; }
-INLINE vec to_float(ivec v) { return __builtin_convertvector(v, vec); }
 
 /* `yes` where a comparison gave true, else `no`. */
 INLINE vec choose(ivec mask, vec yes, vec no) {
@@ -40,6 +39,10 @@ INLINE vec first_lanes(vec v, ptrdiff_t count) {
     static const int32_t index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return (vec)((ivec)v & ((ivec)load(index) < splat_int((int32_t)min(count, LANES))));
 }
+
+#ifndef to_float
+INLINE vec to_float(ivec v) { return __builtin_convertvector(v, vec); }
+#endif
 
 #ifndef multiply_add
 INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
@@ -96,7 +99,7 @@ INLINE void store_bytes(void *p, uvec v) {
 }
 #endif
 
-#ifndef load_f16 /* Neither forms an f32 subnormal, so both are right while those are flushed. */
+#ifndef load_f16 /* This and the next form no f32 subnormal, so flushing those does no harm. */
 INLINE vec load_f16(const void *p) {
     uvec half = load_halves(p);
     ivec magnitude = (ivec)(half & 0x7fff), rebias = splat_int((127 - 15) << 23);
@@ -104,7 +107,9 @@ INLINE vec load_f16(const void *p) {
     vec value = choose(magnitude < 0x0400, to_float(magnitude) * 0x1p-24f, normal);
     return (vec)((uvec)value | (half & 0x8000) << 16);
 }
+#endif
 
+#ifndef store_f16
 INLINE void store_f16(void *p, vec v) {
     ivec magnitude = (ivec)v & 0x7fffffff;
     /* Adding 0.5 rounds to a multiple of 2^-24, the spacing of f16 subnormals. */
