@@ -21,6 +21,7 @@ from .reference import Reference
 
 _ROUNDOFF = {"f32": 2.0**-24, "f16": 2.0**-11, "bf16": 2.0**-8}
 _MARGIN = 3  # Tolerance over the reference's movement; more would hide faults, less raise alarms.
+_SMALL = 32 << 20  # Bytes that a problem may need to run; its results are a sixteenth at most.
 _SHOWN = 5  # Wrong elements printed for each tensor.
 
 
@@ -81,7 +82,6 @@ def _largest(values: Array, by_row: bool = False) -> Array:
     return np.asarray(np.abs(values).max(axis=axes, keepdims=by_row, initial=0.0))
 
 
-@lru_cache(maxsize=1)  # Problems that differ only in layout or flags follow one another.
 def _expectation(problem: Problem) -> _Expectation:
     case, noise, s = Case(problem), _noise(problem), problem.descriptor
     net = case.build(Reference)
@@ -104,10 +104,26 @@ def _expectation(problem: Problem) -> _Expectation:
     return _Expectation(values, tolerances, net.rounding)
 
 
+# The reference takes nearly all of the time, and a run's lists repeat the same maths many times.
+_recall_small, _recall_large = (lru_cache(count)(_expectation) for count in (256, 1))
+
+
+def _recall(problem: Problem) -> _Expectation:
+    maths = replace(
+        problem,
+        settings=Settings(),
+        prop="BWD_DW" if problem.prop == "BWD_DW" else "FWD_D",
+        tag="any",
+        trivial_strides=True,
+        flags="",
+        attr_fpmath="strict" if problem.precision == "f32" else problem.attr_fpmath,
+    )
+    return (_recall_small if maths._memory < _SMALL else _recall_large)(maths)
+
+
 def check(problem: Problem) -> Verdict:
     """Run the problem, and compare every element of every result."""
-    maths = replace(problem, settings=Settings(), tag="any", trivial_strides=True, flags="")
-    expectation = _expectation(maths)
+    expectation = _recall(problem)
     errors, total, details = 0, 0, []
     for (kind, layer), got in Case(problem).actual().items():
         expected, tolerance = expectation.values[kind, layer], expectation.tolerances[kind, layer]
