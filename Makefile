@@ -14,6 +14,7 @@ find = $(shell find $(1) -name build -prune -o -type f \( $(2) \) -print)
 C_SOURCES := $(call find,include bench tests,-name '*.[ch]') $(call find,rnnprim,-name '*.h')
 CYTHON_SOURCES := $(call find,rnnprim docs tests,-name '*.pyx' -o -name '*.px[di]')
 BUILD_INPUTS := setup.py pyproject.toml $(filter include/% rnnprim/%,$(C_SOURCES) $(CYTHON_SOURCES))
+BUILD_TOOLS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
 
 .PHONY: demo test lint bench build clean
 
@@ -42,8 +43,10 @@ clean:
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
+# Built with tools that stay in $(VENV), so that Cython translates only the files that changed.
 $(VENV)/built: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
-	$(INSTALL) --editable .
+	$(INSTALL) $(BUILD_TOOLS)
+	$(INSTALL) --no-build-isolation --editable .
 	touch $@
 
 # The name means the build above, which is already installed: pip adds only the extra's packages.

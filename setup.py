@@ -54,6 +54,15 @@ HEADERS = sorted(str(path) for path in Path("include").rglob("*.[ch]"))
 JOBS = min(os.cpu_count() or 1, 8)
 
 
+def chosen(targets: dict[str, list[str]]) -> dict[str, list[str]]:
+    """Those named in RNNPRIM_TARGETS, with spaces or commas between; by default, all."""
+    names = os.environ.get("RNNPRIM_TARGETS", "").replace(",", " ").split() or list(targets)
+    if unknown := set(names) - {*targets, "generic"}:
+        known = ", ".join([*targets, "generic"])
+        raise SystemExit(f"RNNPRIM_TARGETS has {min(unknown)!r}; expected some of {known}")
+    return {name: flags for name, flags in targets.items() if name in names}
+
+
 class BuildExtensions(build_ext):
     def finalize_options(self) -> None:
         super().finalize_options()
@@ -91,7 +100,7 @@ class BuildExtensions(build_ext):
 
     def add_kernels(self, module: Extension) -> None:
         architecture = sysconfig.get_platform().rpartition("-")[2].replace("arm64", "aarch64")
-        wanted = {**TARGETS.get(architecture, {}), "generic": []}
+        wanted = {**chosen(TARGETS.get(architecture, {})), "generic": []}
         targets = {name: flags for name, flags in wanted.items() if self.accepts(flags)}
         if architecture != "x86_64" and self.accepts([KEEP_ORDER, "-Werror"]):
             targets = {name: [*flags, KEEP_ORDER] for name, flags in targets.items()}
