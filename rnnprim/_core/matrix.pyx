@@ -110,6 +110,10 @@ cdef class Matrix:
         with nogil:
             parallel_for(pack_band, &p, self.gates * p.bands, threads)
 
+    def release(self):
+        """Gives back the memory. The shape stays, and is all that backward reads of the matrix."""
+        self.block, self.packed.data = None, NULL
+
     def padded_scales(self):
         cdef Py_ssize_t width = self.packed.columns // self.gates
         return np.asarray(<float[:self.gates, :width]>self.packed.scales)

@@ -33,4 +33,5 @@ class Network:
         out: NDArray[Any] | None = None,
         trains: bool = False,
         packed: bool = False,
+        keeps_x: bool = True,
     ) -> tuple[NDArray[Any], Any, Any]: ...

@@ -100,7 +100,8 @@ cdef class Network:
         raise ValueError(f"{name} has shape {(<object>x).shape}; "
                          f"expected ({axes}, {width}) or, unbatched, (steps, {width})")
 
-    cdef tuple run(self, x, state, lengths, attention, out, bint gives_y, bint trains, bint packed):
+    cdef tuple run(self, x, state, lengths, attention, out, bint gives_y, bint trains, bint packed,
+                   bint keeps_x=True):
         """Gives (y, state, recording)."""
         cdef const Stack* stack = &self.stack
         if stack.layers == NULL:
@@ -137,7 +138,7 @@ cdef class Network:
         final = new_state(stack, parts, &shape, stack.outputs, &call.last_h, &call.last_c)
 
         cdef Recording recording = (
-            start_recording(&call, &shape, (self, tables)) if trains else None
+            start_recording(&call, &shape, keeps_x, (self, tables)) if trains else None
         )
         cdef Status status
         with nogil:
@@ -161,6 +162,6 @@ cdef class Network:
         return self.run(x, state, lengths, attention, None, False, False, False)[1]
 
     def _run(self, x, state=None, *, lengths=None, attention=None, out=None, bint trains=False,
-             bint packed=False):
+             bint packed=False, bint keeps_x=True):
         """Gives (y, state, recording). A `packed` x is (rows, channels), as PyTorch packs it."""
-        return self.run(x, state, lengths, attention, out, True, trains, packed)
+        return self.run(x, state, lengths, attention, out, True, trains, packed, keeps_x)

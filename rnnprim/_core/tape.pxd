@@ -11,11 +11,11 @@ cdef class Recording:
     cdef Batch batch
     cdef Shape shape
     cdef Record record
-    cdef rp_rows x, attention  # packed copies
+    cdef rp_rows x, attention  # packed copies, or NULL
     cdef rp_rows first_h  # for each layer and direction
     cdef Block block
     cdef object owners  # of what `stack` and `batch` point to
     cdef readonly Py_ssize_t nbytes
 
 
-cdef Recording start_recording(Call* call, const Shape* shape, object owners)
+cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, object owners)

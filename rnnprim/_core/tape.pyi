@@ -5,5 +5,10 @@ from numpy.typing import ArrayLike
 class Recording:
     nbytes: int
     def backward(
-        self, transposed: list[Any], dy: ArrayLike | None, dstate: Any, gives_dx: bool = True
+        self,
+        transposed: list[Any],
+        dy: ArrayLike | None,
+        dstate: Any,
+        gives_dx: bool = True,
+        x: ArrayLike | None = None,
     ) -> tuple[Any, Any, Any, list[dict[str, Any]]]: ...

@@ -10,7 +10,7 @@ from rnnprim._core.arguments cimport (
 )
 from rnnprim._core.backward cimport Pass, backward
 from rnnprim._core.forward cimport input_above
-from rnnprim._core.kernels cimport rows_at, rp_offset, rp_round_up
+from rnnprim._core.kernels cimport rows_at, rp_matrix, rp_offset, rp_round_up
 from rnnprim._core.layer cimport read_matrices
 from rnnprim._core.memory cimport Arena, arena_at, new_block, take, take_rows
 from rnnprim._core.sequence cimport (
@@ -28,12 +28,12 @@ cdef rp_rows take_dense(Arena* arena, Py_ssize_t rows, Py_ssize_t width) noexcep
     return rows_at(<float*>take(arena, rows, width * sizeof(float)), width)
 
 
-cdef double lay_out(Recording r, char* base) noexcept:
+cdef double lay_out(Recording r, bint keeps_x, char* base) noexcept:
     cdef const Stack* stack = r.stack
     cdef Arena arena = arena_at(base)
     cdef Py_ssize_t rows = rows_before(&r.batch, r.batch.steps)
     cdef Py_ssize_t scans = stack.depth * stack.directions
-    r.x = take_dense(&arena, rows, stack.layers[0].inputs)
+    r.x = take_dense(&arena, rows, stack.layers[0].inputs) if keeps_x else rows_at(NULL, 0)
     r.attention = take_dense(&arena, rows, 1) if stack.attends else rows_at(NULL, 0)
     r.first_h = take_dense(&arena, scans * r.batch.rows, stack.state_size)
     r.record.outputs = take_dense(&arena, stack.depth * rows, stack.directions * stack.outputs)
@@ -41,25 +41,29 @@ cdef double lay_out(Recording r, char* base) noexcept:
     return arena.size
 
 
-cdef Recording start_recording(Call* call, const Shape* shape, object owners):
-    """Copies the call's inputs, which the caller may change, and has it record the rest."""
+cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, object owners):
+    """Copies the call's inputs, which the caller may change, and has it record the rest.
+
+    Unless it `keeps_x`, backward must be given x again.
+    """
     cdef const Stack* stack = call.stack
     cdef Recording r = Recording.__new__(Recording)
     r.stack, r.batch, r.shape, r.owners = stack, call.batch, shape[0], owners
-    cdef double size = lay_out(r, NULL)
+    cdef double size = lay_out(r, keeps_x, NULL)
     r.block, r.nbytes = new_block(size, True), <Py_ssize_t>size
-    lay_out(r, r.block.data)
+    lay_out(r, keeps_x, r.block.data)
     call.record = r.record
 
     cdef Span whole = span_of(0, r.batch.steps if r.batch.rows else 0, 0, r.batch.rows)
     cdef Py_ssize_t index
     with nogil:
-        move(LOAD, stack.kernels, &r.batch, &call.x, &whole, r.x)
+        if keeps_x:
+            move(LOAD, stack.kernels, &r.batch, &call.x, &whole, r.x)
+            call.x = packed_sequence(r.x, stack.layers[0].inputs)
         move(LOAD, stack.kernels, &r.batch, &call.attention, &whole, r.attention)
         for index in range(stack.depth * stack.directions):
             move_state(LOAD, stack.kernels, &r.batch, &call.first_h, index, &whole,
                        rp_offset(r.first_h, index * whole.rows, 0))
-    call.x = packed_sequence(r.x, stack.layers[0].inputs)
     return r
 
 
@@ -99,10 +103,29 @@ cdef Sequence gradient_for(const Stack* stack, Sequence both, Py_ssize_t directi
     return channels(both, 0 if summed else direction * stack.outputs, stack.outputs)
 
 
+cdef bint transposes(const rp_matrix* a, const rp_matrix* b, Py_ssize_t granule) noexcept:
+    if a == NULL or b == NULL:
+        return a == b
+    return rp_round_up(a.depth, granule) == b.columns and rp_round_up(b.depth, granule) == a.columns
+
+
+cdef int check_transposed(const Pass* p) except -1:
+    """The input matrix may be absent where dx is."""
+    cdef Py_ssize_t granule = p.stack.kernels.granule
+    if not (
+        (p.dx.view.data == NULL or transposes(p.transposed.input, p.layer.weights.input, granule))
+        and transposes(p.transposed.recurrent, p.layer.weights.recurrent, granule)
+        and transposes(p.transposed.late, p.layer.weights.late, granule)
+        and transposes(p.transposed.projection, p.layer.weights.projection, granule)
+    ):
+        raise ValueError("the weights have other shapes than they had in the forward call")
+    return 0
+
+
 cdef class Recording:
     """The activations of one forward call."""
 
-    def backward(self, list transposed not None, dy, dstate, bint gives_dx=True):
+    def backward(self, list transposed not None, dy, dstate, bint gives_dx=True, x=None):
         """Gives (dx, dstate, dattention, sums). dy may be None, for zero.
 
         `transposed` and `sums` have an item for each direction of each layer: its stacked
@@ -117,15 +140,18 @@ cdef class Recording:
         p.stack, p.batch, p.attention, p.watch = stack, &self.batch, self.attention, &watch
 
         cdef Sequence above = p.dy, below, dx = p.dx, dattention = p.dx
+        cdef Sequence input = packed_sequence(self.x, stack.layers[0].inputs)
+        if self.x.data == NULL:
+            x = read_sequence(stack, x, "x", &self.shape, stack.layers[0].inputs, &input)
         if dy is not None:
             dy = read_sequence(stack, dy, "dy", &self.shape, output_width(stack), &above)
         _alive = read_state(stack, dstate, "dstate", &self.shape, stack.outputs, &p.dlast_h,
                             &p.dlast_c)
         first = new_state(stack, (None, None), &self.shape, stack.state_size, &p.dfirst_h,
                           &p.dfirst_c)
-        x = attention = None
+        x_gradient = attention = None
         if gives_dx:
-            x = new_sequence(stack, F32, &self.shape, stack.layers[0].inputs, &dx)
+            x_gradient = new_sequence(stack, F32, &self.shape, stack.layers[0].inputs, &dx)
         cdef Py_ssize_t rows = rows_before(p.batch, p.batch.steps)
         cdef float[::1] scores
         if stack.attends:
@@ -155,12 +181,13 @@ cdef class Recording:
                 p.dy = gradient_for(stack, above, direction, stack.sums and (
                     level == stack.depth - 1 or not stack.separate
                 ))
-                p.input = packed_sequence(self.x, p.layer.inputs)
+                p.input = input
                 if level:
                     p.input = input_above(stack, rp_offset(outputs, -rows, 0), direction)
                 own = level > 0 and stack.separate
                 p.dx = channels(below, direction * stack.outputs if own else 0, p.layer.inputs)
                 p.adds_dx = direction == 1 and not own
+                check_transposed(&p)
                 sums[p.index] = start_sums(&p)
                 if p.batch.rows:
                     with nogil:
@@ -172,4 +199,4 @@ cdef class Recording:
         move(STORE, stack.kernels, p.batch, &dattention, &whole, p.dattention)
         zero_padding(stack.kernels, p.batch, &dattention)
         zero_padding(stack.kernels, p.batch, &dx)
-        return x, first, attention, sums
+        return x_gradient, first, attention, sums

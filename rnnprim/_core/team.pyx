@@ -22,6 +22,10 @@ cdef extern from "rnnprim/float_mode.h" nogil:
 cdef extern from "<pthread.h>":
     int pthread_atfork(void*, void*, void (*child)() noexcept nogil)
 
+cdef extern from * nogil:
+    """static _Thread_local int caller_limit = INT_MAX;"""
+    int caller_limit
+
 cdef extern from "Python.h":
     int PyErr_CheckSignals()  # leaves the exception set, for `check` to raise
 
@@ -52,6 +56,13 @@ def set_limit(int threads):
     rnnprim_thread_limit = threads
 
 
+def swap_caller_limit(int threads):
+    """Sets a second limit, for the calls of this thread alone, and gives the one before."""
+    global caller_limit
+    before, caller_limit = caller_limit, threads
+    return before
+
+
 def get_limit():
     return rnnprim_thread_limit
 
@@ -59,7 +70,7 @@ def get_limit():
 cdef int threads_for(double operations) noexcept nogil:
     if operations < 2 * THREAD_OPERATIONS or forked or not RP_HAS_OPENMP or rp_in_parallel():
         return 1
-    return <int>min(<double>rnnprim_thread_limit, operations / THREAD_OPERATIONS)
+    return <int>min(<double>min(rnnprim_thread_limit, caller_limit), operations / THREAD_OPERATIONS)
 
 
 cdef inline uint64_t enter_kernels() noexcept nogil:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib as _contextlib
 import copy as _copy
 import typing as _typing
 
@@ -22,10 +23,9 @@ class _DropIn(_nn.RNNBase):
 
     @_torch.compiler.disable
     def forward(self, input: _Any, hx: _Any = None) -> _Any:
-        try:
-            return _call.call(self, self._cell, input, hx)
-        except _call.UnsupportedError:
-            pass
+        if not _call.is_short(self, input):
+            with _contextlib.suppress(_call.UnsupportedError):
+                return _call.call(self, self._cell, input, hx)
         return super().forward(input, hx)
 
     def __prepare_scriptable__(self) -> _nn.Module:

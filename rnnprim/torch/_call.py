@@ -17,10 +17,27 @@ from .._settings import GATES, Settings
 from ._engine import PRECISIONS, Plan, run
 
 _PLAIN = (Tensor, nn.Parameter)
+# PyTorch's unfused loop reads the weights where they lie. Packing them first pays off with more
+# rows in all than this, or after a step for every so many units, or after so many steps at most.
+_SHORT_ROWS, _UNITS_PER_STEP, _SHORT_STEPS = 32, 96, 4
 
 
 class UnsupportedError(ValueError):
     """The core cannot run this call. PyTorch either can, or has its own error for it."""
+
+
+def is_short(module: nn.RNNBase, input: Any) -> bool:
+    """Whether PyTorch finishes this call in less time than packing the weights would take."""
+    if module.mode == "LSTM" and not module.proj_size:  # its fused LSTM packs them too
+        return False
+    if type(input) is not Tensor or input.ndim < 2 or input.dtype is not torch.float32:
+        return False
+    steps = input.shape[module.batch_first and input.ndim == 3]
+    return (
+        steps <= min(module.hidden_size // _UNITS_PER_STEP, _SHORT_STEPS)
+        and input.numel() <= _SHORT_ROWS * module.input_size
+        and not torch.is_autocast_enabled("cpu")
+    )
 
 
 def call(module: nn.RNNBase, cell: str, input: Any, hx: Any, attention: Any = None) -> Any:
@@ -59,20 +76,31 @@ def call(module: nn.RNNBase, cell: str, input: Any, hx: Any, attention: Any = No
         state = _permuted(state, input.sorted_indices)
     hidden, projected = module.hidden_size, module.proj_size
     shapes = _weight_shapes(
-        cell, module.input_size, hidden, projected, module.num_layers, directions, module.bias
+        cell, module.input_size, hidden, projected, module.num_layers, directions, bool(module.bias)
     )
     for name, weight, shape in zip(module._flat_weights_names, weights, shapes, strict=True):
         _check(name, weight, dtype, shape)
 
-    products = results = x.dtype
-    if autocast:  # PyTorch's GRU blends in its state's type, and gives that
-        products = results = torch.get_autocast_dtype("cpu")
-        if cell.endswith("gru"):
-            results = torch.promote_types(products, (state or [x])[0].dtype)
+    products = h_dtype = c_dtype = x.dtype
+    if autocast:
+        products = h_dtype = c_dtype = torch.get_autocast_dtype("cpu")
+        # Outside its fused LSTM, PyTorch blends a gated state in that state's own type.
+        if cell.endswith("gru") or (cell == "lstm" and (packed or projected)):
+            c_dtype = torch.promote_types(products, (state or [x])[-1].dtype)
+            h_dtype = products if projected else c_dtype
     direction = "concat" if directions == 2 else "left2right"
     activation = "relu" if module.mode == "RNN_RELU" else "tanh"
     settings, precision = Settings(cell, direction, "joined", activation), PRECISIONS[products]
-    plan = Plan(settings, module.bias, projected > 0, precision, results, targets.active(), lengths)
+    plan = Plan(
+        settings,
+        bool(module.bias),
+        projected > 0,
+        precision,
+        h_dtype,
+        c_dtype,
+        targets.active(),
+        lengths,
+    )
     if module.training and module.dropout and module.num_layers > 1:
         y, *state = _run_with_dropout(module, plan, x, attention, state, weights)
     else:

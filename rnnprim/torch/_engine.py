@@ -7,15 +7,16 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
 from .._checks import Array
-from .._core import targets
+from .._core import targets, team
 from .._core.arrays import BF16
 from .._core.matrix import Matrix
 from .._core.network import Network
@@ -25,6 +26,8 @@ from .._settings import Settings
 from ..formats.torch import _CELLS
 
 PRECISIONS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
+
+_Result = TypeVar("_Result")
 
 
 class Plan(NamedTuple):
@@ -38,7 +41,8 @@ class Plan(NamedTuple):
     biased: bool
     projected: bool
     precision: str
-    dtype: torch.dtype  # of the results
+    h_dtype: torch.dtype  # of y too
+    c_dtype: torch.dtype
     target: targets.Target
     lengths: Array | None  # if x is a PackedSequence's data
 
@@ -54,29 +58,53 @@ class Plan(NamedTuple):
 
 def run(plan: Plan, *tensors: Any) -> tuple[Tensor, ...]:
     """Gives y, h and, for an LSTM, c."""
-    if not torch.is_grad_enabled():
-        return _forward(plan, False, *tensors)[0]
-    if any(tensor is not None and tensor.requires_grad for tensor in tensors):
+    if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
         results: tuple[Tensor, ...] = Recurrence.apply(plan, *tensors)
         return results
     return _forward(plan, False, *tensors)[0]
+
+
+def _within_torchs_threads(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    def limited(*arguments: Any) -> _Result:
+        before = team.swap_caller_limit(torch.get_num_threads())
+        try:
+            return function(*arguments)
+        finally:
+            team.swap_caller_limit(before)
+
+    return limited
+
+
+class _Export(NamedTuple):
+    """Lends a tensor to NumPy. `Tensor.numpy` would forbid its owner ever to resize it."""
+
+    tensor: Tensor
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return to_dlpack(self.tensor.resolve_neg())
 
 
 def _view(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
     if tensor.dtype is torch.bfloat16:
-        return tensor.view(torch.int16).numpy().view(BF16)
-    return tensor.numpy()
+        return np.from_dlpack(_Export(tensor.view(torch.int16))).view(BF16)
+    return np.from_dlpack(_Export(tensor))
 
 
 def _floats(tensor: Tensor | None) -> Any:
-    return None if tensor is None else tensor.float().numpy()
+    return None if tensor is None else np.from_dlpack(_Export(tensor.float()))
+
+
+def _tensor(array: Array, dtype: torch.dtype) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor if dtype is torch.float32 else tensor.to(dtype)
 
 
 def _pack(plan: Plan, weight: Tensor, order: Sequence[int], backward: bool) -> Matrix:
     gates = _view(weight).reshape(len(order), -1, weight.shape[1])
-    views = [gates[place] if backward else gates[place].T for place in order]
+    gates = gates if backward else gates.swapaxes(1, 2)
+    views = [gates[place] for place in order]
     return Matrix(plan.target, plan.precision, views, stacked=backward, transient=True)
 
 
@@ -101,27 +129,31 @@ def _bias(plan: Plan, cell: Sequence[Tensor]) -> Array | None:
     return np.array((total[1], total[0], input_[2], recurrent[2])) if len(total) == 3 else total
 
 
+@_within_torchs_threads
 def _forward(
     plan: Plan, trains: bool, x: Tensor, attention: Any, h: Any, c: Any, *weights: Tensor
 ) -> tuple[tuple[Tensor, ...], Recording]:
     is_lstm, cells = plan.settings.cell == "lstm", list(plan.cells(weights))
+    layers = [(_matrices(plan, cell, backward=False), _bias(plan, cell), None) for cell in cells]
     net = Network()
-    net._set_up(
-        plan.settings,
-        [(_matrices(plan, cell, backward=False), _bias(plan, cell), None) for cell in cells],
-    )
+    net._set_up(plan.settings, layers)
     width = weights[1].shape[1] * plan.settings.directions
-    y = x.new_empty((*x.shape[:-1], width), dtype=plan.dtype)
+    y = x.new_empty((*x.shape[:-1], width), dtype=plan.h_dtype)
+    out = y.view(torch.int16).numpy().view(BF16) if y.dtype is torch.bfloat16 else y.numpy()
     _, final, recording = net._run(
         _view(x),
         (_floats(h), _floats(c)) if is_lstm else _floats(h),
         lengths=plan.lengths,
         attention=_view(attention),
-        out=_view(y),
+        out=out,
         trains=trains,
         packed=plan.lengths is not None,
+        keeps_x=False,
     )
-    state = [torch.from_numpy(part).to(plan.dtype) for part in (final if is_lstm else [final])]
+    for matrices, _, _ in layers:  # or a loop of short calls would hold a copy for each
+        for matrix in filter(None, matrices):
+            matrix.release()
+    state = map(_tensor, final if is_lstm else [final], (plan.h_dtype, plan.c_dtype))
     return (y, *state), recording
 
 
@@ -166,6 +198,7 @@ def _ticket_for(recording: Recording) -> Tensor:
     return torch.from_numpy(ticket)
 
 
+@_within_torchs_threads
 def _backward(ctx: Any, saved: Sequence[Any], dy: Any, *dstate: Any) -> list[Tensor | None]:
     plan, wanted = ctx.plan, ctx.needs_input_grad[1:]
     number, *tensors = saved
@@ -178,7 +211,7 @@ def _backward(ctx: Any, saved: Sequence[Any], dy: Any, *dstate: Any) -> list[Ten
     parts = tuple(map(_view, dstate))
     is_lstm = len(parts) == 2
     dx, first, dattention, sums = recording.backward(
-        transposed, _view(dy), parts if is_lstm else parts[0], wanted[0]
+        transposed, _view(dy), parts if is_lstm else parts[0], wanted[0], _view(tensors[0])
     )
     gradients = [dx, dattention, *(first if is_lstm else (first, None))]
     for cell in sums:
