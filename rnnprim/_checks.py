@@ -39,7 +39,8 @@ def integer(name: str, value: object, lowest: int, highest: int) -> int:
 
 def real(name: str, value: object) -> float:
     """A number that is finite in f32."""
-    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+    is_masked = getattr(value, "mask", False)
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0 and not is_masked:
         value = value.item()
     if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
         raise TypeError(f"{name} must be a number; got {value!r:.80}")

@@ -115,8 +115,9 @@ cdef bint overlaps_itself(cnp.ndarray array) except -1:
 
 cpdef check_output(object out, str name, tuple shape, dict inputs):
     """Raises unless `out` is a writable array of that shape, apart from the named inputs."""
-    if not isinstance(out, np.ndarray):
+    if not cnp.PyArray_Check(out):
         raise TypeError(f"{name} must be a NumPy array; got {type(out).__name__}")
+    out = np.asarray(out)  # a subclass may report another shape than it has
     if out.shape != shape:
         raise ValueError(f"{name} has shape {out.shape}; expected {shape}")
     if not cnp.PyArray_ISWRITEABLE(out):

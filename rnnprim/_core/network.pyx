@@ -132,7 +132,8 @@ cdef class Network:
         cdef cnp.ndarray y = None
         if gives_y:
             inputs = None if out is None else {
-                "x": x, "attention": scores, "state h": parts[0], "state c": parts[1]
+                "x": x if isinstance(x, cnp.ndarray) else input,
+                "attention": scores, "state h": parts[0], "state c": parts[1],
             }
             y = prepare_output(stack, out, input, inputs, &shape, &call.y)
         final = new_state(stack, parts, &shape, stack.outputs, &call.last_h, &call.last_c)

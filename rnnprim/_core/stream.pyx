@@ -1,7 +1,5 @@
 """A network with a running state, fed a frame or a chunk at a time."""
 
-import operator
-
 import numpy as np
 
 from rnnprim._core.arguments cimport (
@@ -26,6 +24,12 @@ cdef Status advance(Call* call) noexcept nogil:
     return status
 
 
+cdef int check_idle(Stream stream) except -1:
+    if stream.busy:
+        raise RuntimeError("this stream is in use; a stream belongs to one thread at a time")
+    return 0
+
+
 cdef class Stream:
     """A left-to-right network and the state of `batch` rows; made by `RNN.stream`.
 
@@ -41,9 +45,9 @@ cdef class Stream:
             raise ValueError(f"a stream needs direction 'left2right'; got {network.direction!r}")
         if stack.state_size != stack.outputs:
             raise ValueError("a stream needs a state_size equal to the network's output size")
-        if isinstance(batch, bool) or not hasattr(batch, "__index__"):
-            raise TypeError(f"batch must be an integer; got {batch!r}")
-        if not 0 < operator.index(batch) < 2 ** 31:
+        if isinstance(batch, (bool, np.timedelta64)) or not isinstance(batch, (int, np.integer)):
+            raise TypeError(f"batch must be an integer; got {batch!r:.80}")
+        if not 0 < int(batch) < 2 ** 31:
             raise ValueError(f"batch must be from 1 to {2 ** 31 - 1}; got {batch}")
         self.network, self.batch = network, batch
 
@@ -73,13 +77,14 @@ cdef class Stream:
         cdef Status status
         cdef Shape shape = shape_of(x, axes)
         shape.rows = self.batch
-        if self.busy:
-            raise RuntimeError("this stream is in use; a stream belongs to one thread at a time")
+        check_idle(self)
         self.busy = True
         try:
             read_sequence(stack, x, name, &shape, stack.layers[0].inputs, &call.x)
             scores = read_attention(stack, attention, &shape, &call.attention)
-            inputs = None if out is None else {name: given, "attention": scores}
+            inputs = None if out is None else {
+                name: given if isinstance(given, cnp.ndarray) else x, "attention": scores
+            }
             y = prepare_output(stack, out, x, inputs, &shape, &call.y)
             call.batch.steps, call.serial = shape.steps, False
             call.watch = &watch if shape.steps > 1 else NULL
@@ -115,8 +120,11 @@ cdef class Stream:
             try:
                 picked = np.arange(self.batch)[list(rows) if isinstance(rows, tuple) else rows]
             except (IndexError, TypeError, ValueError, OverflowError):
+                picked = None
+            if picked is None or picked.ndim > 1:  # NumPy takes a bare True for every row
                 raise ValueError(f"rows must be indices below {self.batch}, or a mask of that "
-                                 f"length; got {rows!r:.80}") from None
+                                 f"length; got {rows!r:.80}")
+        check_idle(self)
         for part in self.parts():
             part[:, picked] = 0
 
@@ -131,13 +139,14 @@ cdef class Stream:
         cdef Call call = self.call
         cdef Shape shape
         shape.axes, shape.steps, shape.rows, shape.total = BATCH, 1, self.batch, 0
-        is_pair = call.stack.cell.has_c and isinstance(state, (tuple, list)) and state
-        h = state[0] if is_pair else state
-        if self.batch == 1 and h is not None and as_array(h, "state h").ndim == 2:
+        parts = state if call.stack.cell.has_c and isinstance(state, (tuple, list)) else [state]
+        given = [part for part in parts if part is not None]
+        if self.batch == 1 and given and as_array(given[0], "state").ndim == 2:
             shape.axes = NO_AXES
         call.first_h.view.data = call.first_c.view.data = NULL
         _alive = read_state(call.stack, state, "state", &shape, call.stack.outputs, &call.first_h,
                             &call.first_c)
+        check_idle(self)
         # A call of no steps copies its first state, in any type, to its last.
         call.last_h, call.last_c = self.call.last_h, self.call.last_c
         call.batch.steps, call.watch, call.scratch, call.scratch_size = 0, NULL, NULL, 0
