@@ -55,7 +55,8 @@ def default_threads(root: str = "") -> int:
     if asked.isdecimal() and int(asked) > 0:
         return min(int(asked), MAX_THREADS)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cpus or 1, MAX_THREADS, *_cgroup_quotas(root))
+    # Under OMP_PROC_BIND or OMP_PLACES, loading OpenMP has tied this thread to a single place.
+    return min(max(cpus or 1, team.processors()), MAX_THREADS, *_cgroup_quotas(root))
 
 
 def _imported_after_fork() -> bool:

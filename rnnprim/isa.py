@@ -37,9 +37,15 @@ def _cpuinfo() -> dict[str, Any]:
 
 def _target(name: str, argument: str = "name") -> targets.Target:
     if not isinstance(name, str):
-        raise TypeError(f"{argument} must be one of the ISAs {_listed()}; got {name!r}")
+        raise TypeError(f"{argument} must be one of the ISAs {_listed()}; got {name!r:.80}")
     if name == "cpuinfo":
-        return next(iter(_runnable(frozenset(_cpuinfo().get("flags", ()))).values()))
+        try:
+            flags = frozenset(_cpuinfo().get("flags", ()))
+        except Exception as error:  # it raises plain Exception on a CPU that it does not know
+            raise ValueError(
+                f"{argument} is 'cpuinfo', but py-cpuinfo failed ({error}); available: {_listed()}"
+            ) from error
+        return next(iter(_runnable(flags).values()))
     if target := _runnable(_PROBED).get(name):
         return target
     built = any(target.name == name for target in targets.BUILT)
@@ -82,7 +88,7 @@ def report() -> str:
     try:
         cpu = f"{_cpuinfo().get('brand_raw', 'unknown')} ({_cpuinfo().get('arch_string_raw')})"
         second_opinion = _target("cpuinfo").name
-    except Exception as error:  # it raises plain Exception on a CPU that it does not know
+    except Exception as error:
         cpu, second_opinion = "unknown", f"unavailable ({error})"
     lines = {
         "rnnprim": __version__,

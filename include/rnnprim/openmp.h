@@ -7,6 +7,7 @@
 #define RP_HAS_OPENMP 1
 static inline int rp_in_parallel(void) { return omp_in_parallel(); }
 static inline int rp_team_size(void) { return omp_get_num_threads(); }
+static inline int rp_processors(void) { return omp_get_num_procs(); }
 static inline void rp_barrier(void) {
 #pragma omp barrier
 }
@@ -16,6 +17,7 @@ static inline void rp_barrier(void) {
 #define RP_HAS_OPENMP 0
 static inline int rp_in_parallel(void) { return 0; }
 static inline int rp_team_size(void) { return 1; }
+static inline int rp_processors(void) { return 1; }
 static inline void rp_barrier(void) {}
 
 #endif

@@ -12,6 +12,7 @@ cdef extern from "rnnprim/openmp.h" nogil:
     int rnnprim_thread_limit
     bint rp_in_parallel()
     int rp_team_size()
+    int rp_processors()
     void rp_barrier()
 
 cdef extern from "rnnprim/float_mode.h" nogil:
@@ -49,6 +50,11 @@ pthread_atfork(NULL, NULL, after_fork)
 
 def mark_forked():
     after_fork()
+
+
+def processors():
+    """The CPUs that OpenMP may place threads on."""
+    return rp_processors()
 
 
 def set_limit(int threads):
