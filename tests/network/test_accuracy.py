@@ -16,20 +16,24 @@ BATCHES = [1, 2, 3, 4, 5, 6, 7, 11, 12, 13, 17, 18, 19]
 
 # Each reaches one part of the schedule or one cache block: (steps, batch, Case's keywords).
 LARGE = {
-    "many chunks of one row": (700, 1, dict(cell="lbr_gru", inputs=9, hidden=40, layers=2)),
-    "many chunks of few rows": (130, 5, dict(hidden=33, layers=2, direction="right2left")),
-    "groups of rows": (3, 201, dict(cell="lbr_augru", inputs=30, hidden=40, layers=2)),
-    "groups in two directions": (4, 99, dict(hidden=36, layers=4, direction="concat")),
-    "groups that are summed": (9, 98, dict(cell="rnn", hidden=90, layers=3, direction="sum")),
-    "a team": (5, 1, dict(inputs=20, hidden=390, layers=2, peephole=True)),
-    "a team on few rows": (4, 3, dict(cell="lbr_gru", hidden=370, direction="right2left")),
-    "a team with a late gate": (4, 3, dict(cell="vanilla_augru", hidden=370, layers=2)),
-    "a team with a projection": (4, 2, dict(hidden=600, projection=165, direction="sum")),
-    "a team for one step": (1, 1, dict(inputs=260, hidden=370)),
-    "blocks of depth": (2, 9, dict(cell="rnn", inputs=1025, hidden=513)),
-    "one whole block of depth": (2, 7, dict(cell="rnn", inputs=512, hidden=256)),
-    "blocks of rows": (30, 20, dict(cell="rnn", inputs=1100, hidden=17)),
-    "one row of wide tiles": (3, 1, dict(cell="rnn", inputs=257, hidden=257)),
+    "many chunks of one row": (700, 1, {"cell": "lbr_gru", "inputs": 9, "hidden": 40, "layers": 2}),
+    "many chunks of few rows": (130, 5, {"hidden": 33, "layers": 2, "direction": "right2left"}),
+    "groups of rows": (3, 201, {"cell": "lbr_augru", "inputs": 30, "hidden": 40, "layers": 2}),
+    "groups in two directions": (4, 99, {"hidden": 36, "layers": 4, "direction": "concat"}),
+    "groups that are summed": (
+        9,
+        98,
+        {"cell": "rnn", "hidden": 90, "layers": 3, "direction": "sum"},
+    ),
+    "a team": (5, 1, {"inputs": 20, "hidden": 390, "layers": 2, "peephole": True}),
+    "a team on few rows": (4, 3, {"cell": "lbr_gru", "hidden": 370, "direction": "right2left"}),
+    "a team with a late gate": (4, 3, {"cell": "vanilla_augru", "hidden": 370, "layers": 2}),
+    "a team with a projection": (4, 2, {"hidden": 600, "projection": 165, "direction": "sum"}),
+    "a team for one step": (1, 1, {"inputs": 260, "hidden": 370}),
+    "blocks of depth": (2, 9, {"cell": "rnn", "inputs": 1025, "hidden": 513}),
+    "one whole block of depth": (2, 7, {"cell": "rnn", "inputs": 512, "hidden": 256}),
+    "blocks of rows": (30, 20, {"cell": "rnn", "inputs": 1100, "hidden": 17}),
+    "one row of wide tiles": (3, 1, {"cell": "rnn", "inputs": 257, "hidden": 257}),
 }
 
 

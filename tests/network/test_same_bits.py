@@ -101,12 +101,20 @@ def test_a_padded_row_equals_the_row_cut_to_its_length(isa, precision, direction
 
 
 THREADED = {
-    "rows": (4, 37, dict(cell="lstm", inputs=257, hidden=257)),
-    "directions": (9, 1, dict(cell="lbr_gru", hidden=130, layers=2, direction="sum")),
-    "both": (4, 23, dict(cell="vanilla_augru", hidden=100, layers=2, direction="concat")),
-    "units": (5, 2, dict(cell="lstm", hidden=500, layers=2, projection=230, peephole=True)),
-    "units of a late gate": (5, 3, dict(cell="vanilla_gru", hidden=450, direction="right2left")),
-    "units of one row": (5, 1, dict(cell="lbr_augru", hidden=470)),
+    "rows": (4, 37, {"cell": "lstm", "inputs": 257, "hidden": 257}),
+    "directions": (9, 1, {"cell": "lbr_gru", "hidden": 130, "layers": 2, "direction": "sum"}),
+    "both": (4, 23, {"cell": "vanilla_augru", "hidden": 100, "layers": 2, "direction": "concat"}),
+    "units": (
+        5,
+        2,
+        {"cell": "lstm", "hidden": 500, "layers": 2, "projection": 230, "peephole": True},
+    ),
+    "units of a late gate": (
+        5,
+        3,
+        {"cell": "vanilla_gru", "hidden": 450, "direction": "right2left"},
+    ),
+    "units of one row": (5, 1, {"cell": "lbr_augru", "hidden": 470}),
 }
 
 
