@@ -71,16 +71,15 @@ class Tape:
         x, state, attention, sums = self._recording.backward(self._transposed(), dy, dstate)
         gradients = Gradients() if into is None else into
         directions = self._shapes["weights_layer"][0][0]
+        layers = [sums[first : first + directions] for first in range(0, len(sums), directions)]
         for name in AXES:
             if into is None:
-                shapes = self._shapes.get(name)
-                setattr(gradients, name, shapes and [np.empty(s, np.float32) for s in shapes])
-            for index, cell in enumerate(sums if name in self._shapes else ()):
-                target = getattr(gradients, name)[index // directions][index % directions]
-                if into is None:
-                    target[...] = cell[name]
-                else:
-                    target += cell[name]
+                fresh = [_stack(cells, name) for cells in layers] if name in self._shapes else None
+                setattr(gradients, name, fresh)
+            elif name in self._shapes:
+                for total, cells in zip(getattr(into, name), layers, strict=True):
+                    for direction, cell in enumerate(cells):
+                        total[direction] += cell[name]
         parts = [
             part.reshape(shape or part.shape)
             for part, shape in zip(_parts(state), self._state_shapes, strict=False)
@@ -108,6 +107,12 @@ class Tape:
                 if array.dtype != np.float32:
                     raise TypeError(f"{label} is {array.dtype}; expected float32")
                 checked[label] = array
+
+
+def _stack(cells: list[dict[str, Any]], name: str) -> Array:
+    """One layer's gradient, contiguous. That of one direction with no padding is so already."""
+    parts = [cell[name] for cell in cells]
+    return np.ascontiguousarray(parts[0])[None] if len(parts) == 1 else np.array(parts)
 
 
 def _parts(state: State) -> Sequence[Array]:

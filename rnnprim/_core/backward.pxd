@@ -24,7 +24,7 @@ cdef struct Pass:
     Sequence dx, dfirst_h, dfirst_c  # dx may be absent
     bint adds_dx
     rp_rows dattention  # packed; added to
-    Sums sums  # added to
+    Sums sums  # written, if the batch has any step
     Watch* watch
 
 

@@ -24,7 +24,7 @@ from rnnprim._core.team cimport (
 
 cdef enum:
     # Longer chunks add to the weight gradients less often; shorter ones keep dz in cache.
-    CHUNK_ROWS = 512
+    CHUNK_ROWS = 256
     CHUNK_BYTES = 128 << 10
     FEWEST_CHUNK_ROWS = 128
 
@@ -32,6 +32,7 @@ cdef enum:
 cdef struct Work:
     const Pass* p
     bint descends  # time falls
+    bint adds  # an earlier chunk has written the sums
     Span chunk
     Py_ssize_t capacity, groups
     rp_rows h, middle, dz, dzh, dprojected, x, dx  # a row for each row of the chunk
@@ -141,10 +142,10 @@ cdef void run_group(void* context, Py_ssize_t index, int worker) noexcept nogil:
 
 cdef Status add_products(const Work* w, rp_rows sums, rp_view a, rp_rows b,
                          Py_ssize_t columns) noexcept nogil:
-    """sums += aᵀ · b. Neither is a weight, so f16, which rounds only weights, leaves them f32."""
+    """Adds aᵀ · b to sums. Neither is a weight, so f16, which rounds only weights, leaves both."""
     cdef Product product
     memset(&product, 0, sizeof(product))
-    product.kernels, product.add, product.watch = w.p.stack.kernels, True, w.p.watch
+    product.kernels, product.add, product.watch = w.p.stack.kernels, w.adds, w.p.watch
     product.precision = RP_DOT_BF16 if w.p.layer.precision == RP_DOT_BF16 else RP_DOT_F32
     product.a, product.b = rp_transposed(&a), rp_view_of(b, a.rows, columns)
     product.c = rp_view_of(sums, a.columns, columns)
@@ -200,7 +201,7 @@ cdef Status run_chunks(Work* w) noexcept nogil:
     move_state(LOAD, stack.kernels, p.batch, &p.dlast_h, p.index, &whole, w.dh)
     if stack.cell.has_c:
         move_state(LOAD, stack.kernels, p.batch, &p.dlast_c, p.index, &whole, w.dc)
-    w.chunk = span_of(0, 0, 0, 0)
+    w.chunk, w.adds = span_of(0, 0, 0, 0), False
     while status == DONE:
         rows = next_chunk(p.batch, &whole, &w.chunk, w.capacity, w.descends)
         if rows == 0:
@@ -210,6 +211,7 @@ cdef Status run_chunks(Work* w) noexcept nogil:
         w.groups = min(threads_for(rows * row_operations), alive(p.batch, w.chunk.begin))
         parallel_for(run_group, w, w.groups, w.groups)
         status = add_weight_gradients(w, rows)
+        w.adds = True
         if status == DONE and p.dx.view.data:
             status = store_input_gradient(w, rows)
     move_state(STORE, stack.kernels, p.batch, &p.dfirst_h, p.index, &whole, w.dh)

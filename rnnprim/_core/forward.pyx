@@ -21,9 +21,11 @@ cdef enum:
     GROUP_ROWS = 96
     # A chunk's z should stay in L2, yet have enough rows to pay for fetching the input weights.
     CHUNK_BYTES = 96 << 10
-    CHUNK_ROWS = 192
+    CHUNK_ROWS = 128
     # Recurrent weights for each member of a team: a step must outlast its barrier many times.
     MEMBER_BYTES = 128 << 10
+    # A scan with a row for each this many bytes of recurrent weights beats a team's barriers.
+    ROW_BYTES = 512 << 10
     # A step of one row, which waits for the weights, takes as long as one of this many.
     STREAMING_ROWS = 4
     # A layer of this size may not stay in L2 from one single step to the next.
@@ -45,11 +47,12 @@ cdef struct Plan:
 
 cdef int team_for(const Stack* stack, const Batch* batch, int threads) noexcept nogil:
     cdef double size = bytes_of(stack.layers[0].weights.recurrent)
-    cdef Py_ssize_t scans = stack.directions * max(1, batch.rows // stack.kernels.tile_rows)
+    cdef Py_ssize_t rows = <Py_ssize_t>min(max(size / ROW_BYTES, 1.0), 2.0 * STREAMING_ROWS)
+    cdef Py_ssize_t scans = stack.directions * max(1, batch.rows // rows)
     cdef int members = <int>min(<double>threads, size * min(batch.rows, 2) / MEMBER_BYTES)
     if batch.steps == 1 and size <= 2 * MEMBER_BYTES:
         return 1  # a small stream's frames would only wake the team and leave it spinning
-    return members if members > scans else 1
+    return members if 2 * members > 3 * scans else 1
 
 
 cdef Plan plan_for(const Call* call) noexcept nogil:

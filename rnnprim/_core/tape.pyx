@@ -12,7 +12,7 @@ from rnnprim._core.backward cimport Pass, backward
 from rnnprim._core.forward cimport input_above
 from rnnprim._core.kernels cimport rows_at, rp_matrix, rp_offset, rp_round_up
 from rnnprim._core.layer cimport read_matrices
-from rnnprim._core.memory cimport Arena, arena_at, new_block, take, take_rows
+from rnnprim._core.memory cimport Arena, arena_at, new_block, take
 from rnnprim._core.sequence cimport (
     LOAD, STORE, Sequence, Span, channels, move, move_state, packed_sequence, rows_before, span_of,
     zero_padding,
@@ -67,32 +67,34 @@ cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, obj
     return r
 
 
-cdef cnp.ndarray zeroed(Py_ssize_t rows, Py_ssize_t gates, Py_ssize_t width, rp_rows* to):
-    """A (rows, gates, width) array from the scratch cache, with its rows spaced for the GEMM."""
-    cdef Arena arena = arena_at(NULL)
-    to[0] = take_rows(&arena, rows, gates * width)
-    cdef Block block = new_block(arena.size, True)
-    to.data = <float*>memset(block.data, 0, <size_t>arena.size)
-    cdef cnp.npy_intp[2] sizes = [rows, to.stride]
-    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(2, sizes, cnp.NPY_FLOAT32, block.data)
+cdef cnp.ndarray new_sums(const Pass* p, Py_ssize_t rows, Py_ssize_t gates, Py_ssize_t width,
+                          rp_rows* to):
+    """A (rows, gates, width) array from the scratch cache. A pass with any step fills it."""
+    cdef double size = 4.0 * rows * gates * width
+    cdef Block block = new_block(size, True)
+    to[0] = rows_at(<float*>block.data, gates * width)
+    if rows_before(p.batch, p.batch.steps) == 0:
+        memset(block.data, 0, <size_t>size)
+    cdef cnp.npy_intp[3] sizes = [rows, gates, width]
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(3, sizes, cnp.NPY_FLOAT32, block.data)
     cnp.set_array_base(array, block)
-    return array[:, : gates * width].reshape(rows, gates, width)
+    return array
 
 
 cdef dict start_sums(Pass* p):
-    """Zeroes the pass's weight gradients, and returns views of them by argument name."""
+    """Makes room for the pass's weight gradients, and returns views of them by argument name."""
     cdef const Stack* stack = p.stack
     cdef Py_ssize_t gates = stack.cell.gates, width = stack.gate_stride, units = stack.hidden
     cdef Py_ssize_t inputs = p.layer.inputs, states = stack.state_size
-    input = zeroed(inputs + 1, gates, width, &p.sums.input)[:, :, :units]
-    recurrent = zeroed(states + 1, gates, width, &p.sums.recurrent)[:, :, :units]
+    input = new_sums(p, inputs + 1, gates, width, &p.sums.input)[:, :, :units]
+    recurrent = new_sums(p, states + 1, gates, width, &p.sums.recurrent)[:, :, :units]
     sums = {"weights_layer": input[:inputs], "weights_iter": recurrent[:states]}
     sums["bias"] = [*input[inputs], *recurrent[states, gates - stack.cell.keeps_zh :]]
     if p.layer.peephole:
-        sums["weights_peephole"] = zeroed(1, 3, width, &p.sums.peephole)[0, :, :units]
+        sums["weights_peephole"] = new_sums(p, 1, 3, width, &p.sums.peephole)[0, :, :units]
     if p.layer.weights.projection:
         width = rp_round_up(stack.outputs, stack.kernels.granule)
-        projection = zeroed(units, 1, width, &p.sums.projection)
+        projection = new_sums(p, units, 1, width, &p.sums.projection)
         sums["weights_projection"] = projection[:, 0, : stack.outputs]
     return sums
 
