@@ -38,8 +38,8 @@ def matmul(a: Array, b: Array) -> tuple[Call, Call]:
 
 
 def linear(a: Array, b: Array) -> tuple[Call, Call]:
-    layer = rnnprim.Linear(b.T)
-    return lambda: layer(a), onednn.prepacked_matmul(a, b)
+    layer, y = rnnprim.Linear(b.T), np.empty((len(a), b.shape[1]), np.float32)
+    return lambda: layer(a, out=y), onednn.prepacked_matmul(a, b)
 
 
 CONTESTS = {  # name: (builder, precision, peer)

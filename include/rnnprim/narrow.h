@@ -23,36 +23,42 @@ INLINE ivec first_bytes(uvec v, ptrdiff_t count) {
     return (ivec)v & (ivec)load((const char *)window + 64 - count);
 }
 
-/* Turns a row of bytes into the ISA's words, from the end, so that `from` may be `row`. `flip` is
- * 0x80 in each byte if they are unsigned, which lowers them by 128. */
-static void encode_row(char *row, const char *from, ptrdiff_t depth, uint32_t flip,
+/* Turns a row of bytes into the ISA's words, from the end, so that `from` may be `row`. Bytes
+ * beyond the last whole vector are in `row` already. `flip` is 0x80 in each byte if they are
+ * unsigned, which lowers them by 128. */
+INLINE void encode_row(char *row, const char *from, size_t depth, uint32_t flip,
                        rp_row_terms *terms) {
     const ptrdiff_t size = sizeof(vec), whole = depth / size * size;
     ivec low = {0}, high = {0};
-    if (whole < depth && from != row) memcpy(row + whole, from + whole, depth - whole);
-    for (ptrdiff_t i = rp_round_up(depth, size) - size; i >= 0; i -= size) {
+    for (ptrdiff_t i = (depth + size - 1) / size * size - size; i >= 0; i -= size) {
         ivec quads = i < whole ? (ivec)((uvec)load(from + i) ^ flip)
                                : first_bytes((uvec)load(row + i) ^ flip, depth - i);
         low = add_pairs(low, low_bytes(quads));
         high = add_pairs(high, high_bytes(quads));
         store_int8_operand(row + i * INT8_PARTS, quads);
     }
-    terms->sum = sum_of_lanes(low + high);
-    terms->excess = WEIGHT_SHIFT * (sum_of_lanes(low) + LOW_SHIFT * 2 * divide_up(depth, 4));
+    int32_t low_sum;
+    sum_lanes(low + high, low, &terms->sum, &low_sum);
+    terms->excess = WEIGHT_SHIFT * (low_sum + LOW_SHIFT * 2 * (int32_t)((depth + 3) / 4));
 }
 
 /* For a matrix of u8 or s8, with any strides. u8 is stored as s8, 128 lower. */
-static void encode(const rp_operand *to, const rp_view *from) {
-    rp_view rows = *from;
-    if (!has_dense_rows(from)) {
-        rows.data = (char *)to->rows.data;
-        rows.row_stride = to->rows.stride * 4, rows.column_stride = 1;
-        convert(&rows, from);
+static void encode(const rp_operand *operand, const rp_view *from) {
+    const rp_operand to = *operand;
+    rp_view in = *from,
+            out = {(char *)to.rows.data, in.rows, in.columns, to.rows.stride * 4, 1, in.format};
+    const ptrdiff_t ragged = in.columns % sizeof(vec), whole = in.columns - ragged;
+    const uint32_t flip = in.format.type == RP_U8 ? 0x80808080 : 0;
+    if (!has_dense_rows(&in)) {
+        convert(&out, from);
+        in = out;
+    } else if (ragged) { /* in a pass of their own: a wide load waits for narrow stores to retire */
+        for (ptrdiff_t i = 0; i < in.rows; i++)
+            memcpy(element(&out, i, whole), element(&in, i, whole), ragged);
     }
-    for (ptrdiff_t row = 0; row < rows.rows; row++) {
-        to->terms[row] = (rp_row_terms){.scale = 1};
-        encode_row((char *)rp_offset(to->rows, row, 0).data, element(&rows, row, 0), rows.columns,
-                   rows.format.type == RP_U8 ? 0x80808080 : 0, &to->terms[row]);
+    for (ptrdiff_t i = 0; i < in.rows; i++) {
+        to.terms[i] = (rp_row_terms){.scale = 1};
+        encode_row(element(&out, i, 0), element(&in, i, 0), in.columns, flip, &to.terms[i]);
     }
 }
 

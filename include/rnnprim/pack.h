@@ -28,6 +28,7 @@ INLINE void store_quads(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrd
     const corner *at = target;
     row += at->row, column += at->column;
     char *out = rp_group_at(&at->matrix, row, column);
+    UNROLL_QUADS
     for (ptrdiff_t g = 0; 4 * g < depth; g++)
         store(out + g * RP_PANEL * 4, (vec)encode_weights(quads[g]));
     ivec low, high;
@@ -85,7 +86,7 @@ static void pack(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_
                  const float *multipliers) {
     if (to->precision == RP_DOT_INT8) {
         corner at = {*to, row, column};
-        at.matrix.precision = RP_DOT_INT8; /* as a constant */
+        at.matrix.precision = RP_DOT_INT8, at.matrix.group_stride = 4 * RP_PANEL; /* as constants */
         each_piece(store_quads, &at, *from, rp_round_up(from->columns, GRANULE), LANES,
                    multipliers ? multipliers + column : NULL);
         return;

@@ -106,8 +106,8 @@ INLINE void tile_step(rp_precision precision, int rows, int vectors, dot_sums *s
 INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s) {
     const rp_gemm *g = s->gemm;
     const ptrdiff_t word_bytes = 4 * DOT_PARTS(precision);
-    const ptrdiff_t group_bytes =
-        rp_narrows(precision) ? RP_PANEL * rp_group_bytes(precision) : g->b->group_stride;
+    const ptrdiff_t group_bytes = RP_PANEL * rp_group_bytes(precision);
+    const ptrdiff_t b_step = rp_narrows(precision) ? group_bytes : g->b->group_stride;
     const ptrdiff_t a_stride = g->a.rows.stride * 4, b_stride = g->b->panel_stride;
     const char *a_rows = (const char *)g->a.rows.data + s->row * a_stride + s->group * word_bytes;
     const rp_rows before = precision == RP_DOT_INT8 && g->add ? g->c : s->start;
@@ -134,10 +134,12 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
         }
 
         const char *a = a_rows, *b = s->panels;
-        if (2 * rows > TILE_ROWS && DOT_PARTS(precision) == 1 && tile < s->panels_ahead) {
-            const ptrdiff_t ahead = s->ahead + tile * b_stride - b;
-            for (ptrdiff_t left = s->groups; left > 0; left--, a += word_bytes, b += group_bytes) {
-                __builtin_prefetch(b + ahead, 0, 2);
+        const bool tall = 2 * rows > TILE_ROWS && DOT_PARTS(precision) == 1;
+        const bool fetches = tall && tile < s->panels_ahead;
+        if (fetches || b_step != group_bytes) { /* the general loop */
+            const ptrdiff_t ahead = fetches ? s->ahead + tile * b_stride - b : 0;
+            for (ptrdiff_t left = s->groups; left > 0; left--, a += word_bytes, b += b_step) {
+                if (tall) __builtin_prefetch(b + ahead, 0, 2);
                 tile_step(precision, rows, vectors, &sums, a, a_stride, b, b_stride);
             }
         } else if (DOT_PARTS(precision) == 1) {
@@ -150,7 +152,22 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
         }
 
         const ptrdiff_t c_stride = g->c.stride;
-        if (precision == RP_DOT_INT8 && (g->integer || g->offsets || !start)) {
+        if (precision == RP_DOT_INT8 && g->integer && !g->b->zeros) {
+            const int32_t *column_sums = g->b->sums + s->column;
+            const rp_row_terms *terms = g->a.terms + row;
+            EACH(r, rows) {
+                const int32_t zero = terms[r].zero;
+                EACH(v, vectors) {
+                    ivec exact = sums.integer[r * vectors + v];
+                    exact -= (ivec)load(column_sums + v * LANES) * zero;
+                    store(c + v * LANES,
+                          (vec)(start ? exact + (ivec)load(start + v * LANES) : exact));
+                }
+                if (start) start += before.stride;
+                c += c_stride;
+            }
+            continue;
+        } else if (precision == RP_DOT_INT8 && (g->integer || g->offsets || !start)) {
             ivec spilled[TILE_SUMS];
             EACH(r, rows) EACH(v, vectors) spilled[r * vectors + v] = sums.integer[r * vectors + v];
             finish_int8(s, row, rows, spilled);

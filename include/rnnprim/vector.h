@@ -156,9 +156,13 @@ INLINE vec round_to_bf16(vec v) {
     return (vec)((uvec)choose(v == v, (vec)rounded, (vec)(bits | 0x00400000)) & 0xffff0000);
 }
 
-INLINE int32_t sum_of_lanes(ivec v) {
-    int32_t sum = 0;
+/* The sums of the lanes of a and of b. Each round adds the two halves of a vector. */
+INLINE void sum_lanes(ivec a, ivec b, int32_t *a_sum, int32_t *b_sum) {
     UNROLL
-    for (int i = 0; i < LANES; i++) sum += v[i];
-    return sum;
+    for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vec low, high;
+        zip((vec)a, (vec)b, &low, &high);
+        a = b = (ivec)low + (ivec)high;
+    }
+    *a_sum = a[0], *b_sum = a[LANES / 2];
 }

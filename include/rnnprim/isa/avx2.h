@@ -77,3 +77,18 @@ INLINE void load_transposed(const char *p, ptrdiff_t stride, vec out[LANES]) {
         out[3] = _mm256_shuffle_ps(b, d, 0xee);
     }
 }
+
+/* Unpacking works within 128 bits, so each row's words are first dealt round those parts. */
+#define load_wide_quads load_wide_quads
+INLINE void load_wide_quads(const char *rows, ptrdiff_t stride, ivec out[4]) {
+    const ivec order = {0, 2, 4, 6, 1, 3, 5, 7};
+    __m256i r[4];
+    UNROLL
+    for (int k = 0; k < 4; k++)
+        r[k] = _mm256_permutevar8x32_epi32(_mm256_loadu_si256((const void *)(rows + k * stride)),
+                                           (__m256i)order);
+    __m256i a = _mm256_unpacklo_epi8(r[0], r[1]), b = _mm256_unpackhi_epi8(r[0], r[1]);
+    __m256i c = _mm256_unpacklo_epi8(r[2], r[3]), d = _mm256_unpackhi_epi8(r[2], r[3]);
+    out[0] = (ivec)_mm256_unpacklo_epi16(a, c), out[1] = (ivec)_mm256_unpackhi_epi16(a, c);
+    out[2] = (ivec)_mm256_unpacklo_epi16(b, d), out[3] = (ivec)_mm256_unpackhi_epi16(b, d);
+}

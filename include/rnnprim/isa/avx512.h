@@ -35,3 +35,17 @@ INLINE void zip(vec a, vec b, vec *low, vec *high) {
     *low = _mm512_permutex2var_ps(a, (__m512i)index, b);
     *high = _mm512_permutex2var_ps(a, (__m512i)(index + 8), b);
 }
+
+/* Unpacking works within 128 bits, so each row's words are first dealt round those parts. */
+#define load_wide_quads load_wide_quads
+INLINE void load_wide_quads(const char *rows, ptrdiff_t stride, ivec out[4]) {
+    const ivec order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    __m512i r[4];
+    UNROLL
+    for (int k = 0; k < 4; k++)
+        r[k] = _mm512_permutexvar_epi32((__m512i)order, _mm512_loadu_si512(rows + k * stride));
+    __m512i a = _mm512_unpacklo_epi8(r[0], r[1]), b = _mm512_unpackhi_epi8(r[0], r[1]);
+    __m512i c = _mm512_unpacklo_epi8(r[2], r[3]), d = _mm512_unpackhi_epi8(r[2], r[3]);
+    out[0] = (ivec)_mm512_unpacklo_epi16(a, c), out[1] = (ivec)_mm512_unpackhi_epi16(a, c);
+    out[2] = (ivec)_mm512_unpacklo_epi16(b, d), out[3] = (ivec)_mm512_unpackhi_epi16(b, d);
+}
