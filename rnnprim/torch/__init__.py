@@ -21,7 +21,7 @@ _Any = _typing.Any
 class _DropIn(_nn.RNNBase):
     _cell: _typing.ClassVar[str]
 
-    @_torch.compiler.disable
+    @_torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: _Any, hx: _Any = None) -> _Any:
         if not _call.is_short(self, input):
             with _contextlib.suppress(_call.UnsupportedError):
@@ -30,7 +30,7 @@ class _DropIn(_nn.RNNBase):
 
     def __prepare_scriptable__(self) -> _nn.Module:
         """TorchScript gets PyTorch's own module, with the same parameters."""
-        plain = _copy.copy(self)
+        plain: _nn.Module = _copy.copy(self)
         plain.__class__ = next(base for base in _DROP_INS if isinstance(self, base))
         return plain
 
@@ -74,7 +74,7 @@ class AUGRU(_nn.RNNBase):
         options = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__("GRU", input_size, hidden_size, *options, device=device, dtype=dtype)
 
-    @_torch.compiler.disable
+    @_torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: _Any, attention: _Any, hx: _Any = None) -> _Any:
         """`attention` is like `input` with one channel, and is packed alike if that is packed."""
         packed = isinstance(input, _PackedSequence)

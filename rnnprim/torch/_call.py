@@ -43,7 +43,7 @@ def is_short(module: nn.RNNBase, input: Any) -> bool:
 def call(module: nn.RNNBase, cell: str, input: Any, hx: Any, attention: Any = None) -> Any:
     """What `module.forward` returns. Nothing has run when it raises `UnsupportedError`."""
     if (
-        torch.jit.is_tracing()
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     ):

@@ -59,8 +59,7 @@ class Plan(NamedTuple):
 def run(plan: Plan, *tensors: Any) -> tuple[Tensor, ...]:
     """Gives y, h and, for an LSTM, c."""
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors):
-        results: tuple[Tensor, ...] = Recurrence.apply(plan, *tensors)
-        return results
+        return tuple(Recurrence.apply(plan, *tensors))  # type: ignore[no-untyped-call]
     return _forward(plan, False, *tensors)[0]
 
 
@@ -229,11 +228,12 @@ class Recurrence(torch.autograd.Function):
         return results
 
     @staticmethod
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def backward(ctx: Any, *dresults: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph=True
-            return None, *FirstDerivative.apply(ctx, len(saved), *saved, *dresults)
+            tied = ctx, len(saved), *saved, *dresults
+            return None, *FirstDerivative.apply(*tied)  # type: ignore[no-untyped-call]
         return None, *_backward(ctx, saved, *dresults)
 
 

@@ -47,7 +47,7 @@ def outcome(module, x, state=None, call=None):
     state = tuple(leaves[1:]) if len(leaves) == 3 else leaves[1] if len(leaves) == 2 else None
     module.zero_grad()
     torch.manual_seed(2)
-    results = tensors((call or module)(x, state))
+    results = tensors((module if call is None else call)(x, state))
     sum((result * torch.randn(result.shape)).sum() for result in results).backward()
     gradients = [leaf.grad for leaf in [*leaves, *module.parameters()]]
     return [tensor.detach().double() for tensor in results + gradients]

@@ -38,12 +38,15 @@ def drawn_options(kind, seed):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_results_and_gradients_match_torch_over_the_constructors_options(kind, layout, isa):
+def test_the_constructors_options_match_torch_in_float64_on_every_isa(kind, layout):
     for seed in range(10):
         options = drawn_options(kind, f"{layout} {seed}")
         ours, theirs = pair(kind, **options)
         given = inputs(ours, layout, state=seed % 3 > 0)
-        assert error(outcome(ours, *given), outcome(theirs, *given)) < 2e-5, options
+        expected = outcome(theirs.double(), *given)
+        for name in rnnprim.isa.available():
+            with rnnprim.isa.use(name):
+                assert error(outcome(ours, *given), expected) < 2e-5, (name, options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -81,6 +84,7 @@ def test_dropout_is_off_in_eval_mode():
     assert error(outcome(ours, *given), outcome(theirs, *given)) < 2e-5
 
 
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("used", range(3))
 def test_any_one_result_alone_gives_its_gradients(used):
     gradients = []
@@ -131,6 +135,33 @@ def test_autocast_multiplies_in_its_type_and_leaves_f32_gradients(kind, precisio
     assert ours.weight_ih_l0.grad.dtype == torch.float32
     expected = rnnprim.from_torch(ours).astype(precision)(x.numpy())[0]
     assert torch.equal(y, torch.from_numpy(expected).to(y.dtype))
+
+
+@pytest.mark.filterwarnings("ignore:LSTM with projections")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind, options", [*((k, {}) for k in KINDS), ("LSTM", {"proj_size": 3})])
+def test_autocast_gives_torchs_types(kind, options, dtype):
+    x = inputs(nn.RNN(5, 7), "packed")[0].to(dtype)
+    with torch.autocast("cpu"):
+        ours, theirs = ([t.dtype for t in tensors(m(x))] for m in pair(kind, 5, 7, **options))
+    assert ours == theirs
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_only_a_short_call_of_a_wide_unfused_layer_goes_to_torch(batch_first):
+    for kind, hidden, steps, batch, in_core in [
+        ("GRU", 200, 2, 16, False),
+        ("RNN", 96, 1, 1, False),
+        ("GRU", 200, 3, 1, True),
+        ("GRU", 200, 2, 17, True),
+        ("GRU", 64, 1, 1, True),
+        ("LSTM", 200, 1, 1, True),
+    ]:
+        ours, theirs = pair(kind, 5, hidden, batch_first=batch_first)
+        x = torch.randn(steps, batch, 5).transpose(0, int(batch_first))
+        y, state = ours(x)
+        assert (tensors(state)[0].grad_fn.name() == "RecurrenceBackward") == in_core
+        torch.testing.assert_close((y, state), theirs(x))
 
 
 @pytest.mark.parametrize("kind", KINDS)
