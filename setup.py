@@ -1,7 +1,8 @@
 """Builds the Cython modules, and the kernel source once for each ISA of the target architecture.
 
 RNNPRIM_OPENMP=0 builds without OpenMP; RNNPRIM_WERROR=1 makes C warnings errors. An -O level in
-CFLAGS applies to the Cython modules; the kernels are always optimized.
+CFLAGS applies to the Cython modules; the kernels are always optimized. RNNPRIM_TARGETS names the
+ISAs to build beside `generic`; by default, all.
 """
 
 from __future__ import annotations

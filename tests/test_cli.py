@@ -128,6 +128,7 @@ def test_bench_hands_over_its_arguments_untouched(command, monkeypatch):
         ("run one.npz x.npy -o x.npy", 1, "also an input"),
         ("run one.npz x.npy -o gone/out", 1, "gone/out: No such file"),
         ("run one.npz x.npy -o .", 1, "not a regular file"),
+        ("run one.npz x.npy -o results/", 1, "'results/' is not a regular file"),
     ],
 )
 def test_an_error_is_one_line_and_changes_no_file(command, line, status, cause):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from . import keras, native, onnx, torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
-from ._guards import Budget, StrPath, blame, open_zip
+from ._guards import Budget, StrPath, blame, check_path, open_zip
 from ._recipe import Array, Catalog, check_arguments, pick
 from ._tensors import Tensors, open_npz, open_safetensors
 
@@ -53,8 +53,7 @@ def read_tensors(path: StrPath) -> dict[str, Array]:
 
 @contextmanager
 def open_model(path: StrPath) -> Iterator[Model]:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path is a {type(path).__name__}; expected a string or a path")
+    check_path(path)
     with open(path, "rb") as file, blame(path), ExitStack() as files:
         yield _read(file, Budget(os.fstat(file.fileno()).st_size), files)
 

@@ -35,6 +35,11 @@ class Budget:
             )
 
 
+def check_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is a {type(path).__name__}; expected a string or a path")
+
+
 def check_nesting(depth: int) -> None:
     if depth > MAX_NESTING:
         raise ValueError(f"its contents are nested more than {MAX_NESTING} deep")
@@ -75,9 +80,10 @@ def within(place: str) -> Iterator[None]:
 @contextmanager
 def replace_atomically(path: StrPath) -> Iterator[BinaryIO]:
     """A new file that takes the place of `path`, and its permissions, once it is complete."""
+    check_path(path)
     target = Path(path).resolve()
-    if target.exists() and not target.is_file():
-        raise OSError(f"{path} is not a regular file")
+    if not os.path.basename(path) or (target.exists() and not target.is_file()):
+        raise OSError(f"{os.fspath(path)!r} is not a regular file")
     scratch = target.with_name(f".rnnprim-{os.urandom(8).hex()}.tmp")
     try:
         with scratch.open("xb") as file:

@@ -191,6 +191,11 @@ def test_a_failed_save_leaves_the_old_file_and_nothing_else(path, monkeypatch):
     assert (path.read_bytes(), list(path.parent.iterdir())) == (before, [path])
 
 
+def test_saving_takes_only_a_path(path):
+    with path.open("rb") as file, pytest.raises(TypeError, match="path is a BufferedReader"):
+        rnnprim.load(path).save(file)
+
+
 def test_saving_follows_a_link_and_keeps_permissions(path):
     link = path.with_name("latest")
     link.symlink_to(path)
