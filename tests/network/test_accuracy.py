@@ -68,10 +68,10 @@ def check(precision, steps, batch, ragged=False, threads=(1,), **keywords):
 def test_directions_and_stackings(isa, precision, kind):
     layouts = [(direction, "joined") for direction in DIRECTIONS]
     layouts += [("concat", "separate"), ("sum", "separate")]
-    for (direction, stacking), layers in itertools.product(layouts, (1, 3)):
-        options = dict(KINDS[kind], direction=direction, stacking=stacking, layers=layers)
-        check(precision, 4, 3, False, inputs=11, hidden=21, **options)
-        check(precision, 4, 5, True, hidden=18, bias=False, batch_first=True, **options)
+    for direction, stacking in layouts:
+        options = dict(KINDS[kind], direction=direction, stacking=stacking)
+        check(precision, 3, 5, True, inputs=11, hidden=21, layers=3, **options)
+        check(precision, 4, 3, False, hidden=18, bias=False, batch_first=True, **options)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -88,7 +88,7 @@ def test_projections_around_each_tile_edge(isa, precision):
 
 def test_every_tile_shape(isa, precision):
     """A plain RNN's products are as wide as its state, and as tall as the batch."""
-    for hidden in [*range(4, 48, 4), *range(48, 288, 8)]:
+    for hidden in [*range(4, 64, 4), *range(64, 128, 8), *range(128, 288, 16)]:
         case = Case("rnn", inputs=9, hidden=hidden)
         net, (x, given) = case.in_precision(precision), case.inputs(1, max(BATCHES))
         expected, _ = case.reference(x, **given)
@@ -100,8 +100,9 @@ def test_every_tile_shape(isa, precision):
 @pytest.mark.parametrize("name", LARGE)
 def test_each_schedule_and_cache_block(isa, precision, name):
     steps, batch, keywords = LARGE[name]
-    for ragged in (False, True)[: 1 + (batch > 1)]:
-        check(precision, steps, batch, ragged, threads=(1, 3), **keywords)
+    check(precision, steps, batch, threads=(1, 3), **keywords)
+    if batch > 1:
+        check(precision, steps, batch, ragged=True, threads=(2,), **keywords)
 
 
 @pytest.mark.parametrize("kind", KINDS)

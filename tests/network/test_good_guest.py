@@ -1,6 +1,7 @@
 """Import, the environment, forks, signals and other users of OpenMP, each in a fresh process."""
 
 import os
+import pickle
 import subprocess
 import sys
 import textwrap
@@ -67,6 +68,17 @@ def test_import_and_a_first_call_start_no_process_and_load_nothing_heavy():
     active, *added = run(script).split()
     assert active == rnnprim.isa.available()[0]
     assert {name for name in added if "cython" not in name} <= {"rnnprim", "numpy", "threadpoolctl"}
+
+
+def test_a_pickled_stream_goes_on_in_another_process():
+    case = cases.Case("lstm")
+    stream, x = case.net.stream(), case.uniform(2, 5)
+    stream.step(x[0])
+    script = f"""
+        import pickle
+        print(pickle.loads({pickle.dumps(stream)!r}).step({x[1].tolist()}).tolist())
+    """
+    assert run(script, RNNPRIM_ISA=case.net.isa) == str(stream.step(x[1]).tolist())
 
 
 SHOW_ISA = """

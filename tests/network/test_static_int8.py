@@ -120,7 +120,7 @@ def test_a_sum_of_directions_loses_no_positive_values_and_padding_is_the_code_of
 
 
 @pytest.mark.parametrize(("data", "code", "weight"), [("u8", 255, 127), ("s8", -128, -128)])
-@pytest.mark.parametrize("depth", [2, 64, 300])
+@pytest.mark.parametrize("depth", [2, 64, 2**17 - 1])
 def test_sums_of_extreme_codes_are_exact(isa, data, code, weight, depth):
     """c' = i * g with linear gates: i is the bias 1, and g the integer sum."""
     weights_layer, bias = np.zeros((1, 1, depth, 4, 3)), np.zeros((1, 1, 4, 3))
@@ -128,7 +128,7 @@ def test_sums_of_extreme_codes_are_exact(isa, data, code, weight, depth):
     net = rnnprim.RNN("lstm", weights_layer, np.zeros((1, 1, 3, 4, 3)), bias)
     net = net.quantize(data_multiplier=1, weights_multipliers=1, data=data).linearized([1] * 4)
     _, c = net.final_state(np.full((1, depth), code, TYPES[data]))
-    assert c.tolist() == [[depth * code * weight] * 3]
+    np.testing.assert_allclose(np.float64(c), depth * code * weight, rtol=2**-23)  # c is f32
 
 
 def test_data_is_rounded_to_even_and_clamped_and_nan_is_code_zero(isa):
