@@ -10,6 +10,7 @@ from ._threads import get_num_threads, set_num_threads
 from ._training import Gradients, Tape
 
 if _typing.TYPE_CHECKING:
+    from . import postgemm, reorder
     from ._calibrate import CalibrationReport, calibrate
     from ._core.gemm_int8 import gemm_int8
     from ._core.matmul import MatmulLayout, matmul, matmul_layout
@@ -35,7 +36,9 @@ __all__ = [
     "load",
     "matmul",
     "matmul_layout",
+    "postgemm",
     "read_tensors",
+    "reorder",
     "set_num_threads",
 ]
 
@@ -52,7 +55,9 @@ _LAZY = {
     "load": "formats",
     "matmul": "_core.matmul",
     "matmul_layout": "_core.matmul",
+    "postgemm": "postgemm",
     "read_tensors": "formats",
+    "reorder": "reorder",
 }
 
 if not _typing.TYPE_CHECKING:

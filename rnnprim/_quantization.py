@@ -57,7 +57,14 @@ def multipliers(name: str, value: ArrayLike, gates: int, units: int) -> Array:
             f"{name} must be positive and finite, from {SMALLEST_MULTIPLIER:g} to "
             f"{LARGEST_MULTIPLIER:g}; got {bad[0]:g}"
         )
-    return np.resize(array, (gates, units))
+    return np.full((gates, units), array) if array.size == 1 else array.reshape(gates, units)
+
+
+def multiplier(name: str, value: float) -> float:
+    """A single one, without the cost of an array in the usual case."""
+    if type(value) is float and SMALLEST_MULTIPLIER <= value <= LARGEST_MULTIPLIER:
+        return value
+    return float(multipliers(name, value, 1, 1).item())
 
 
 def dynamic_multipliers(largest: Array) -> Array:

@@ -156,6 +156,7 @@ cdef struct Writing:
     rp_s8_matrix to  # likewise
     Py_ssize_t matrix_bytes, gate_bytes
     const float* multipliers
+    float* largest  # like the sums; NULL for weights that are s8 already
     Py_ssize_t width  # of a gate's sums and multipliers
     Py_ssize_t bands, band  # each gate is cut into tasks of this many columns
 
@@ -168,19 +169,22 @@ cdef void write_band(void* context, Py_ssize_t index, int worker) noexcept nogil
     to.columns = min(w.band, to.columns - first)
     to.data += matrix * w.matrix_bytes + gate * w.gate_bytes
     to.data += first // to.block * to.stride if to.block else first
-    to.sums += (matrix * w.gates + gate) * w.width + first
+    cdef Py_ssize_t channel = (matrix * w.gates + gate) * w.width + first
+    to.sums += channel
     cdef rp_view source = rp_block(&w.source, 0, first, w.source.rows, to.columns)
     source.data += matrix // w.directions * w.layer_stride
     source.data += matrix % w.directions * w.direction_stride + gate * w.gate_stride
+    if w.largest:
+        w.kernels.find_largest(w.largest + channel, &source)
     w.kernels.write_s8(
         &to, &source, w.multipliers + gate * w.width + first if w.multipliers else NULL
     )
 
 
 def write_s8(signed char[::1] to, cnp.ndarray weights not None, multipliers, Py_ssize_t block):
-    """Writes ldigo weights as s8, dense or with a `block` as ldgOI{block}o4i. Returns their sums.
+    """Writes ldigo weights as s8, dense or with a `block` as ldgOI{block}o4i.
 
-    Floats take `multipliers`, (gates, units).
+    Floats take `multipliers`, (gates, units). Returns the sums, and the largest float's magnitude.
     """
     cdef Writing w
     cdef Py_ssize_t layers, inputs, units
@@ -189,7 +193,7 @@ def write_s8(signed char[::1] to, cnp.ndarray weights not None, multipliers, Py_
     w.width = rp_round_up(units, BAND)
     sums = np.zeros((layers, w.directions, w.gates, w.width), np.int32)
     if not weights.size:
-        return sums[..., :units]
+        return sums[..., :units], 0.0
     view_of(weights[0, 0, :, 0], &w.source)
     w.layer_stride, w.direction_stride, _, w.gate_stride, _ = (<object>weights).strides
     w.to = rp_s8_matrix(<char*>&to[0], units, block, w.gates * units, NULL)
@@ -201,11 +205,12 @@ def write_s8(signed char[::1] to, cnp.ndarray weights not None, multipliers, Py_
         w.matrix_bytes = w.gates * w.gate_bytes
     if block not in (0, 32, 64) or to.shape[0] < layers * w.directions * w.matrix_bytes:
         raise ValueError("the target does not have the weights' layout")
-    w.kernels, w.multipliers = active_kernels(), NULL
+    w.kernels, w.multipliers, w.largest = active_kernels(), NULL, NULL
     if multipliers is not None:
         padded = np.zeros((w.gates, w.width), np.float32)
         np.asarray(padded)[:, :units] = multipliers
-        w.multipliers = &padded[0, 0]
+        largest = np.zeros(sums.shape, np.float32)
+        w.multipliers, w.largest = &padded[0, 0], <float*>cnp.PyArray_DATA(largest)
 
     cdef int threads = threads_for(<double>weights.size * ELEMENT_COST)
     cdef Py_ssize_t gates = layers * w.directions * w.gates
@@ -213,4 +218,4 @@ def write_s8(signed char[::1] to, cnp.ndarray weights not None, multipliers, Py_
     w.bands = divide_up(units, w.band)
     with nogil:
         parallel_for(write_band, &w, gates * w.bands, threads)
-    return sums[..., :units]
+    return sums[..., :units], float(largest.max()) if w.largest else 0.0
