@@ -49,8 +49,9 @@ KERNEL = ["-O2", *COMMON, "-std=gnu11", "-Wextra", "-fvisibility=hidden"]
 MODULE = [*COMMON, "-Wno-unused-function"]  # Cython leaves some helpers unused
 if not any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split()):
     MODULE.insert(0, "-O2")
-# Except on x86, GCC hoists loads before it allocates registers, which spills a tile's sums.
-KEEP_ORDER = "-fno-schedule-insns"
+# Except on x86, GCC and Clang hoist loads before they allocate registers, which spills a tile's
+# sums. Each has its own flag against that.
+KEEP_ORDER = ["-fno-schedule-insns"], ["-mllvm", "-enable-misched=0"]
 HEADERS = sorted(str(path) for path in Path("include").rglob("*.[ch]"))
 JOBS = min(os.cpu_count() or 1, 8)
 
@@ -103,8 +104,9 @@ class BuildExtensions(build_ext):
         architecture = sysconfig.get_platform().rpartition("-")[2].replace("arm64", "aarch64")
         wanted = {**chosen(TARGETS.get(architecture, {})), "generic": []}
         targets = {name: flags for name, flags in wanted.items() if self.accepts(flags)}
-        if architecture != "x86_64" and self.accepts([KEEP_ORDER, "-Werror"]):
-            targets = {name: [*flags, KEEP_ORDER] for name, flags in targets.items()}
+        if architecture != "x86_64":
+            order = next((flags for flags in KEEP_ORDER if self.accepts([*flags, "-Werror"])), [])
+            targets = {name: flags + order for name, flags in targets.items()}
         for name in wanted.keys() - targets.keys():
             self.warn(f"the compiler cannot build the {name} kernels")
         with ThreadPoolExecutor(JOBS) as pool:

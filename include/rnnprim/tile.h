@@ -66,9 +66,17 @@ OUTLINE void finish_int8(const strip *s, ptrdiff_t row, int rows, const ivec *su
         finish_int8_as(s->gemm->offsets, false, s, row, rows, sums);
 }
 
+/* Clang 14 dissolves a loop of one trip too late to move the sums into registers: give it two. */
+#ifdef __clang__
+#define EACH(i, count)                                                                             \
+    UNROLL                                                                                         \
+    for (int i = 0; i <= (count); i++)                                                             \
+        if (i < (count))
+#else
 #define EACH(i, count)                                                                             \
     UNROLL                                                                                         \
     for (int i = 0; i < (count); i++)
+#endif
 
 /* One group. Whichever side of the tile is shorter waits in registers. */
 INLINE void tile_step(rp_precision precision, int rows, int vectors, dot_sums *sums, const char *a,
