@@ -1,0 +1,86 @@
+"""Reads the machine code of objects, through objdump.
+
+    python tests/emulation/disassembly.py ARCHITECTURE OBJECT
+
+prints the instruction counts of the inner loop of every GEMM tile in a target's object.
+"""
+
+import re
+import subprocess
+import sys
+from typing import NamedTuple
+
+# For each architecture: its vector multiply-adds, and its stores from a vector or float register.
+MULTIPLY_ADD = {
+    "aarch64": r"(fmla|smlal2?|sdot) v\d+\.4s",
+    "s390x": r"(vfma[sd]b|vma[eo]h) ",
+    "x86_64": r"(vfmadd\d+ps|vpmaddwd|vpdpbusd|vdpbf16ps) ",
+}
+STORE = {
+    "aarch64": r"st\w+ \{?[qvds]\d",
+    "s390x": r"(vst\w*|st[de]y?) ",
+    "x86_64": r"v?mov\w+ %[xyz]mm\d+,.*\(",
+}
+
+
+class Instruction(NamedTuple):
+    address: int
+    text: str
+
+
+class Function(NamedTuple):
+    name: str
+    address: int
+    body: list[Instruction]
+
+
+class Loop(NamedTuple):
+    instructions: int
+    multiply_adds: int
+    stores: int
+
+
+def functions(architecture, path):
+    command = [f"{architecture}-linux-gnu-objdump", "--disassemble", "--no-show-raw-insn", path]
+    listing = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    found = []
+    for line in listing.splitlines():
+        if label := re.fullmatch(r"([0-9a-f]+) <(.+)>:", line):
+            found.append(Function(label[2], int(label[1], 16), []))
+        elif code := re.fullmatch(r" *([0-9a-f]+):\t(.+)", line):
+            text = " ".join(code[2].replace("{vex}", "").split())
+            found[-1].body.append(Instruction(int(code[1], 16), text))
+    return found
+
+
+def inner_loop(architecture, body):
+    """Of the loops that have multiply-adds and no jump inside, the one with the most, or None."""
+    jumps = {}
+    for address, text in body:
+        if target := re.search(r"\b([0-9a-f]+) <", text):
+            jumps[address] = int(target[1], 16)
+    loops = []
+    for end, start in jumps.items():
+        if start < end and not any(start <= address < end for address in jumps):
+            inside = [text for address, text in body if start <= address <= end]
+            multiply_adds, stores = (
+                sum(bool(re.match(pattern[architecture], text)) for text in inside)
+                for pattern in (MULTIPLY_ADD, STORE)
+            )
+            if multiply_adds:
+                loops.append(Loop(len(inside), multiply_adds, stores))
+    return max(loops, key=lambda loop: loop.multiply_adds, default=None)
+
+
+def tile_loops(architecture, path):
+    """The inner loop of each tile, by precision, rows and vectors."""
+    return {
+        (shape[1].lower(), int(shape[2]), int(shape[3])): inner_loop(architecture, body)
+        for name, _, body in functions(architecture, path)
+        if (shape := re.fullmatch(r"tiles_(\w+)_(\d+)_(\d+)", name))
+    }
+
+
+if __name__ == "__main__":
+    for (precision, rows, vectors), loop in sorted(tile_loops(*sys.argv[1:]).items()):
+        print(f"{precision:5}{rows} x {vectors:<3}{loop}")
