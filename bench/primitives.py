@@ -1,7 +1,8 @@
 """Time gemm_int8 and Linear beside oneDNN, and f32 matmul beside NumPy, on one thread.
 
-Every side writes into an output made beforehand where it can. If NumPy's OpenBLAS picks poor
-kernels for this CPU (they are printed), name better ones in OPENBLAS_CORETYPE.
+Every side writes into an output made beforehand. "matmul.T" has b stored as PyTorch stores
+weights, (N, K). If NumPy's OpenBLAS picks poor kernels for this CPU (they are printed), name better
+ones in OPENBLAS_CORETYPE.
 """
 
 from __future__ import annotations
@@ -37,6 +38,10 @@ def matmul(a: Array, b: Array) -> tuple[Call, Call]:
     return lambda: rnnprim.matmul(a, b, out=ours), lambda: np.matmul(a, b, out=theirs)
 
 
+def matmul_transposed(a: Array, b: Array) -> tuple[Call, Call]:
+    return matmul(a, np.asfortranarray(b))
+
+
 def linear(a: Array, b: Array) -> tuple[Call, Call]:
     layer, y = rnnprim.Linear(b.T), np.empty((len(a), b.shape[1]), np.float32)
     return lambda: layer(a, out=y), onednn.prepacked_matmul(a, b)
@@ -45,6 +50,7 @@ def linear(a: Array, b: Array) -> tuple[Call, Call]:
 CONTESTS = {  # name: (builder, precision, peer)
     "gemm_int8": (gemm_int8, "int8", "onednn"),
     "matmul": (matmul, "f32", "numpy"),
+    "matmul.T": (matmul_transposed, "f32", "numpy"),
     "Linear": (linear, "f32", "onednn"),
 }
 
@@ -54,6 +60,12 @@ def operands(precision: str, m: int, k: int, n: int) -> tuple[Array, Array]:
     if precision == "int8":  # 7-bit data, or oneDNN's sums would saturate without VNNI
         return rng.integers(0, 128, (m, k), np.uint8), rng.integers(-128, 128, (k, n), np.int8)
     return rng.standard_normal((m, k), np.float32), rng.standard_normal((k, n), np.float32)
+
+
+def onednn_saturates() -> bool:
+    """Whether it adds pairs of products in int16: three instructions where exact sums take four."""
+    a, b = np.full((32, 64), 255, np.uint8), np.full((64, 32), 127, np.int8)
+    return bool((onednn.gemm_u8s8(a, b)() != 255 * 127 * 64).any())
 
 
 def contest(name: str, kinds: list[str], rounds: int, machine: Machine) -> None:
@@ -82,6 +94,8 @@ def contest(name: str, kinds: list[str], rounds: int, machine: Machine) -> None:
                 f"{leads[-1]:6.2f} {rate / 1e9:7.1f} {rate / machine.peak(precision):8.0%}"
             )
     print(f"lead over {peer}:", summary(leads))
+    if precision == "int8" and onednn_saturates():
+        print("onednn is inexact here: its pair sums saturate, which saves 1 instruction in 4")
 
 
 def main() -> None:

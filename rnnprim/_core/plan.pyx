@@ -5,8 +5,8 @@ are cut in places that do not depend on the thread count.
 """
 
 from rnnprim._core.kernels cimport (
-    RP_DOT_F16, RP_DOT_F32, RP_DOT_INT8, RP_F16, RP_PANEL, divide_up, rp_narrows, rp_round_up,
-    rp_size_of, rp_transposed,
+    RP_DOT_F16, RP_DOT_F32, RP_DOT_INT8, RP_F16, RP_PANEL, divide_up, rp_group_depth, rp_narrows,
+    rp_round_up, rp_size_of, rp_transposed,
 )
 
 cdef enum:
@@ -16,18 +16,24 @@ cdef enum:
     FLOAT_COLUMNS = 256
     INT8_DEPTH = 1024
     INT8_COLUMNS = 512
-    BLOCK_ROWS = 1536  # taller blocks pack b less often, and need more room for a staged c
     BAND_ROWS = 48  # of a, which stay near while a block of b passes
+    # Where b is packed already or a must be copied, the band stays in L2 and a wider b streams.
+    WIDE_COLUMNS = 1024
+    TALL_BAND_ROWS = 96
     BAND_ELEMENTS = 1 << 17  # bounds a band whose depth cannot be cut
-    # Up to this many rows use b too little to repay packing it. They read a few long rows of it
-    # at a time, as the prefetcher likes.
+    BLOCK_ROWS = 1536  # taller blocks pack b less often, and need more room for a staged c
+    # Up to this many rows use a float b too little to repay packing it. They read a few long rows
+    # of it at a time, as the prefetcher likes. An int8 b is always packed, but in that order too.
     FEW_ROWS = 24
-    STREAMED_DEPTH = 16
+    STREAMED_DEPTH = 32
+    STREAMED_INT8_DEPTH = 128
     STREAMED_COLUMNS = 4096
-    SMALL_B = 128 * 128  # elements, which are as near unpacked as packed
+    # Elements of a b that stays in L1 as it lies, and of one that stays in L2.
+    SMALL_B = 64 * 64
+    NEAR_B = 256 * 256
 
 # Rough cycles for each element. They only have to rank the two ways round.
-cdef double MULTIPLY_COST = 1.0 / 32, COPY_COST = 0.1, TRANSPOSE_COST = 0.35, GATHER_COST = 2
+cdef double MULTIPLY_COST = 1.0 / 32, COPY_COST = 0.1, TRANSPOSE_COST = 0.6, GATHER_COST = 2
 
 
 cdef void transpose_grid(Grid* to, const Grid* grid) noexcept nogil:
@@ -73,32 +79,52 @@ cdef Py_ssize_t period_of(const Product* p) noexcept nogil:
     return period
 
 
+cdef inline bint has_dense_rows(const rp_view* view) noexcept nogil:
+    return view.column_stride == rp_size_of(view.format.type)
+
+
+cdef bint is_as_good_unpacked(const Product* p) noexcept nogil:
+    """Rows of b that are an odd count of whole cache lines apart share no cache sets."""
+    cdef Py_ssize_t size = p.b.rows * p.b.columns
+    return (p.c.rows <= FEW_ROWS and not p.add or size <= SMALL_B and p.c.rows <= TALL_BAND_ROWS
+            or size <= NEAR_B and p.b.row_stride % 128 == 64 and <size_t>p.b.data % 64 == 0)
+
+
 cdef void choose_places(Plan* plan, const Product* p) noexcept nogil:
     cdef bint stored_alike = (p.precision == RP_DOT_F32 and p.b.format.type == RP_F32
                               or p.precision == RP_DOT_F16 and p.b.format.type == RP_F16)
     plan.reads_a = (has_word_rows(&p.a) and not p.a_scaling
                     and not (rp_narrows(p.precision) and p.a.columns & (p.kernels.granule - 1)))
-    plan.reads_b = (stored_alike and not p.packed and not p.b_scaling
-                    and p.b.column_stride == rp_size_of(p.b.format.type)
-                    and (p.c.rows <= FEW_ROWS and not p.add or p.b.rows * p.b.columns <= SMALL_B))
+    plan.reads_b = (stored_alike and not p.packed and not p.b_scaling and has_dense_rows(&p.b)
+                    and is_as_good_unpacked(p))
     plan.writes_c = has_word_rows(&p.c) and not (p.blending and p.blending.beta != 0)
 
 
-cdef double copy_cost(const rp_view* view) noexcept nogil:
-    cdef Py_ssize_t size = rp_size_of(view.format.type)
+cdef double copy_cost(const rp_view* view, double transposing) noexcept nogil:
     cdef double each = GATHER_COST
-    if view.column_stride == size and view.columns >= RP_PANEL:
+    if has_dense_rows(view) and view.columns >= RP_PANEL:
         each = COPY_COST
-    elif view.row_stride == size and min(view.rows, view.columns) >= RP_PANEL:
-        each = TRANSPOSE_COST
+    elif (view.row_stride == rp_size_of(view.format.type)
+          and min(view.rows, view.columns) >= RP_PANEL):
+        each = transposing
     return each * view.rows * view.columns
 
 
 cdef double cost_of(const Plan* plan, const Product* p) noexcept nogil:
     cdef Py_ssize_t columns = (p.c.columns + p.kernels.granule - 1) & -p.kernels.granule
-    return (MULTIPLY_COST * p.c.rows * columns * p.a.columns
-            + (0 if plan.reads_a else copy_cost(&p.a)) + (0 if plan.reads_b else copy_cost(&p.b))
-            + (0 if plan.writes_c else copy_cost(&p.c)))
+    cdef double cost = MULTIPLY_COST * p.c.rows * columns * p.a.columns
+    if not plan.reads_a:
+        cost += copy_cost(&p.a, TRANSPOSE_COST)
+    if not plan.reads_b:  # an int8 b is transposed four elements at a time
+        cost += copy_cost(&p.b, TRANSPOSE_COST / rp_group_depth(p.precision))
+    return cost if plan.writes_c else cost + copy_cost(&p.c, TRANSPOSE_COST)
+
+
+cdef bint may_gain_by_swapping(const Plan* plan, const Product* p) noexcept nogil:
+    """f16 rounds only b, and a packed b has no other form."""
+    return not (p.packed or p.precision == RP_DOT_F16
+                or plan.writes_c and has_dense_rows(&p.b) and p.b.columns >= RP_PANEL
+                and has_dense_rows(&p.a))
 
 
 cdef inline Py_ssize_t pieces(Py_ssize_t size, Py_ssize_t limit) noexcept nogil:
@@ -119,8 +145,13 @@ cdef void choose_blocks(Plan* plan, const Product* p, int threads) noexcept nogi
     if p.packed and (int8 or rows <= p.kernels.tile_rows and depth <= BAND_ELEMENTS):
         deepest, widest = depth, STREAMED_COLUMNS  # an int8 row has one scale for its whole depth
         tallest = max(<Py_ssize_t>p.kernels.tile_rows, min(tallest, BAND_ELEMENTS // depth))
-    elif plan.reads_b and depth * columns > SMALL_B:
+    elif plan.reads_b and depth * columns > NEAR_B:
         deepest, widest = STREAMED_DEPTH, STREAMED_COLUMNS
+    elif p.c.format.type == RP_S32:  # exact, wherever it is cut
+        if 2 * rows <= FEW_ROWS and depth * columns > NEAR_B and has_dense_rows(&p.b):
+            deepest, widest = STREAMED_INT8_DEPTH, STREAMED_COLUMNS
+    elif not int8 and (p.packed or not plan.reads_a and rows > TALL_BAND_ROWS):
+        widest, tallest = WIDE_COLUMNS, TALL_BAND_ROWS
     plan.period = period_of(p) if int8 else depth
     plan.depth = piece(plan.period, pieces(plan.period, deepest), RP_PANEL)
 
@@ -145,8 +176,7 @@ cdef void make_plan(Plan* plan, const Product* p, int threads) noexcept nogil:
     cdef const Product* turned
     choose_places(plan, p)
     plan.swapped = False
-    # f16 rounds only b, and a packed b has no other form.
-    if not p.packed and p.precision != RP_DOT_F16:
+    if may_gain_by_swapping(plan, p):
         turned = transpose(&storage, p)
         choose_places(&other, turned)
         if cost_of(&other, turned) < 0.9 * cost_of(plan, p):
