@@ -73,8 +73,11 @@ class BuildExtensions(build_ext):
     def build_extensions(self) -> None:
         modules = {extension.name: extension for extension in self.extensions}
         self.add_kernels(modules["rnnprim._core.targets"])
+        team = modules["rnnprim._core.team"]
+        # Cython sets some variables that only OpenMP's pragmas read.
+        team.extra_compile_args.append("-Wno-unused-but-set-variable")
         if os.environ.get("RNNPRIM_OPENMP") != "0":
-            self.add_openmp(modules["rnnprim._core.team"])
+            self.add_openmp(team)
         super().build_extensions()
 
     def accepts(self, flags: list[str], source: str = "", link: list[str] | None = None) -> bool:
