@@ -16,10 +16,9 @@ cdef enum:
     FLOAT_COLUMNS = 256
     INT8_DEPTH = 1024
     INT8_COLUMNS = 512
-    BAND_ROWS = 48  # of a, which stay near while a block of b passes
-    # Where b is packed already or a must be copied, the band stays in L2 and a wider b streams.
-    WIDE_COLUMNS = 1024
-    TALL_BAND_ROWS = 96
+    BAND_ROWS = 96  # of a, which stay near while a block of b passes
+    WIDE_COLUMNS = 1024  # stream from L3: for a b that is packed already, or an a that is costly
+    MANY_ROWS = 768  # of a, which are costly because they do not stay in cache
     BAND_ELEMENTS = 1 << 17  # bounds a band whose depth cannot be cut
     BLOCK_ROWS = 1536  # taller blocks pack b less often, and need more room for a staged c
     # Up to this many rows use a float b too little to repay packing it. They read a few long rows
@@ -86,7 +85,7 @@ cdef inline bint has_dense_rows(const rp_view* view) noexcept nogil:
 cdef bint is_as_good_unpacked(const Product* p) noexcept nogil:
     """Rows of b that are an odd count of whole cache lines apart share no cache sets."""
     cdef Py_ssize_t size = p.b.rows * p.b.columns
-    return (p.c.rows <= FEW_ROWS and not p.add or size <= SMALL_B and p.c.rows <= TALL_BAND_ROWS
+    return (p.c.rows <= FEW_ROWS and not p.add or size <= SMALL_B and p.c.rows <= BAND_ROWS
             or size <= NEAR_B and p.b.row_stride % 128 == 64 and <size_t>p.b.data % 64 == 0)
 
 
@@ -150,8 +149,8 @@ cdef void choose_blocks(Plan* plan, const Product* p, int threads) noexcept nogi
     elif p.c.format.type == RP_S32:  # exact, wherever it is cut
         if 2 * rows <= FEW_ROWS and depth * columns > NEAR_B and has_dense_rows(&p.b):
             deepest, widest = STREAMED_INT8_DEPTH, STREAMED_COLUMNS
-    elif not int8 and (p.packed or not plan.reads_a and rows > TALL_BAND_ROWS):
-        widest, tallest = WIDE_COLUMNS, TALL_BAND_ROWS
+    elif not int8 and (p.packed or rows > MANY_ROWS or rows > BAND_ROWS and not plan.reads_a):
+        widest = WIDE_COLUMNS
     plan.period = period_of(p) if int8 else depth
     plan.depth = piece(plan.period, pieces(plan.period, deepest), RP_PANEL)
 
