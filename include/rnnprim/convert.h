@@ -14,7 +14,8 @@ INLINE uvec quantize(vec v, rp_type type, vec multiplier, vec shift) {
 
 INLINE vec dequantize(uvec low_bytes, rp_format f) {
     ivec q = f.type == RP_U8 ? (ivec)(low_bytes & 0xff) : (ivec)(low_bytes << 24) >> 24;
-    return (to_float(q) - f.shift) / f.multiplier;
+    vec shifted = to_float(q) - f.shift;
+    return f.multiplier == 1 ? shifted : shifted / f.multiplier; /* division is slow */
 }
 
 /* LANES adjacent elements. int32 is only ever copied to int32, so its bits pass as they are. */

@@ -224,7 +224,7 @@ cdef void choose_precision(Product* p) noexcept:
     elif p.a_scaling or p.b_scaling:
         p.precision = RP_DOT_F32
     else:
-        p.precision = exact_precision(&p.a, &p.b)
+        p.precision = exact_precision(p)
 
 
 def matmul(a, b, *, a_scale=None, a_zero_point=None, b_scale=None, b_zero_point=None, bias=None,

@@ -96,6 +96,8 @@ cdef void choose_places(Plan* plan, const Product* p) noexcept nogil:
                     and not (rp_narrows(p.precision) and p.a.columns & (p.kernels.granule - 1)))
     plan.reads_b = (stored_alike and not p.packed and not p.b_scaling and has_dense_rows(&p.b)
                     and is_as_good_unpacked(p))
+    plan.widens_b = (p.precision == RP_DOT_F32 and not (p.packed or p.add or plan.reads_b)
+                     and has_dense_rows(&p.b) and p.c.rows <= FEW_ROWS)
     plan.writes_c = has_word_rows(&p.c) and not (p.blending and p.blending.beta != 0)
 
 
@@ -146,6 +148,8 @@ cdef void choose_blocks(Plan* plan, const Product* p, int threads) noexcept nogi
         tallest = max(<Py_ssize_t>p.kernels.tile_rows, min(tallest, BAND_ELEMENTS // depth))
     elif plan.reads_b and depth * columns > NEAR_B:
         deepest, widest = STREAMED_DEPTH, STREAMED_COLUMNS
+    elif plan.widens_b:
+        deepest, widest = STREAMED_DEPTH, WIDE_COLUMNS
     elif p.c.format.type == RP_S32:  # exact, wherever it is cut
         if 2 * rows <= FEW_ROWS and depth * columns > NEAR_B and has_dense_rows(&p.b):
             deepest, widest = STREAMED_INT8_DEPTH, STREAMED_COLUMNS

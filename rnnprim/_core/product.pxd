@@ -17,7 +17,7 @@ cdef Status multiply_floats(const rp_kernels* kernels, const rp_view* a, const r
 cdef Status multiply_integers(const rp_kernels* kernels, const IntegerProduct* product,
                               Watch* watch) noexcept nogil
 
-cdef rp_precision exact_precision(const rp_view* a, const rp_view* b) noexcept nogil
+cdef rp_precision exact_precision(const Product* product) noexcept nogil
 
 # For many products of one shape, in a task of `parallel_for`.
 cdef Py_ssize_t scratch_size(const Plan* plan, const Product* product) noexcept nogil

@@ -1,7 +1,7 @@
 """Products of whole matrices: a task takes a block of c, and packs a block of b at a time."""
 
 from libc.stdint cimport int32_t
-from libc.string cimport memset
+from libc.string cimport memset, strstr
 
 from rnnprim._core.kernels cimport (
     RP_ASSIGN, RP_BF16, RP_DOT_BF16, RP_DOT_F16, RP_DOT_F32, RP_DOT_INT8, RP_F16, RP_F32,
@@ -29,6 +29,7 @@ cdef struct Part:
     Py_ssize_t left, columns
     bint reads_b, writes_c
     rp_matrix b
+    rp_rows widened  # room for b as f32 rows, if the plan asks for that
     int32_t* zeros  # room for those of b
     rp_rows sums
 
@@ -53,7 +54,9 @@ cdef double lay_out(Block* block, const Plan* plan, const Product* p, char* base
     for index in range(1 + (p.c.columns % RP_PANEL != 0)):
         part = &block.parts[index]
         part.reads_b, part.writes_c = plan.reads_b and not index, plan.writes_c and not index
-        if not (part.reads_b or p.packed):
+        if plan.widens_b:
+            part.widened = take_rows(&arena, plan.depth, width)
+        elif not (part.reads_b or p.packed):
             part.b = take_matrix(&arena, p.precision, plan.depth, width)
             part.zeros = <int32_t*>take(&arena, width, sizeof(int32_t))
         if not part.writes_c:
@@ -159,7 +162,7 @@ cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
     """Makes `part.b` the part's columns of b, over the piece of the depth in hand."""
     cdef const Product* p = block.product
     cdef rp_matrix* b = &part.b
-    cdef rp_view source
+    cdef rp_view source, widened
     cdef Py_ssize_t j
     if p.packed:
         b[0] = p.packed[0]
@@ -174,7 +177,13 @@ cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
     if p.packed:
         return
     source = rp_block(&p.b, block.first, part.left, block.depth, part.columns)
-    if part.reads_b:
+    if block.plan.widens_b:
+        widened = rp_view_of(part.widened, source.rows, source.columns)
+        p.kernels.convert(&widened, &source)
+        if p.b_scaling:
+            dequantize(block, widened, p.b_scaling, block.first, part.left)
+        source = widened
+    if part.reads_b or block.plan.widens_b:
         b.precision, b.data = p.precision, source.data
         b.panel_stride, b.group_stride = RP_PANEL * source.column_stride, source.row_stride
         return
@@ -350,19 +359,19 @@ cdef Status multiply(const Product* p) noexcept nogil:
     return INTERRUPTED if p.watch and p.watch.stopped else DONE
 
 
-cdef rp_precision exact_precision(const rp_view* a, const rp_view* b) noexcept nogil:
-    """The narrowest floating-point precision that rounds neither operand."""
-    if a.format.type == RP_BF16 and b.format.type == RP_BF16:
+cdef rp_precision exact_precision(const Product* p) noexcept nogil:
+    """The fastest floating-point precision that rounds neither operand."""
+    if p.a.format.type == p.b.format.type == RP_BF16 and strstr(p.kernels.flags, b"bf16"):
         return RP_DOT_BF16
-    return RP_DOT_F16 if b.format.type == RP_F16 else RP_DOT_F32
+    return RP_DOT_F16 if p.b.format.type == RP_F16 else RP_DOT_F32
 
 
 cdef Status multiply_floats(const rp_kernels* kernels, const rp_view* a, const rp_view* b,
                             const rp_view* c, bint add) noexcept nogil:
     cdef Product p
     memset(&p, 0, sizeof(p))
-    p.kernels, p.precision, p.add = kernels, exact_precision(a, b), add
-    p.a, p.b, p.c = a[0], b[0], c[0]
+    p.kernels, p.a, p.b, p.c, p.add = kernels, a[0], b[0], c[0], add
+    p.precision = exact_precision(&p)
     return multiply(&p)
 
 
