@@ -80,6 +80,7 @@ typedef struct {
     ptrdiff_t rows;
     ptrdiff_t first, last; /* in whole granules */
     ptrdiff_t head, tail;  /* floats: steps of the depth to leave out, with cuts between groups */
+    ptrdiff_t a_step;      /* f32 and f16: bytes from one column of a to the next; 0 if dense */
     bool add;              /* sum from zero and add that to c; ignores `start` */
     bool backwards;        /* visit the last panels first: the call before left them in cache */
     bool offsets;          /* int8: apply offsets and zero points */

@@ -115,9 +115,10 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
     const rp_gemm *g = s->gemm;
     const ptrdiff_t word_bytes = 4 * DOT_PARTS(precision);
     const ptrdiff_t group_bytes = RP_PANEL * rp_group_bytes(precision);
+    const ptrdiff_t a_step = rp_narrows(precision) || !g->a_step ? word_bytes : g->a_step;
     const ptrdiff_t b_step = rp_narrows(precision) ? group_bytes : g->b->group_stride;
     const ptrdiff_t a_stride = g->a.rows.stride * 4, b_stride = g->b->panel_stride;
-    const char *a_rows = (const char *)g->a.rows.data + s->row * a_stride + s->group * word_bytes;
+    const char *a_rows = (const char *)g->a.rows.data + s->row * a_stride + s->group * a_step;
     const rp_rows before = precision == RP_DOT_INT8 && g->add ? g->c : s->start;
     const float *start = rp_offset(before, s->row, s->column).data;
     float *c = g->c.data + s->row * g->c.stride + s->column;
@@ -144,9 +145,9 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
         const char *a = a_rows, *b = s->panels;
         const bool tall = 2 * rows > TILE_ROWS && DOT_PARTS(precision) == 1;
         const bool fetches = tall && tile < s->panels_ahead;
-        if (fetches || b_step != group_bytes) { /* the general loop */
+        if (fetches || a_step != word_bytes || b_step != group_bytes) { /* the general loop */
             const ptrdiff_t ahead = fetches ? s->ahead + tile * b_stride - b : 0;
-            for (ptrdiff_t left = s->groups; left > 0; left--, a += word_bytes, b += b_step) {
+            for (ptrdiff_t left = s->groups; left > 0; left--, a += a_step, b += b_step) {
                 if (tall) __builtin_prefetch(b + ahead, 0, 2);
                 tile_step(precision, rows, vectors, &sums, a, a_stride, b, b_stride);
             }

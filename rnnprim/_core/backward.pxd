@@ -1,13 +1,14 @@
-from rnnprim._core.kernels cimport rp_rows
+from rnnprim._core.kernels cimport rp_rows, rp_view
 from rnnprim._core.layer cimport Layer, Matrices, Stack
 from rnnprim._core.sequence cimport Batch, Sequence
 from rnnprim._core.team cimport Status, Watch
 
 
-# Weight gradients of one direction of one layer, with columns padded like the gates. `input` and
-# `recurrent` have one row more than their weights, for the bias of their product.
+# Weight gradients of one direction of one layer. Their columns are padded like the gates.
 cdef struct Sums:
-    rp_rows input, recurrent, projection, peephole
+    rp_view input, recurrent, projection  # either axis may be the dense one
+    float* bias
+    float* peephole
 
 
 # Backward through one direction of one layer.

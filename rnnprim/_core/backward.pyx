@@ -8,8 +8,8 @@ in large products. Chunks depend on the sizes alone, so every sum has one order.
 from libc.string cimport memset
 
 from rnnprim._core.kernels cimport (
-    RP_DOT_BF16, RP_DOT_F32, copy_rows, operand_of, rp_gemm, rp_matrix, rp_offset,
-    rp_operand, rp_step, rp_transposed, rp_view, rp_view_of,
+    RP_DOT_BF16, RP_DOT_F32, RP_PANEL, copy_rows, operand_of, rows_at, rp_block, rp_gemm, rp_matrix,
+    rp_offset, rp_operand, rp_step, rp_transposed, rp_view, rp_view_of,
 )
 from rnnprim._core.layer cimport runs_backwards
 from rnnprim._core.memory cimport Arena, arena_at, borrow, give_back, take_operand, take_rows
@@ -37,6 +37,7 @@ cdef struct Work:
     Py_ssize_t capacity, groups
     rp_rows h, middle, dz, dzh, dprojected, x, dx  # a row for each row of the chunk
     rp_rows dh, dc, dmiddle  # a row for each row of the batch
+    rp_rows ones
     rp_operand narrowed
     Py_ssize_t zeroed  # bytes at the start, whose padding the stages read
 
@@ -47,7 +48,7 @@ cdef double lay_out(Work* w, char* scratch) noexcept nogil:
     cdef Arena arena = arena_at(scratch)
     cdef Py_ssize_t rows = p.batch.rows, gates = stack.cell.gates * stack.gate_stride
     cdef bint has_middle = p.transposed.late != NULL or p.transposed.projection != NULL
-    w.h = take_rows(&arena, w.capacity, stack.state_size + 1)
+    w.h = take_rows(&arena, w.capacity, stack.state_size)
     w.zeroed = <Py_ssize_t>min(arena.size, 2.0 ** 60)
     w.dh = take_rows(&arena, rows, max(stack.state_size, stack.outputs))
     w.dc = take_rows(&arena, rows * stack.cell.has_c, stack.hidden)
@@ -56,7 +57,8 @@ cdef double lay_out(Work* w, char* scratch) noexcept nogil:
     w.dz = take_rows(&arena, w.capacity, gates + 3 * stack.gate_stride * (p.layer.peephole != NULL))
     w.dzh = take_rows(&arena, w.capacity, gates) if stack.cell.keeps_zh else w.dz
     w.dprojected = take_rows(&arena, w.capacity * (p.transposed.projection != NULL), stack.outputs)
-    w.x = take_rows(&arena, w.capacity, p.layer.inputs + 1)
+    w.x = take_rows(&arena, w.capacity, p.layer.inputs)
+    w.ones = take_rows(&arena, 1, w.capacity)
     w.dx = take_rows(&arena, w.capacity, p.layer.inputs)
     w.narrowed = take_operand(&arena, rows * stack.narrows, max(gates, stack.outputs))
     return arena.size
@@ -140,40 +142,61 @@ cdef void run_group(void* context, Py_ssize_t index, int worker) noexcept nogil:
             run_step(w, &span)
 
 
-cdef Status add_products(const Work* w, rp_rows sums, rp_view a, rp_rows b,
-                         Py_ssize_t columns) noexcept nogil:
-    """Adds aᵀ · b to sums. Neither is a weight, so f16, which rounds only weights, leaves both."""
+cdef Status add_products(const Work* w, const rp_view* sums, Py_ssize_t first, Py_ssize_t last,
+                         rp_rows a, rp_rows b, Py_ssize_t rows) noexcept nogil:
+    """Adds aᵀ · b to some columns of sums. Neither is a weight, so f16 rounds neither."""
+    cdef rp_view left = rp_view_of(a, rows, sums.rows)
     cdef Product product
     memset(&product, 0, sizeof(product))
     product.kernels, product.add, product.watch = w.p.stack.kernels, w.adds, w.p.watch
     product.precision = RP_DOT_BF16 if w.p.layer.precision == RP_DOT_BF16 else RP_DOT_F32
-    product.a, product.b = rp_transposed(&a), rp_view_of(b, a.rows, columns)
-    product.c = rp_view_of(sums, a.columns, columns)
+    product.a = rp_transposed(&left)
+    product.b = rp_view_of(rp_offset(b, 0, first), rows, last - first)
+    product.c = rp_block(sums, 0, first, sums.rows, last - first)
     return multiply(&product)
 
 
-cdef Status add_weight_gradients(const Work* w, Py_ssize_t rows) noexcept nogil:
-    """A column of ones beside x and h gives the gradients of the biases."""
+cdef void add_rows(const Work* w, float* sums, rp_rows b, Py_ssize_t rows,
+                   Py_ssize_t columns) noexcept nogil:
+    """Adds up the rows of b, as the product of a row of ones."""
+    cdef rp_matrix unpacked
+    cdef rp_gemm g
+    memset(&g, 0, sizeof(g))
+    unpacked.precision, unpacked.data = RP_DOT_F32, <char*>b.data
+    unpacked.depth, unpacked.columns = rows, columns
+    unpacked.panel_stride, unpacked.group_stride = 4 * RP_PANEL, 4 * b.stride
+    g.a.rows, g.b, g.c = w.ones, &unpacked, rows_at(sums, 0)
+    g.rows, g.last, g.add = 1, columns, w.adds
+    w.p.stack.kernels.gemm(&g)
+
+
+cdef void add_vector_gradients(void* context, Py_ssize_t index, int worker) noexcept nogil:
+    cdef const Work* w = <Work*>context
     cdef const Pass* p = w.p
-    cdef const Stack* stack = p.stack
-    cdef Py_ssize_t width = stack.gate_stride, gates = stack.cell.gates * width
-    cdef Py_ssize_t early = gates - stack.cell.late_gates * width, inputs = p.layer.inputs
-    cdef rp_view x = rp_view_of(w.x, rows, inputs + 1)
-    cdef rp_view h = rp_view_of(w.h, rows, stack.state_size + stack.cell.keeps_zh)
-    cdef rp_view middle = rp_view_of(w.middle, rows, stack.hidden)
-    move(LOAD, stack.kernels, p.batch, &p.input, &w.chunk, w.x)
-    cdef Status status = add_products(w, p.sums.input, x, w.dz, gates)
+    cdef Py_ssize_t width = p.stack.gate_stride, gates = p.stack.cell.gates * width
+    cdef Py_ssize_t rows = rows_before(p.batch, w.chunk.end) - rows_before(p.batch, w.chunk.begin)
+    add_rows(w, p.sums.bias, w.dz, rows, gates)
+    if p.stack.cell.keeps_zh:
+        add_rows(w, p.sums.bias + gates, rp_offset(w.dzh, 0, gates - width), rows, width)
+    if p.layer.peephole:
+        add_rows(w, p.sums.peephole, rp_offset(w.dz, 0, gates), rows, 3 * width)
+
+
+cdef Status add_weight_gradients(Work* w, Py_ssize_t rows) noexcept nogil:
+    cdef const Pass* p = w.p
+    cdef const Sums* sums = &p.sums
+    cdef Py_ssize_t gates = sums.input.columns
+    cdef Py_ssize_t early = gates - p.stack.cell.late_gates * p.stack.gate_stride
+    parallel_for(add_vector_gradients, w, 1, 1)  # for the kernels' floating-point mode
+    move(LOAD, p.stack.kernels, p.batch, &p.input, &w.chunk, w.x)
+    cdef Status status = add_products(w, &sums.input, 0, gates, w.x, w.dz, rows)
     if status == DONE:
-        status = add_products(w, p.sums.recurrent, h, w.dzh, early)
+        status = add_products(w, &sums.recurrent, 0, early, w.h, w.dzh, rows)
     if status == DONE and p.transposed.late:
-        status = add_products(w, rp_offset(p.sums.recurrent, 0, early), middle,
-                              rp_offset(w.dz, 0, early), gates - early)
+        status = add_products(w, &sums.recurrent, early, gates, w.middle, w.dz, rows)
     if status == DONE and p.transposed.projection:
-        status = add_products(w, p.sums.projection, middle, w.dprojected,
-                              p.layer.weights.projection.columns)
-    if status == DONE and p.layer.peephole:
-        status = add_products(w, p.sums.peephole, rp_view_of(rp_offset(w.x, 0, inputs), rows, 1),
-                              rp_offset(w.dz, 0, gates), 3 * width)
+        status = add_products(w, &sums.projection, 0, sums.projection.columns, w.middle,
+                              w.dprojected, rows)
     return status
 
 
@@ -234,8 +257,7 @@ cdef Status backward(const Pass* p) noexcept nogil:
     lay_out(&w, scratch)
     memset(scratch, 0, w.zeroed)
     for row in range(w.capacity):
-        w.x.data[row * w.x.stride + p.layer.inputs] = 1
-        w.h.data[row * w.h.stride + stack.state_size] = 1
+        w.ones.data[row] = 1
     cdef Status status = run_chunks(&w)
     give_back(scratch)
     return status

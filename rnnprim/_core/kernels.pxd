@@ -58,7 +58,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         rp_operand a
         const rp_matrix* b
         rp_rows start, c
-        Py_ssize_t rows, first, last, head, tail
+        Py_ssize_t rows, first, last, head, tail, a_step
         bint add, backwards, offsets, integer
 
     ctypedef struct rp_activation:

@@ -45,6 +45,7 @@ cdef struct Plan:
     bint swapped  # computes cᵀ = bᵀ · aᵀ, to which the other fields then refer
     bint reads_a, reads_b, writes_c  # the GEMM can use them where they are
     bint widens_b  # to plain f32 rows, which is quicker than packing it
+    bint turns_a  # it can use a where it is, although a's columns are dense and not its rows
     Py_ssize_t rows, columns  # of a task's block of c
     Py_ssize_t across, count  # blocks in a row of them, and in all
     Py_ssize_t depth  # at a time

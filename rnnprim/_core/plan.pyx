@@ -30,6 +30,7 @@ cdef enum:
     # Elements of a b that stays in L1 as it lies, and of one that stays in L2.
     SMALL_B = 64 * 64
     NEAR_B = 256 * 256
+    NEAR_A = 192 * 256  # a transposed a is read down its columns, which only pays from nearer
 
 # Rough cycles for each element. They only have to rank the two ways round.
 cdef double MULTIPLY_COST = 1.0 / 32, COPY_COST = 0.1, TRANSPOSE_COST = 0.6, GATHER_COST = 2
@@ -82,11 +83,16 @@ cdef inline bint has_dense_rows(const rp_view* view) noexcept nogil:
     return view.column_stride == rp_size_of(view.format.type)
 
 
+cdef inline bint is_spread(const rp_view* view) noexcept nogil:
+    """Rows that are close, or an odd count of whole cache lines apart, use all the cache's sets."""
+    return ((view.row_stride % 128 == 64 or 0 < view.row_stride <= 512)
+            and (<size_t>view.data | <size_t>view.row_stride) % 64 == 0)
+
+
 cdef bint is_as_good_unpacked(const Product* p) noexcept nogil:
-    """Rows of b that are an odd count of whole cache lines apart share no cache sets."""
     cdef Py_ssize_t size = p.b.rows * p.b.columns
     return (p.c.rows <= FEW_ROWS and not p.add or size <= SMALL_B and p.c.rows <= BAND_ROWS
-            or size <= NEAR_B and p.b.row_stride % 128 == 64 and <size_t>p.b.data % 64 == 0)
+            or size <= NEAR_B and is_spread(&p.b))
 
 
 cdef void choose_places(Plan* plan, const Product* p) noexcept nogil:
@@ -94,6 +100,11 @@ cdef void choose_places(Plan* plan, const Product* p) noexcept nogil:
                               or p.precision == RP_DOT_F16 and p.b.format.type == RP_F16)
     plan.reads_a = (has_word_rows(&p.a) and not p.a_scaling
                     and not (rp_narrows(p.precision) and p.a.columns & (p.kernels.granule - 1)))
+    cdef rp_view turned = rp_transposed(&p.a)
+    plan.turns_a = (not (plan.reads_a or p.a_scaling or rp_narrows(p.precision))
+                    and has_word_rows(&turned) and is_spread(&turned)
+                    and p.a.rows * p.a.columns <= NEAR_A)
+    plan.reads_a = plan.reads_a or plan.turns_a
     plan.reads_b = (stored_alike and not p.packed and not p.b_scaling and has_dense_rows(&p.b)
                     and is_as_good_unpacked(p))
     plan.widens_b = (p.precision == RP_DOT_F32 and not (p.packed or p.add or plan.reads_b)
@@ -182,7 +193,7 @@ cdef void make_plan(Plan* plan, const Product* p, int threads) noexcept nogil:
     if may_gain_by_swapping(plan, p):
         turned = transpose(&storage, p)
         choose_places(&other, turned)
-        if cost_of(&other, turned) < 0.9 * cost_of(plan, p):
+        if cost_of(&other, turned) < 0.98 * cost_of(plan, p):
             p = turned
             choose_places(plan, p)
             plan.swapped = True

@@ -303,6 +303,8 @@ cdef void multiply_block(const Plan* plan, const Product* p, Py_ssize_t index, c
     g.offsets = not p.packed and (p.a_scaling or p.b_scaling or p.a.format.type == RP_U8
                                   or p.b.format.type == RP_U8)
 
+    g.a_step = p.a.column_stride if plan.turns_a else 0
+
     cdef Py_ssize_t cut = plan.period
     block.first = 0
     while not interrupted(p.watch, worker):

@@ -52,7 +52,7 @@ cdef inline void set_product(rp_gemm* g, const Worker* w, rp_rows c, rp_rows sta
     g.a = operand_of(w.stack.kernels, narrowed, a, b.precision, w.stack.fixed)
     g.b, g.start, g.c, g.rows, g.first, g.last = b, start, c, a.rows, 0, b.columns
     g.add, g.integer, g.offsets, g.backwards = False, False, w.stack.fixed != NULL, w.backwards
-    g.head = g.tail = 0
+    g.head = g.tail = g.a_step = 0
 
 
 cdef void multiply(const Worker* w, rp_gemm* g, Py_ssize_t gates) noexcept nogil

@@ -11,4 +11,5 @@ class Recording:
         dstate: Any,
         gives_dx: bool = True,
         x: ArrayLike | None = None,
+        by_unit: bool = False,
     ) -> tuple[Any, Any, Any, list[dict[str, Any]]]: ...

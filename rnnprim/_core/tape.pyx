@@ -10,7 +10,9 @@ from rnnprim._core.arguments cimport (
 )
 from rnnprim._core.backward cimport Pass, backward
 from rnnprim._core.forward cimport input_above
-from rnnprim._core.kernels cimport rows_at, rp_matrix, rp_offset, rp_round_up
+from rnnprim._core.kernels cimport (
+    rows_at, rp_matrix, rp_offset, rp_round_up, rp_view, rp_view_of,
+)
 from rnnprim._core.layer cimport read_matrices
 from rnnprim._core.memory cimport Arena, arena_at, new_block, take
 from rnnprim._core.sequence cimport (
@@ -68,33 +70,37 @@ cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, obj
 
 
 cdef cnp.ndarray new_sums(const Pass* p, Py_ssize_t rows, Py_ssize_t gates, Py_ssize_t width,
-                          rp_rows* to):
+                          bint by_unit, rp_view* to):
     """A (rows, gates, width) array from the scratch cache. A pass with any step fills it."""
-    cdef double size = 4.0 * rows * gates * width
-    cdef Block block = new_block(size, True)
-    to[0] = rows_at(<float*>block.data, gates * width)
+    cdef cnp.npy_intp count = rows * gates * width
+    cdef Block block = new_block(4.0 * count, True)
     if rows_before(p.batch, p.batch.steps) == 0:
-        memset(block.data, 0, <size_t>size)
-    cdef cnp.npy_intp[3] sizes = [rows, gates, width]
-    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(3, sizes, cnp.NPY_FLOAT32, block.data)
+        memset(block.data, 0, 4 * count)
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(1, &count, cnp.NPY_FLOAT32, block.data)
     cnp.set_array_base(array, block)
-    return array
+    to[0] = rp_view_of(rows_at(<float*>block.data, gates * width), rows, gates * width)
+    if not by_unit:
+        return array.reshape(rows, gates, width)
+    to.row_stride, to.column_stride = 4, 4 * rows
+    return array.reshape(gates, width, rows).transpose(2, 0, 1)
 
 
-cdef dict start_sums(Pass* p):
+cdef dict start_sums(Pass* p, bint by_unit):
     """Makes room for the pass's weight gradients, and returns views of them by argument name."""
     cdef const Stack* stack = p.stack
     cdef Py_ssize_t gates = stack.cell.gates, width = stack.gate_stride, units = stack.hidden
-    cdef Py_ssize_t inputs = p.layer.inputs, states = stack.state_size
-    input = new_sums(p, inputs + 1, gates, width, &p.sums.input)[:, :, :units]
-    recurrent = new_sums(p, states + 1, gates, width, &p.sums.recurrent)[:, :, :units]
-    sums = {"weights_layer": input[:inputs], "weights_iter": recurrent[:states]}
-    sums["bias"] = [*input[inputs], *recurrent[states, gates - stack.cell.keeps_zh :]]
+    cdef rp_view vectors
+    input = new_sums(p, p.layer.inputs, gates, width, by_unit, &p.sums.input)
+    recurrent = new_sums(p, stack.state_size, gates, width, by_unit, &p.sums.recurrent)
+    sums = {"weights_layer": input[:, :, :units], "weights_iter": recurrent[:, :, :units]}
+    sums["bias"] = new_sums(p, 1, gates + stack.cell.keeps_zh, width, False, &vectors)[0, :, :units]
+    p.sums.bias = <float*>vectors.data
     if p.layer.peephole:
-        sums["weights_peephole"] = new_sums(p, 1, 3, width, &p.sums.peephole)[0, :, :units]
+        sums["weights_peephole"] = new_sums(p, 1, 3, width, False, &vectors)[0, :, :units]
+        p.sums.peephole = <float*>vectors.data
     if p.layer.weights.projection:
         width = rp_round_up(stack.outputs, stack.kernels.granule)
-        projection = new_sums(p, units, 1, width, &p.sums.projection)
+        projection = new_sums(p, units, 1, width, by_unit, &p.sums.projection)
         sums["weights_projection"] = projection[:, 0, : stack.outputs]
     return sums
 
@@ -127,11 +133,13 @@ cdef int check_transposed(const Pass* p) except -1:
 cdef class Recording:
     """The activations of one forward call."""
 
-    def backward(self, list transposed not None, dy, dstate, bint gives_dx=True, x=None):
+    def backward(self, list transposed not None, dy, dstate, bint gives_dx=True, x=None,
+                 bint by_unit=False):
         """Gives (dx, dstate, dattention, sums). dy may be None, for zero.
 
         `transposed` and `sums` have an item for each direction of each layer: its stacked
         (input, recurrent, late, projection) matrices, and a dict of its weight gradients.
+        `by_unit` lays those out in memory as PyTorch does, with the inputs of a unit side by side.
         """
         cdef const Stack* stack = self.stack
         if stack == NULL or len(transposed) != stack.depth * stack.directions:
@@ -190,7 +198,7 @@ cdef class Recording:
                 p.dx = channels(below, direction * stack.outputs if own else 0, p.layer.inputs)
                 p.adds_dx = direction == 1 and not own
                 check_transposed(&p)
-                sums[p.index] = start_sums(&p)
+                sums[p.index] = start_sums(&p, by_unit)
                 if p.batch.rows:
                     with nogil:
                         status = backward(&p)

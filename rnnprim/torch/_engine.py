@@ -20,7 +20,6 @@ from .._core import targets, team
 from .._core.arrays import BF16
 from .._core.matrix import Matrix
 from .._core.network import Network
-from .._core.reorder import convert
 from .._core.tape import Recording
 from .._settings import Settings
 from ..formats.torch import _CELLS
@@ -158,11 +157,10 @@ def _forward(
 
 def _matrix_gradient(sums: Array, order: Sequence[int]) -> Array:
     """(inputs, gates, units) as PyTorch's (gates * units, inputs)."""
-    inputs, gates, units = sums.shape
-    gradient = np.empty((gates, units, inputs), np.float32)
-    for gate, place in enumerate(order):
-        convert(gradient[place], sums[:, gate].T)
-    return gradient.reshape(-1, inputs)
+    gates = sums.transpose(1, 2, 0)
+    if order[0]:
+        return np.concatenate([gates[gate] for gate in order])
+    return np.ascontiguousarray(gates).reshape(-1, len(sums))
 
 
 def _weight_gradients(plan: Plan, sums: dict[str, Any]) -> Iterator[Array]:
@@ -210,7 +208,12 @@ def _backward(ctx: Any, saved: Sequence[Any], dy: Any, *dstate: Any) -> list[Ten
     parts = tuple(map(_view, dstate))
     is_lstm = len(parts) == 2
     dx, first, dattention, sums = recording.backward(
-        transposed, _view(dy), parts if is_lstm else parts[0], wanted[0], _view(tensors[0])
+        transposed,
+        _view(dy),
+        parts if is_lstm else parts[0],
+        wanted[0],
+        _view(tensors[0]),
+        by_unit=True,
     )
     gradients = [dx, dattention, *(first if is_lstm else (first, None))]
     for cell in sums:
