@@ -17,7 +17,7 @@ import rnnprim
 
 from . import onednn
 from .compare import distance
-from .limits import Machine
+from .limits import Machine, aligned_bytes
 from .timing import Call, make_parser, summary, time_together
 from .workloads import Array
 
@@ -28,8 +28,15 @@ SHAPES = {  # (M, K, N)
 }
 
 
+def aligned(values: Array) -> Array:
+    """A copy that starts a page, as the tensors made for oneDNN do."""
+    copy: Array = aligned_bytes(values.nbytes).view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
 def gemm_int8(a: Array, b: Array) -> tuple[Call, Call]:
-    c = np.empty((len(a), b.shape[1]), np.int32)
+    c = aligned(np.zeros((len(a), b.shape[1]), np.int32))
     return lambda: rnnprim.gemm_int8(a, b, c), onednn.gemm_u8s8(a, b)
 
 
@@ -43,8 +50,9 @@ def matmul_transposed(a: Array, b: Array) -> tuple[Call, Call]:
 
 
 def linear(a: Array, b: Array) -> tuple[Call, Call]:
-    layer, y = rnnprim.Linear(b.T), np.empty((len(a), b.shape[1]), np.float32)
-    return lambda: layer(a, out=y), onednn.prepacked_matmul(a, b)
+    layer = rnnprim.Linear(b.T)
+    x, y = aligned(a), aligned(np.zeros((len(a), b.shape[1]), np.float32))
+    return lambda: layer(x, out=y), onednn.prepacked_matmul(a, b)
 
 
 CONTESTS = {  # name: (builder, precision, peer)
