@@ -1,7 +1,8 @@
 """Time each reorder beside a plain copy of its input, on one thread.
 
 A figure is the copy's time over the reorder's: 1 is the speed of the copy. Both sides make their
-result anew, and the checks of arguments and weights are included.
+result anew, and the checks of arguments and weights are included. u8 to f32 writes four times
+the bytes that the copy does.
 """
 
 from __future__ import annotations
@@ -21,10 +22,6 @@ from .workloads import Array
 Contest = tuple[str, Array, Callable[[Array], Any]]
 
 
-def to_bf16(x: Array) -> Array:
-    return reorder.convert(x, "bf16", out=np.empty(x.shape, np.uint16))
-
-
 def contests(hidden: int) -> Iterator[Contest]:
     """On as many values as one of an LSTM's matrices has."""
     ldigo = np.random.default_rng(0).standard_normal((1, 1, hidden, 4, hidden), np.float32)
@@ -34,7 +31,7 @@ def contests(hidden: int) -> Iterator[Contest]:
     yield "f32 to u8, padded rows", np.pad(x, [(0, 0), (0, 0), (0, 1)])[..., :-1], to_u8
     yield "u8 to f32", to_u8(x), lambda q: reorder.dequantize(q, 40.0, 128.0)
     for suffix, matrix in ("", x.reshape(hidden, -1)), (", transposed", x.reshape(hidden, -1).T):
-        yield f"f32 to bf16{suffix}", matrix, to_bf16
+        yield f"f32 to bf16{suffix}", matrix, lambda x: reorder.convert(x, "bf16")
         yield f"f32 to f16{suffix}", matrix, lambda x: reorder.convert(x, "f16")
 
     ldgoi = np.ascontiguousarray(ldigo.transpose(0, 1, 3, 4, 2))

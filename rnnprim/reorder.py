@@ -71,7 +71,8 @@ def convert(x: ArrayLike, dtype: str, *, out: Array | None = None) -> Array:
     """
     source, name = _arrays.as_array(x, "x"), _FLOATS[_checks.choice("dtype", dtype, _FLOATS)]
     if dtype == "bf16":
-        out = _output(out, source, "x", _bfloat16() if out is None else None, [name, "uint16"])
+        wanted = _bfloat16() if out is None else _arrays.BF16
+        out = _output(out, source, "x", wanted, [name, "uint16"])
     else:
         out = _output(out, source, "x", _np.dtype(name), [name])
     _native.convert(out.view(_arrays.BF16) if dtype == "bf16" else out, source)
@@ -88,7 +89,7 @@ def quantize_weights(
     or "ldio", the defaults, "ldgoi" or "ldoi".
     """
     source, gated = _as_ldigo(weights, layout)
-    values = _np.empty(source.shape, _np.int8)
+    values = _native.aligned_bytes(source.size).reshape(source.shape)
     sums = _write_s8(values.reshape(-1), source, multipliers, 0)
     return (values, sums) if gated else (values[:, :, :, 0], sums[:, :, 0])
 
@@ -118,7 +119,7 @@ def block_weights(
     size, reserved = layers * directions * gates * inputs * units, 0
     if _checks.choice("data", data, _BYTES) == "u8" and size:  # oneDNN reserves more than it fills
         reserved = 4 * layers * units * (directions * gates if gated else max(inputs, directions))
-    result = _np.empty(size + reserved, _np.int8)
+    result = _native.aligned_bytes(size + reserved)
     sums = _write_s8(result, source, multipliers, block)
     if reserved:
         result[size + sums.nbytes :] = 0
@@ -280,12 +281,12 @@ def _output(
     out: Array | None,
     source: Array,
     name: str,
-    dtype: _np.dtype[_typing.Any] | None,
+    dtype: _np.dtype[_typing.Any],
     accepted: list[str],
 ) -> Array:
     """A new array of `dtype`, or `out` if its type has an accepted name."""
     if out is None:
-        return _np.empty(source.shape, dtype)
+        return _native.aligned_bytes(source.size * dtype.itemsize).view(dtype).reshape(source.shape)
     _arrays.check_output(out, "out", source.shape, {name: source})
     if out.dtype.type.__name__ not in accepted or not out.dtype.isnative:
         raise TypeError(f"out has dtype {out.dtype}; expected {' or '.join(accepted)}")
@@ -318,7 +319,7 @@ def _write_s8(to: Array, source: Array, multipliers: ArrayLike | None, block: in
     elif multipliers is not None:
         raise ValueError("multipliers was given, but the weights are int8 already")
     sums, peak = _native.write_s8(to, source, factors, block)
-    if not _np.isfinite(peak):
+    if not peak <= _checks.F32_MAX:
         raise ValueError(f"weights holds {peak}; int8 needs finite weights")
     return sums.astype(_np.float32)
 

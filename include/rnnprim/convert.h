@@ -107,6 +107,11 @@ INLINE void convert_squares(rp_view to, rp_type to_type, rp_view from, rp_type f
                 ptrdiff_t row = min(i, to.rows - LANES), column = min(j, to.columns - LANES);
                 const char *in = element(&from, row, column);
                 vec square[LANES], widened[LANES];
+                if (rp_size_of(to_type) * LANES == 64 && to.row_stride > 64) {
+                    UNROLL /* the lines of the square below, which no stream foretells */
+                    for (int k = 0; k < LANES; k++)
+                        __builtin_prefetch(element(&to, row + LANES + k, column), 1, 2);
+                }
                 if (rp_size_of(from_type) == 4) {
                     load_transposed(in, from.column_stride, square);
                 } else {

@@ -151,8 +151,9 @@ typedef struct {
     void (*accumulate)(const rp_view *to, const rp_view *from);
     void (*requantize)(const rp_view *values, const rp_format *format);
     void (*rescale)(const rp_view *sums, const float *scales, const float *bias);
+    /* s8_layouts.h */
+    float (*write_s8)(const rp_s8_matrix *to, const rp_view *from, const float *multipliers);
     /* quads.h */
-    void (*write_s8)(const rp_s8_matrix *to, const rp_view *from, const float *multipliers);
     void (*find_largest)(float *largest, const rp_view *from);
     /* pack.h */
     void (*pack)(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,

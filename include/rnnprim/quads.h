@@ -14,12 +14,24 @@ enum { ROWS_AT_ONCE = 16 }; /* of a source with dense rows: each is a stream for
 /* The place of the k-th byte in memory within its lane. */
 INLINE int byte_shift(int k) { return __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? 24 - 8 * k : 8 * k; }
 
-/* From four rows of f32. */
-INLINE ivec quantize_quad(const void *rows, ptrdiff_t stride, vec multiplier) {
+/* Magnitudes are compared by their bits, which puts NaN on top. */
+INLINE ivec magnitude(vec v) { return (ivec)v & 0x7fffffff; }
+
+/* Raises `largest` to the largest of some magnitudes. */
+INLINE void raise_to(float *largest, ivec magnitudes) {
+    int32_t top;
+    memcpy(&top, largest, sizeof top);
+    for (int k = 0; k < LANES; k++) top = magnitudes[k] > top ? magnitudes[k] : top;
+    memcpy(largest, &top, sizeof top);
+}
+
+/* From four rows of f32, which raise the magnitudes in `peak`. */
+INLINE ivec quantize_quad(const void *rows, ptrdiff_t stride, vec multiplier, ivec *peak) {
     uvec quad = {0};
     UNROLL
     for (int k = 0; k < 4; k++) {
         vec row = load((const char *)rows + k * stride);
+        *peak = larger(*peak, magnitude(row));
         quad |= (quantize(row, RP_S8, multiplier, splat(-0.0f)) & 0xff) << byte_shift(k);
     }
     return (ivec)quad;
@@ -50,18 +62,19 @@ OUTLINE void gather_quads(ivec *quads, rp_view piece, uint32_t flip) {
 }
 
 /* Those of other sources pass through f32. */
-OUTLINE void stage_quads(ivec *quads, rp_view piece, vec multiplier) {
+OUTLINE ivec stage_quads(ivec *quads, rp_view piece, vec multiplier, ivec peak) {
     vec staged[PIECE_DEPTH] = {{0}};
     rp_view stage = rp_view_of((rp_rows){(float *)staged, LANES}, piece.rows, piece.columns);
     if (piece.columns > 0) convert(&stage, &piece);
     for (ptrdiff_t g = 0; 4 * g < piece.rows; g++)
-        quads[g] = quantize_quad(staged + 4 * g, sizeof(vec), multiplier);
+        quads[g] = quantize_quad(staged + 4 * g, sizeof(vec), multiplier, &peak);
+    return peak;
 }
 
 /* `depth` rows from `row`, of the vector of columns at `column`. Beyond `from` all is zero. Floats
  * are quantized with `multipliers`, one for each column of `from`; u8 is taken 128 lower. */
 INLINE void read_quads(ivec quads[PIECE_QUADS], const rp_view *from, ptrdiff_t row, ptrdiff_t depth,
-                       ptrdiff_t column, const float *multipliers) {
+                       ptrdiff_t column, const float *multipliers, ivec *peak) {
     vec multiplier = multipliers ? load(multipliers + column) : splat(1);
     ptrdiff_t width = min(LANES, from->columns - column);
     bool floats = from->format.type == RP_F32, bytes = rp_size_of(from->format.type) == 1;
@@ -72,7 +85,8 @@ INLINE void read_quads(ivec quads[PIECE_QUADS], const rp_view *from, ptrdiff_t r
     vec square[LANES];
     if (floats && by_rows) {
         for (ptrdiff_t g = 0; g < depth / 4; g++)
-            quads[g] = quantize_quad(in + 4 * g * from->row_stride, from->row_stride, multiplier);
+            quads[g] =
+                quantize_quad(in + 4 * g * from->row_stride, from->row_stride, multiplier, peak);
     } else if (bytes && by_rows) {
         for (ptrdiff_t g = 0; g < depth / 4; g++)
             quads[g] = load_quad(in + 4 * g * from->row_stride, from->row_stride) ^ (int32_t)flip;
@@ -81,7 +95,7 @@ INLINE void read_quads(ivec quads[PIECE_QUADS], const rp_view *from, ptrdiff_t r
             load_transposed(in + 4 * i, from->column_stride, square);
             UNROLL
             for (int k = 0; k < LANES; k += 4)
-                quads[(i + k) / 4] = quantize_quad(square + k, sizeof(vec), multiplier);
+                quads[(i + k) / 4] = quantize_quad(square + k, sizeof(vec), multiplier, peak);
         }
     } else if (bytes && by_columns) {
         load_transposed(in, from->column_stride, square);
@@ -90,7 +104,8 @@ INLINE void read_quads(ivec quads[PIECE_QUADS], const rp_view *from, ptrdiff_t r
     } else if (bytes) {
         gather_quads(quads, rp_block(from, row, width > 0 ? column : 0, depth, width), flip);
     } else {
-        stage_quads(quads, rp_block(from, row, width > 0 ? column : 0, depth, width), multiplier);
+        *peak = stage_quads(quads, rp_block(from, row, width > 0 ? column : 0, depth, width),
+                            multiplier, *peak);
     }
 }
 
@@ -118,11 +133,13 @@ INLINE ptrdiff_t each_wide_piece(quad_sink sink, const void *to, const rp_view *
 }
 
 /* Covers `from`, padded to `columns`, following its memory: a few rows across all columns, or a
- * `band` of columns to its end. Each column's rows come in order. */
-INLINE void each_piece(quad_sink sink, const void *to, rp_view from, ptrdiff_t columns,
+ * `band` of columns to its end. Each column's rows come in order. Gives magnitudes, among which is
+ * the largest of any float. */
+INLINE ivec each_piece(quad_sink sink, const void *to, rp_view from, ptrdiff_t columns,
                        ptrdiff_t band, const float *multipliers) {
     ptrdiff_t step = has_dense_rows(&from) ? ROWS_AT_ONCE : PIECE_DEPTH;
     bool wide = has_dense_rows(&from) && rp_size_of(from.format.type) == 1;
+    ivec peak = {0};
     if (has_dense_rows(&from)) band = columns;
     for (ptrdiff_t first = 0; first < columns; first += band)
         for (ptrdiff_t i = 0; i < from.rows; i += step) {
@@ -130,10 +147,11 @@ INLINE void each_piece(quad_sink sink, const void *to, rp_view from, ptrdiff_t c
             ptrdiff_t j = wide && depth == step ? each_wide_piece(sink, to, &from, i) : first;
             for (; j < min(first + band, columns); j += LANES) {
                 ivec quads[PIECE_QUADS];
-                read_quads(quads, &from, i, depth, j, multipliers);
+                read_quads(quads, &from, i, depth, j, multipliers, &peak);
                 sink(to, i, depth, j, quads);
             }
         }
+    return peak;
 }
 
 /* The sums of the low and of the high bytes (see dot.h). A piece's fit int16. With its low byte
@@ -156,45 +174,12 @@ INLINE void add_to_sums(int32_t *sums, ptrdiff_t row, ivec terms) {
     store(sums, (vec)(row ? (ivec)load(sums) + terms : terms));
 }
 
-INLINE void store_s8(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrdiff_t column,
-                     const ivec *quads) {
-    const rp_s8_matrix *to = target;
-    ivec low, high;
-    sum_quads(quads, depth, &low, &high);
-    add_to_sums(to->sums + column, row, low + high);
-    if (to->block) {
-        char *out = to->data + (column >> __builtin_ctzl(to->block)) * to->stride +
-                    row * to->block + (column & (to->block - 1)) * 4;
-        for (ptrdiff_t g = 0; 4 * g < depth; g++) store(out + 4 * g * to->block, (vec)quads[g]);
-        return;
-    }
-    char *out = to->data + row * to->stride + column, edge[LANES];
-    ptrdiff_t i = 0, width = min(LANES, to->columns - column);
-    for (; width == LANES && i + 4 <= depth; i += 4) {
-        UNROLL
-        for (int k = 0; k < 4; k++)
-            store_bytes(out + (i + k) * to->stride, (uvec)quads[i / 4] >> byte_shift(k));
-    }
-    for (; i < depth; i++) {
-        store_bytes(edge, (uvec)quads[i / 4] >> byte_shift(i % 4));
-        memcpy(out + i * to->stride, edge, width);
-    }
-}
-
-/* Writes `from` as s8, with its column sums. `multipliers` is padded like the sums, or NULL. */
-static void write_s8(const rp_s8_matrix *to, const rp_view *from, const float *multipliers) {
-    rp_s8_matrix matrix = *to; /* a copy, which no store can change */
-    each_piece(store_s8, &matrix, *from, rp_round_up(from->columns, to->block ? to->block : LANES),
-               to->block ? RP_PANEL : 64, multipliers);
-}
-
 INLINE ivec magnitudes(const rp_view *v, ptrdiff_t row, ptrdiff_t column) {
     bool whole = has_f32_rows(v) && column + LANES <= v->columns;
-    return (ivec)(whole ? load(element(v, row, column)) : gather(v, row, column)) & 0x7fffffff;
+    return magnitude(whole ? load(element(v, row, column)) : gather(v, row, column));
 }
 
-/* Raises each column's entry of `largest`, which is padded, to the column's largest magnitude.
- * Magnitudes are compared by their bits, which puts NaN on top. */
+/* Raises each column's entry of `largest`, which is padded, to the column's largest magnitude. */
 static void find_largest(float *largest, const rp_view *from) {
     enum { BAND = 8 }; /* rows that are read side by side */
     rp_view v = has_dense_columns(from) ? rp_transposed(from) : *from;
@@ -203,10 +188,7 @@ static void find_largest(float *largest, const rp_view *from) {
             ivec most = {0};
             for (ptrdiff_t j = 0; j < v.columns; j += LANES)
                 most = larger(most, magnitudes(&v, i, j));
-            int32_t top;
-            memcpy(&top, largest + i, sizeof top);
-            for (int k = 0; k < LANES; k++) top = most[k] > top ? most[k] : top;
-            memcpy(largest + i, &top, sizeof top);
+            raise_to(largest + i, most);
         }
         return;
     }

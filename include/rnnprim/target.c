@@ -17,6 +17,7 @@
 #include "gemm.h"
 #include "narrow.h"
 #include "pack.h"
+#include "s8_layouts.h"
 
 const rp_kernels TABLE(RP_TARGET) = {
     .name = QUOTE(RP_TARGET),

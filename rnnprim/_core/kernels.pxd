@@ -99,8 +99,8 @@ cdef extern from "rnnprim/kernels.h" nogil:
         void (*accumulate)(const rp_view* to, const rp_view* source) noexcept nogil
         void (*requantize)(const rp_view* values, const rp_format* format) noexcept nogil
         void (*rescale)(const rp_view* sums, const float* scales, const float* bias) noexcept nogil
-        void (*write_s8)(const rp_s8_matrix* to, const rp_view* source,
-                         const float* multipliers) noexcept nogil
+        float (*write_s8)(const rp_s8_matrix* to, const rp_view* source,
+                          const float* multipliers) noexcept nogil
         void (*find_largest)(float* largest, const rp_view* source) noexcept nogil
         void (*pack)(const rp_matrix* to, Py_ssize_t row, Py_ssize_t column,
                      const rp_view* source, const float* multipliers) noexcept nogil

@@ -137,6 +137,13 @@ def convert(cnp.ndarray to not None, cnp.ndarray source not None, float multipli
         run_copy(&copy, threads)
 
 
+def aligned_bytes(Py_ssize_t size):
+    """Uninitialized int8 that starts a cache line, so that no vector is stored across two."""
+    cdef cnp.ndarray room = np.empty(size + 63, np.int8)
+    cdef Py_ssize_t start = -<size_t>room.data & 63
+    return room[start : start + size]
+
+
 def find_largest(cnp.ndarray weights not None):
     """The largest magnitude in each output channel of (inputs, gates, units) weights, or NaN."""
     cdef Py_ssize_t gate, units = weights.shape[2]
@@ -156,9 +163,9 @@ cdef struct Writing:
     rp_s8_matrix to  # likewise
     Py_ssize_t matrix_bytes, gate_bytes
     const float* multipliers
-    float* largest  # like the sums; NULL for weights that are s8 already
     Py_ssize_t width  # of a gate's sums and multipliers
     Py_ssize_t bands, band  # each gate is cut into tasks of this many columns
+    float* largest  # the magnitude that each task found
 
 
 cdef void write_band(void* context, Py_ssize_t index, int worker) noexcept nogil:
@@ -169,14 +176,11 @@ cdef void write_band(void* context, Py_ssize_t index, int worker) noexcept nogil
     to.columns = min(w.band, to.columns - first)
     to.data += matrix * w.matrix_bytes + gate * w.gate_bytes
     to.data += first // to.block * to.stride if to.block else first
-    cdef Py_ssize_t channel = (matrix * w.gates + gate) * w.width + first
-    to.sums += channel
+    to.sums += (matrix * w.gates + gate) * w.width + first
     cdef rp_view source = rp_block(&w.source, 0, first, w.source.rows, to.columns)
     source.data += matrix // w.directions * w.layer_stride
     source.data += matrix % w.directions * w.direction_stride + gate * w.gate_stride
-    if w.largest:
-        w.kernels.find_largest(w.largest + channel, &source)
-    w.kernels.write_s8(
+    w.largest[index] = w.kernels.write_s8(
         &to, &source, w.multipliers + gate * w.width + first if w.multipliers else NULL
     )
 
@@ -205,17 +209,18 @@ def write_s8(signed char[::1] to, cnp.ndarray weights not None, multipliers, Py_
         w.matrix_bytes = w.gates * w.gate_bytes
     if block not in (0, 32, 64) or to.shape[0] < layers * w.directions * w.matrix_bytes:
         raise ValueError("the target does not have the weights' layout")
-    w.kernels, w.multipliers, w.largest = active_kernels(), NULL, NULL
+    w.kernels, w.multipliers = active_kernels(), NULL
     if multipliers is not None:
         padded = np.zeros((w.gates, w.width), np.float32)
         np.asarray(padded)[:, :units] = multipliers
-        largest = np.zeros(sums.shape, np.float32)
-        w.multipliers, w.largest = &padded[0, 0], <float*>cnp.PyArray_DATA(largest)
+        w.multipliers = &padded[0, 0]
 
     cdef int threads = threads_for(<double>weights.size * ELEMENT_COST)
     cdef Py_ssize_t gates = layers * w.directions * w.gates
     w.band = rp_round_up(divide_up(units, threads if gates % threads else 1), BAND)
     w.bands = divide_up(units, w.band)
+    largest = np.empty(gates * w.bands, np.float32)
+    w.largest = <float*>cnp.PyArray_DATA(largest)
     with nogil:
         parallel_for(write_band, &w, gates * w.bands, threads)
-    return sums[..., :units], float(largest.max()) if w.largest else 0.0
+    return sums[..., :units], float(largest.max()) if w.multipliers else 0.0
