@@ -23,4 +23,13 @@ int posix_memalign(void **block, size_t unit, size_t size) {
     return (*block = memalign(unit, size)) ? 0 : ENOMEM;
 }
 
-void __sanitizer_malloc_hook(void *block, size_t size) { counted(block); }
+typedef void on_malloc(const void *, size_t), on_free(const void *);
+__attribute__((weak)) int __sanitizer_install_malloc_and_free_hooks(on_malloc *, on_free *);
+
+static void count(const void *block, size_t size) { counted(NULL); }
+static void ignore(const void *block) {}
+
+__attribute__((constructor)) static void hook(void) {
+    if (__sanitizer_install_malloc_and_free_hooks)
+        __sanitizer_install_malloc_and_free_hooks(count, ignore);
+}
