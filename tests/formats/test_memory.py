@@ -11,7 +11,7 @@ import torch
 
 import rnnprim
 
-WIDTH = 640
+WIDTH = 768
 # The peak is reset first, so that the imports' own temporaries do not hide any of the load's.
 SCRIPT = """
 import re, sys, pathlib, safetensors, rnnprim.formats
