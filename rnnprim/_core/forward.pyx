@@ -7,9 +7,11 @@ the weights are large, does a team split the units of one scan.
 from libc.string cimport memset
 
 from rnnprim._core.kernels cimport divide_up, rp_offset, rp_round_up
-from rnnprim._core.layer cimport Matrices, bytes_of
+from rnnprim._core.layer cimport bytes_of
 from rnnprim._core.memory cimport Arena, arena_at, borrow, give_back, take, take_rows
-from rnnprim._core.scan cimport Scan, run_alone, run_as_member, scratch_size
+from rnnprim._core.scan cimport (
+    Scan, lay_out_frame, run_alone, run_as_member, run_frame, scratch_size,
+)
 from rnnprim._core.sequence cimport (
     LOAD, STORE, Batch, Span, channels, move, next_chunk, packed_sequence, row_group, rows_before,
     span_of, zero_padding,
@@ -55,16 +57,19 @@ cdef int team_for(const Stack* stack, const Batch* batch, int threads) noexcept 
     return members if 2 * members > 3 * scans else 1
 
 
+cdef inline int threads_of(const Call* call) noexcept nogil:
+    cdef double steps = call.batch.steps, rows = rows_before(&call.batch, call.batch.steps)
+    if call.serial:
+        return 1
+    return threads_for(2 * call.stack.weights * max(rows, STREAMING_ROWS * steps))
+
+
 cdef Plan plan_for(const Call* call) noexcept nogil:
     cdef const Stack* stack = call.stack
     cdef const Batch* batch = &call.batch
-    cdef Py_ssize_t total = rows_before(batch, batch.steps), rows = 0, index
+    cdef Py_ssize_t rows = 0, index
     cdef Plan plan
-    plan.call, plan.threads, plan.members, plan.groups = call, 1, 1, 1
-    if not call.serial:
-        plan.threads = threads_for(
-            2 * stack.weights * max(<double>total, <double>STREAMING_ROWS * batch.steps)
-        )
+    plan.call, plan.threads, plan.members, plan.groups = call, threads_of(call), 1, 1
     if plan.threads > 1:
         plan.members = team_for(stack, batch, plan.threads)
     if plan.members > 1:
@@ -89,6 +94,9 @@ cdef Plan plan_for(const Call* call) noexcept nogil:
     scan.span.rows, scan.input.view.columns, scan.chunk_rows = rows, stack.widest, rows
     if batch.steps > 1:
         scan.chunk_rows = min(rows * batch.steps, max(rows, chunk_rows_for(stack)))
+    else:
+        scan.retraces = (bytes_of(stack.layers[0].weights.input)
+                         + bytes_of(stack.layers[0].weights.recurrent) > RETRACE_BYTES)
     return plan
 
 
@@ -177,6 +185,30 @@ cdef void finish_rows(void* context, Py_ssize_t index, int worker) noexcept nogi
         move(STORE, stack.kernels, &call.batch, &call.y, &chunk, buffer)
 
 
+cdef inline void take_turn(Scan* scan) noexcept nogil:
+    if scan.retraces:
+        scan.turn = (<Stack*>scan.call.stack).turn = not scan.call.stack.turn
+
+
+cdef bint prepare_frame(Frame* frame, const Call* call) noexcept nogil:
+    """For a serial call of one step that has its scratch. False if it takes several scans."""
+    cdef Plan plan = plan_for(call)
+    frame.scan = plan.widest
+    frame.scan.span, frame.scan.scratch = row_group(&call.batch, 0, 1), call.scratch
+    if plan.groups == 1:
+        lay_out_frame(frame)
+    return plan.groups == 1
+
+
+cdef bint forward_frame(const Call* call) noexcept nogil:
+    """Runs a stream's call in its frame, if that is all it needs."""
+    if call.frame == NULL or call.batch.steps != 1 or threads_of(call) > 1:
+        return False
+    take_turn(&(<Frame*>call.frame).scan)
+    parallel_for(run_frame, call.frame, 1, 1)
+    return True
+
+
 cdef Status forward(const Call* call) noexcept nogil:
     cdef const Stack* stack = call.stack
     if call.batch.rows == 0:
@@ -188,12 +220,7 @@ cdef Status forward(const Call* call) noexcept nogil:
         return NO_MEMORY
     lay_out(&plan, scratch)
 
-    cdef const Matrices* weights = &stack.layers[0].weights
-    cdef double layer_bytes = bytes_of(weights.input) + bytes_of(weights.recurrent)
-    if call.batch.steps == 1 and layer_bytes > RETRACE_BYTES:
-        plan.widest.retraces, plan.widest.turn = True, not stack.turn
-        (<Stack*>stack).turn = plan.widest.turn
-
+    take_turn(&plan.widest)
     cdef bint stopped = False
     plan.bottom = 0
     while plan.bottom < stack.depth and not stopped:

@@ -1,6 +1,7 @@
 from rnnprim._core.kernels cimport rp_rows
 from rnnprim._core.layer cimport Stack
 from rnnprim._core.sequence cimport Batch, Sequence, Span
+from rnnprim._core.step cimport Worker
 from rnnprim._core.team cimport Watch
 
 
@@ -21,6 +22,7 @@ cdef struct Call:
     char* scratch  # used in place of the cache, if it is large enough
     double scratch_size
     bint serial
+    void* frame  # a stream's Frame, or NULL
 
 
 # Some rows of one direction, through layers bottom to top (exclusive).
@@ -38,6 +40,23 @@ cdef struct Scan:
     bint stopped
 
 
+cdef struct Buffers:
+    const Scan* scan
+    rp_rows input, attention, z, hidden  # a row for each row of the chunk
+    rp_rows zh, lower  # likewise if the scan may leap; else zh has one for each row of the span
+    rp_rows h, c  # the span's states, layer after layer
+
+
+# A stream's scan of one step on one thread. It is laid out once, and updates the call's first state
+# in place, which must be padded f32.
+cdef struct Frame:
+    Scan scan
+    Buffers buffers
+    Worker worker
+
+
 cdef double scratch_size(const Scan* scan) noexcept nogil
 cdef void run_alone(Scan* scan, int worker) noexcept nogil
 cdef void run_as_member(void* scan, int member, int size) noexcept nogil
+cdef void lay_out_frame(Frame* frame) noexcept nogil
+cdef void run_frame(void* frame, Py_ssize_t index, int worker) noexcept nogil

@@ -16,9 +16,7 @@ from rnnprim._core.memory cimport Arena, arena_at, take, take_operand, take_rows
 from rnnprim._core.sequence cimport (
     LOAD, STORE, Move, alive_in, move, move_state, next_chunk, rows_before, span_of,
 )
-from rnnprim._core.step cimport (
-    CUT_BYTES, Worker, block_of, meet, multiply, run_step, set_product,
-)
+from rnnprim._core.step cimport CUT_BYTES, block_of, meet, multiply, run_step, set_product
 from rnnprim._core.team cimport interrupted
 
 cdef enum:
@@ -26,15 +24,8 @@ cdef enum:
     LEAP_ROWS = 32
 
 
-cdef struct Buffers:
-    const Scan* scan
-    rp_rows input, attention, z, hidden  # a row for each row of the chunk
-    rp_rows zh, lower  # likewise if the scan may leap; else zh has one for each row of the span
-    rp_rows h, c  # the span's states, layer after layer
-
-
 cdef inline bint may_leap(const Scan* scan, const Layer* layer) noexcept nogil:
-    return (block_of(scan.call.stack, layer) and scan.call.batch.steps > 2
+    return (scan.call.batch.steps > 2 and block_of(scan.call.stack, layer)
             and bytes_of(layer.weights.recurrent) >= <double>CUT_BYTES * scan.members)
 
 
@@ -144,7 +135,6 @@ cdef void move_states(const Buffers* b, Move how) noexcept nogil:
     cdef const Call* call = scan.call
     cdef const Stack* stack = call.stack
     cdef Py_ssize_t level, index, row
-    cdef rp_view h
     for level in range(scan.bottom, scan.top):
         index = level * stack.directions + scan.direction
         row = (level - scan.bottom) * scan.span.rows
@@ -154,7 +144,13 @@ cdef void move_states(const Buffers* b, Move how) noexcept nogil:
             move_state(how, stack.kernels, &call.batch,
                        &call.first_c if how == LOAD else &call.last_c, index, &scan.span,
                        rp_offset(b.c, row, 0))
-    if how == LOAD and stack.fixed:
+
+
+cdef inline void requantize_state(const Buffers* b) noexcept nogil:
+    cdef const Scan* scan = b.scan
+    cdef const Stack* stack = scan.call.stack
+    cdef rp_view h
+    if stack.fixed:
         h = rp_view_of(b.h, (scan.top - scan.bottom) * scan.span.rows, stack.state_size)
         stack.kernels.requantize(&h, stack.fixed)
 
@@ -172,6 +168,7 @@ cdef void run(Scan* scan, int worker, int member, int size) noexcept nogil:
     lay_out(&b, &w, scan, scan.scratch)
     if member == 0:
         move_states(&b, LOAD)
+        requantize_state(&b)
     while True:
         rows = next_chunk(&call.batch, &scan.span, &chunk, scan.chunk_rows, backwards)
         if rows == 0:
@@ -198,3 +195,27 @@ cdef void run_alone(Scan* scan, int worker) noexcept nogil:
 
 cdef void run_as_member(void* scan, int member, int size) noexcept nogil:
     run(<Scan*>scan, member, member, size)
+
+
+cdef void lay_out_frame(Frame* f) noexcept nogil:
+    f.buffers.scan, f.worker.stack = &f.scan, f.scan.call.stack
+    f.worker.member, f.worker.size = 0, 1
+    lay_out(&f.buffers, &f.worker, &f.scan, f.scan.scratch)
+
+
+cdef void run_frame(void* frame, Py_ssize_t index, int worker) noexcept nogil:
+    cdef Frame* f = <Frame*>frame
+    cdef Buffers* b = &f.buffers
+    cdef const Call* call = f.scan.call
+    cdef const Span* span = &f.scan.span
+    cdef Py_ssize_t level
+    b.h = rows_at(<float*>call.first_h.view.data, call.first_h.view.row_stride // 4)
+    b.c = rows_at(<float*>call.first_c.view.data, call.first_c.view.row_stride // 4)
+    f.worker.backwards = f.scan.turn
+    requantize_state(b)
+    move(LOAD, call.stack.kernels, &call.batch, &call.x, span, b.input)
+    if call.stack.attends:
+        move(LOAD, call.stack.kernels, &call.batch, &call.attention, span, b.attention)
+    for level in range(call.stack.depth):
+        run_layer(b, &f.worker, level, span, span.rows)
+    move(STORE, call.stack.kernels, &call.batch, &call.y, span, b.hidden)

@@ -25,7 +25,9 @@ cdef Sequence channels(Sequence sequence, Py_ssize_t first, Py_ssize_t count) no
 
 cdef Py_ssize_t group_start(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil:
     cdef Py_ssize_t low = 0, high = batch.rows, middle
-    if batch.lengths == NULL or index == 0 or index == groups:
+    if index == 0 or index == groups:
+        return batch.rows if index else 0
+    if batch.lengths == NULL:
         return batch.rows // groups * index + min(index, batch.rows % groups)
     # Each row counts one step more than it has, so that empty rows are dealt out too.
     cdef double rest = <double>(batch.rest[0] + batch.rows) * (groups - index) / groups

@@ -3,13 +3,14 @@
 import numpy as np
 
 from rnnprim._core.arguments cimport (
-    BATCH, NO_AXES, TIME, Shape, deliver, new_state, prepare_output, read_attention,
-    read_sequence, read_state, shape_of,
+    BATCH, NO_AXES, TIME, Shape, deliver, prepare_output, read_attention, read_sequence,
+    read_state, shape_of,
 )
 from rnnprim._core.arrays cimport as_array
-from rnnprim._core.forward cimport forward, scratch_for
+from rnnprim._core.forward cimport forward, forward_frame, prepare_frame, scratch_for
 from rnnprim._core.layer cimport Stack
-from rnnprim._core.memory cimport new_block
+from rnnprim._core.memory cimport new_block, row_stride
+from rnnprim._core.sequence cimport Sequence
 from rnnprim._core.team cimport DONE, Watch, check, start_watch
 
 cnp.import_array()
@@ -17,11 +18,23 @@ cnp.import_array()
 
 cdef Status advance(Call* call) noexcept nogil:
     """Runs a stream's call, and makes its last state the first one of the next."""
+    if forward_frame(call):
+        return DONE
     cdef Status status = forward(call)
     if status == DONE:
         call.first_h, call.last_h = call.last_h, call.first_h
         call.first_c, call.last_c = call.last_c, call.first_c
     return status
+
+
+cdef tuple padded_state(const Stack* stack, const Shape* shape, Sequence* h, Sequence* c):
+    """(h,) or (h, c), of zeros, with rows that the kernels can work on where they are."""
+    parts = tuple([
+        np.zeros((stack.depth, shape.rows, row_stride(width)), np.float32)[:, :, :width]
+        for width in (stack.outputs, stack.hidden)[: 1 + stack.cell.has_c]
+    ])
+    read_state(stack, parts if stack.cell.has_c else parts[0], "state", shape, stack.outputs, h, c)
+    return parts
 
 
 cdef int check_idle(Stream stream) except -1:
@@ -55,20 +68,18 @@ cdef class Stream:
         cdef Shape shape
         shape.axes, shape.steps, shape.rows, shape.total = BATCH, 1, self.batch, 0
         call.stack, call.batch.steps, call.batch.rows, call.serial = stack, 1, self.batch, True
-        none = None, None
-        self.current = new_state(stack, none, &shape, stack.outputs, &call.first_h, &call.first_c)
-        self.spare = new_state(stack, none, &shape, stack.outputs, &call.last_h, &call.last_c)
+        self.current = padded_state(stack, &shape, &call.first_h, &call.first_c)
+        self.spare = padded_state(stack, &shape, &call.last_h, &call.last_c)
         call.scratch_size = scratch_for(call)
         self.scratch = new_block(call.scratch_size, False)
         call.scratch = self.scratch.data
-        self.reset()
+        if prepare_frame(&self.frame, call):
+            call.frame = &self.frame
 
     cdef tuple parts(self):
         """The arrays that hold the state now."""
-        for state in self.current, self.spare:
-            arrays = state if isinstance(state, tuple) else (state,)
-            if (<cnp.ndarray>arrays[0]).data == self.call.first_h.view.data:
-                return arrays
+        is_current = (<cnp.ndarray>self.current[0]).data == self.call.first_h.view.data
+        return self.current if is_current else self.spare
 
     cdef object run(self, object given, cnp.ndarray x, str name, Axes axes, attention, out):
         cdef Call* call = &self.call
