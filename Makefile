@@ -2,6 +2,7 @@
 #
 #   make demo [WAV="a.wav b.wav"]   who sounds like whom, by a pretrained LSTM
 #   make test [ARGS="-k stream"]    the test suite
+#   make test-emulated [ARGS=z14]   IBM Z, Arm and old x86 under QEMU; needs Debian
 #   make lint                       formatting, style and types
 #   make bench [ARGS="f32 int8"]    speed beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
 
@@ -16,13 +17,16 @@ CYTHON_SOURCES := $(call find,rnnprim docs tests,-name '*.pyx' -o -name '*.px[di
 BUILD_INPUTS := setup.py pyproject.toml $(filter include/% rnnprim/%,$(C_SOURCES) $(CYTHON_SOURCES))
 BUILD_TOOLS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
 
-.PHONY: demo test lint bench build clean
+.PHONY: demo test test-emulated lint bench build clean
 
 demo: $(VENV)/extra-demo
 	$(BIN)/python docs/examples/speaker.py $(WAV)
 
 test: $(VENV)/extra-test
 	$(BIN)/pytest $(ARGS)
+
+test-emulated: $(VENV)/extra-test
+	PYTHON=$(BIN)/python tests/emulation/run $(ARGS)
 
 lint: $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/ruff check

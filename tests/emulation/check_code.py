@@ -39,19 +39,10 @@ def test_inner_loops_are_vector_multiply_adds_and_spill_nothing(architecture, ta
 
 def test_clang_keeps_the_sums_in_registers_on_aarch64(tmp_path):
     """It is the compiler of macOS. The flags are those of setup.py."""
-    flags = [
-        "-O2",
-        "-fwrapv",
-        "-ffp-contract=off",
-        "-Wall",
-        "-Wextra",
-        "-Werror",
-        "-mllvm",
-        "-enable-misched=0",
-    ]
+    flags = "-O2 -fwrapv -ffp-contract=off -Wall -Wextra -Werror -mllvm -enable-misched=0"
     target = ["--target=aarch64-linux-gnu", "-march=armv8.2-a+dotprod", "-DRP_TARGET=neon_dot"]
     source, path = Path(__file__).parents[2] / "include/rnnprim/target.c", tmp_path / "target.o"
-    subprocess.run(["clang", *flags, *target, "-c", source, "-o", path], check=True)
+    subprocess.run(["clang", *flags.split(), *target, "-c", source, "-o", path], check=True)
     check_loops("aarch64", "neon_dot", path)
 
 
