@@ -27,7 +27,7 @@ def test_a_pytorch_checkpoint_gives_pytorchs_output(name):
 
 @pytest.mark.parametrize("precision", BOUNDS)
 def test_a_network_is_saved_as_the_host_saves_it(precision, tmp_path):
-    case, theirs = Case(hidden=9), FOLDER / f"{precision}.safetensors"
+    case, theirs = Case(hidden=9, seed=1), FOLDER / f"{precision}.safetensors"
     x, _ = case.inputs()
     net = case.net.astype(precision)
     net.save(tmp_path / "ours")

@@ -19,5 +19,5 @@ torch.save(lstm.state_dict(), folder / "legacy.pt", _use_new_zipfile_serializati
 for dtype in "float32", "float64", "bfloat16", "float16":
     torch.save(lstm.to(getattr(torch, dtype)).state_dict(), folder / f"{dtype}.pt")
 
-for precision in BOUNDS:
-    Case(hidden=9).net.astype(precision).save(folder / f"{precision}.safetensors")
+for precision in BOUNDS:  # no weight of this seed is an f16 subnormal, which QEMU loses on x86
+    Case(hidden=9, seed=1).net.astype(precision).save(folder / f"{precision}.safetensors")
