@@ -72,9 +72,9 @@ def pack_parts(
     elif precision != "f32":
         if weights.itemsize == 1:
             weights = floats(name, weights)
-        largest = largest_magnitudes(name, weights, precision)
         if precision == "int8":
-            multipliers = dynamic_multipliers(largest) if multipliers is None else multipliers
+            if multipliers is None:
+                multipliers = dynamic_multipliers(largest_magnitudes(name, weights, precision))
             scales = np.float32(1) / multipliers
     matrices, first = [], 0
     for count in parts:
@@ -88,6 +88,8 @@ def pack_parts(
                 multipliers=None if multipliers is None else multipliers[part],
             )
         )
+    if any(matrix.has_extremes for matrix in matrices):
+        largest_magnitudes(name, weights, precision)  # raises, unless the precision holds them
     return matrices
 
 

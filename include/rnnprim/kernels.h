@@ -156,8 +156,8 @@ typedef struct {
     /* quads.h */
     void (*find_largest)(float *largest, const rp_view *from);
     /* pack.h */
-    void (*pack)(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
-                 const float *multipliers);
+    float (*pack)(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
+                  const float *multipliers);
     void (*unpack)(const rp_view *to, const rp_matrix *from, ptrdiff_t column);
     /* narrow.h */
     void (*narrow)(const rp_operand *to, const rp_view *from, rp_precision precision,

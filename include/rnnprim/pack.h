@@ -8,14 +8,6 @@
 
 enum { PACK_DEPTH = 64 }; /* steps of one panel that are staged at a time, in L1 */
 
-/* The packed elements of a piece of one panel, seen as a matrix with one row for each group. */
-INLINE rp_view groups_of(const rp_matrix *m, ptrdiff_t row, ptrdiff_t column, ptrdiff_t groups,
-                         ptrdiff_t columns, rp_type type) {
-    ptrdiff_t size = rp_size_of(type);
-    return (rp_view){
-        rp_group_at(m, row, column), groups, columns, RP_PANEL * size, size, {type, 1, 0}};
-}
-
 /* A place in a packed matrix. */
 typedef struct {
     rp_matrix matrix;
@@ -37,70 +29,77 @@ INLINE void store_quads(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrd
     add_to_sums(at->matrix.excess + column, row, low * LOW_SHIFT + high * HIGH_SHIFT);
 }
 
-/* Any source, through f32. */
-static void pack_staged(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from) {
-    _Alignas(64) float staged[PACK_DEPTH][RP_PANEL];
-    ptrdiff_t groups = divide_up(from.rows, rp_group_depth(to->precision));
-    ptrdiff_t depth = groups * rp_group_depth(to->precision);
-    ptrdiff_t columns = rp_round_up(from.columns, GRANULE);
-    rp_view stage = rp_view_of((rp_rows){staged[0], RP_PANEL}, from.rows, from.columns);
-    if (depth > from.rows || columns > from.columns) memset(staged, 0, depth * sizeof staged[0]);
-    convert(&stage, &from);
-
-    for (ptrdiff_t j = 0; j < columns; j += LANES) {
+/* Whole groups and granules of dense f32 rows, whose magnitudes raise `peak`. */
+INLINE ivec store_floats(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from,
+                         ivec peak) {
+    for (ptrdiff_t j = 0; j < from.columns; j += LANES) {
         char *out = rp_group_at(to, row, column + j);
-        switch (to->precision) {
-        case RP_DOT_F32:
-            for (ptrdiff_t g = 0; g < groups; g++)
-                store(out + g * RP_PANEL * 4, load(&staged[g][j]));
-            break;
-        case RP_DOT_F16:
-            for (ptrdiff_t g = 0; g < groups; g++)
-                store_f16(out + g * RP_PANEL * 2, load(&staged[g][j]));
-            break;
-        default: /* bf16 */
-            for (ptrdiff_t g = 0; g < groups; g++) {
-                uvec first = (uvec)round_to_bf16(load(&staged[2 * g][j]));
-                uvec second = (uvec)round_to_bf16(load(&staged[2 * g + 1][j]));
-                store(out + g * RP_PANEL * 4, (vec)(first >> 16 | second));
+        if (to->precision == RP_DOT_BF16) {
+            for (ptrdiff_t i = 0; i < from.rows; i += 2) {
+                vec first = load(from.data + i * from.row_stride + 4 * j);
+                vec second = load(from.data + (i + 1) * from.row_stride + 4 * j);
+                peak = larger(peak, larger(magnitude(first), magnitude(second)));
+                uvec pair = (uvec)round_to_bf16(first) >> 16 | (uvec)round_to_bf16(second);
+                store(out + i * RP_PANEL * 2, (vec)pair);
             }
+        } else if (to->precision == RP_DOT_F16) {
+            for (ptrdiff_t i = 0; i < from.rows; i++) {
+                vec values = load(from.data + i * from.row_stride + 4 * j);
+                peak = larger(peak, magnitude(values));
+                store_f16(out + i * RP_PANEL * 2, values);
+            }
+        } else {
+            for (ptrdiff_t i = 0; i < from.rows; i++)
+                store(out + i * RP_PANEL * 4, load(from.data + i * from.row_stride + 4 * j));
         }
     }
+    return peak;
 }
 
-/* At most PACK_DEPTH steps of one panel. */
-static void pack_piece(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from) {
-    if (from.columns % GRANULE == 0 && rp_group_depth(to->precision) == 1) {
-        rp_type type = to->precision == RP_DOT_F16 ? RP_F16 : RP_F32;
-        rp_view piece = groups_of(to, row, column, from.rows, from.columns, type);
-        convert(&piece, &from);
-    } else {
-        pack_staged(to, row, column, from);
-    }
+/* At most PACK_DEPTH steps of one panel. Other sources than dense rows of f32 become those first.
+ */
+static ivec pack_piece(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from,
+                       ivec peak) {
+    _Alignas(64) float staged[PACK_DEPTH][RP_PANEL];
+    ptrdiff_t depth = from.rows + (to->precision == RP_DOT_BF16 && from.rows % 2);
+    ptrdiff_t columns = rp_round_up(from.columns, GRANULE);
+    bool whole = depth == from.rows && columns == from.columns;
+    if (whole && has_f32_rows(&from)) return store_floats(to, row, column, from, peak);
+    bool is_last = whole && to->precision == RP_DOT_F32; /* a panel of f32 is such rows itself */
+    rp_rows rows = {is_last ? (float *)rp_group_at(to, row, column) : staged[0], RP_PANEL};
+    rp_view stage = rp_view_of(rows, from.rows, from.columns);
+    if (!whole) memset(staged, 0, depth * sizeof staged[0]);
+    convert(&stage, &from);
+    return is_last ? peak : store_floats(to, row, column, rp_view_of(rows, depth, columns), peak);
 }
 
 /* Packs `from` with its corner at (row, column), which starts a group and a granule, and pads it
  * to whole ones. For int8, `from` spans the whole depth, and is 8-bit already or is quantized with
- * `multipliers`, one for each column of `to`. */
-static void pack(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
-                 const float *multipliers) {
+ * `multipliers`, one for each column of `to`. Gives the largest magnitude that it narrowed. */
+static float pack(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
+                  const float *multipliers) {
+    ivec peak = {0};
     if (to->precision == RP_DOT_INT8) {
         corner at = {*to, row, column};
         at.matrix.precision = RP_DOT_INT8, at.matrix.group_stride = 4 * RP_PANEL; /* as constants */
-        each_piece(store_quads, &at, *from, rp_round_up(from->columns, GRANULE), LANES,
-                   multipliers ? multipliers + column : NULL);
-        return;
+        peak = each_piece(store_quads, &at, *from, rp_round_up(from->columns, GRANULE), LANES,
+                          multipliers ? multipliers + column : NULL);
+    } else {
+        /* Follow the source's memory: a few rows across all panels, or each panel to its end. */
+        ptrdiff_t band = has_dense_rows(from) ? PACK_DEPTH / 4 : from->rows;
+        for (ptrdiff_t top = 0; top < from->rows; top += band)
+            for (ptrdiff_t j = 0, width; j < from->columns; j += width) {
+                ptrdiff_t bottom = min(top + band, from->rows);
+                width = min(RP_PANEL - (column + j) % RP_PANEL, from->columns - j);
+                for (ptrdiff_t i = top; i < bottom; i += PACK_DEPTH)
+                    peak =
+                        pack_piece(to, row + i, column + j,
+                                   rp_block(from, i, j, min(PACK_DEPTH, bottom - i), width), peak);
+            }
     }
-    /* Follow the source's memory: a few rows across all panels, or each panel to its end. */
-    ptrdiff_t band = has_dense_rows(from) ? PACK_DEPTH / 4 : from->rows;
-    for (ptrdiff_t top = 0; top < from->rows; top += band)
-        for (ptrdiff_t j = 0, width; j < from->columns; j += width) {
-            ptrdiff_t bottom = min(top + band, from->rows);
-            width = min(RP_PANEL - (column + j) % RP_PANEL, from->columns - j);
-            for (ptrdiff_t i = top; i < bottom; i += PACK_DEPTH)
-                pack_piece(to, row + i, column + j,
-                           rp_block(from, i, j, min(PACK_DEPTH, bottom - i), width));
-        }
+    float largest = 0;
+    raise_to(&largest, peak);
+    return largest;
 }
 
 /* The stored values (for int8 the integers) of the columns from `column`, which starts a granule.

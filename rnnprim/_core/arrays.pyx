@@ -66,13 +66,6 @@ cpdef cnp.ndarray as_array(object value, str name):
         return array.astype(np.float32)
 
 
-cdef rp_format plain_format(rp_type type) noexcept nogil:
-    """The format in which an 8-bit element means its own integer."""
-    cdef rp_format format
-    format.type, format.multiplier, format.shift = type, 1, 0
-    return format
-
-
 cdef void describe(const word[:, :] words, rp_view* view) noexcept:
     view.data = <char*>&words[0, 0]
     view.rows, view.columns = words.shape[0], words.shape[1]

@@ -102,7 +102,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         float (*write_s8)(const rp_s8_matrix* to, const rp_view* source,
                           const float* multipliers) noexcept nogil
         void (*find_largest)(float* largest, const rp_view* source) noexcept nogil
-        void (*pack)(const rp_matrix* to, Py_ssize_t row, Py_ssize_t column,
+        float (*pack)(const rp_matrix* to, Py_ssize_t row, Py_ssize_t column,
                      const rp_view* source, const float* multipliers) noexcept nogil
         void (*unpack)(const rp_view* to, const rp_matrix* source, Py_ssize_t column) noexcept nogil
         void (*narrow)(const rp_operand* to, const rp_view* source, rp_precision precision,

@@ -5,6 +5,7 @@ from rnnprim._core.targets cimport Target
 
 cdef class Matrix:
     cdef rp_matrix packed
+    cdef readonly bint has_extremes
     cdef Block block
     cdef readonly Target target
     cdef readonly Py_ssize_t rows, columns, gates, nbytes

@@ -11,6 +11,7 @@ class Matrix:
     columns: int
     gates: int
     nbytes: int
+    has_extremes: bool
     def __init__(
         self,
         target: Target,

@@ -17,6 +17,7 @@ PRECISIONS = {"f32": RP_DOT_F32, "bf16": RP_DOT_BF16, "f16": RP_DOT_F16, "int8":
 
 cdef enum:
     MAX_GATES = 4
+    F16_OVERFLOW = 65520
     ELEMENT_COST = 16  # packing a weight takes about as long as this many f32 operations
 
 
@@ -46,6 +47,7 @@ cdef struct Packing:
     rp_view gates[MAX_GATES]
     Py_ssize_t row_step, column_step  # from one gate to the next
     Py_ssize_t bands, band  # each gate is cut into tasks of this many columns
+    bint has_extremes
 
 
 cdef void pack_band(void* context, Py_ssize_t index, int worker) noexcept nogil:
@@ -53,7 +55,9 @@ cdef void pack_band(void* context, Py_ssize_t index, int worker) noexcept nogil:
     cdef Py_ssize_t gate = index // p.bands, first = index % p.bands * p.band
     cdef const rp_view* whole = &p.gates[gate]
     cdef rp_view band = rp_block(whole, 0, first, whole.rows, min(p.band, whole.columns - first))
-    p.kernels.pack(p.to, gate * p.row_step, gate * p.column_step + first, &band, p.multipliers)
+    if not p.kernels.pack(p.to, gate * p.row_step, gate * p.column_step + first, &band,
+                          p.multipliers) < F16_OVERFLOW:
+        p.has_extremes = True
 
 
 cdef class Matrix:
@@ -62,6 +66,7 @@ cdef class Matrix:
     `stacked` puts them one below the other instead, as the products of backward need them.
     int8 takes `scales`, (gates, columns), and for gates that are not s8 yet `multipliers` too.
     A `transient` matrix takes its memory from the scratch cache.
+    `has_extremes` tells that it narrowed a value which is not finite, or is beyond f16.
     """
 
     def __cinit__(self, Target target not None, str precision not None, gates, *, scales=None,
@@ -95,7 +100,7 @@ cdef class Matrix:
             memset(self.block.data, 0, self.nbytes)
 
         cdef float[:, ::1] padded
-        p.kernels, p.to, p.multipliers = target.kernels, &self.packed, NULL
+        p.kernels, p.to, p.multipliers, p.has_extremes = target.kernels, &self.packed, NULL, False
         if self.packed.precision == RP_DOT_INT8:
             self.padded_scales()[:] = 0
             self.padded_scales()[:, : self.columns] = scales
@@ -109,6 +114,7 @@ cdef class Matrix:
         p.bands = divide_up(self.columns, p.band)
         with nogil:
             parallel_for(pack_band, &p, self.gates * p.bands, threads)
+        self.has_extremes = p.has_extremes
 
     def release(self):
         """Gives back the memory. The shape stays, and is all that backward reads of the matrix."""
