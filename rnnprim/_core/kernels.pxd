@@ -103,7 +103,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
                           const float* multipliers) noexcept nogil
         void (*find_largest)(float* largest, const rp_view* source) noexcept nogil
         float (*pack)(const rp_matrix* to, Py_ssize_t row, Py_ssize_t column,
-                     const rp_view* source, const float* multipliers) noexcept nogil
+                      const rp_view* source, const float* multipliers) noexcept nogil
         void (*unpack)(const rp_view* to, const rp_matrix* source, Py_ssize_t column) noexcept nogil
         void (*narrow)(const rp_operand* to, const rp_view* source, rp_precision precision,
                        const rp_format* fixed) noexcept nogil
