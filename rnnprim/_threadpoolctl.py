@@ -1,13 +1,24 @@
-"""Lets threadpoolctl, where it is installed, see and set the thread limit."""
+"""Lets threadpoolctl see and set the thread limit, whichever of the two is imported first.
 
-from contextlib import suppress
+Importing it here would take a third of rnnprim's own import time.
+"""
+
+import sys
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
 
 import rnnprim
 
-with suppress(ImportError):  # also raised by versions before 3.2, which lack `register`
-    from threadpoolctl import LibController, register
+_NAME = "threadpoolctl"
 
-    class _Controller(LibController):  # type: ignore[misc]
+
+def _register() -> None:
+    try:
+        from threadpoolctl import LibController, register
+    except ImportError:  # also raised by versions before 3.2, which lack `register`
+        return
+
+    class Controller(LibController):  # type: ignore[misc]
         user_api = internal_api = "rnnprim"
         # threadpoolctl finds a library among those loaded, by its file name and a symbol.
         filename_prefixes = ("team.",)
@@ -22,4 +33,27 @@ with suppress(ImportError):  # also raised by versions before 3.2, which lack `r
         def get_version(self) -> str:
             return rnnprim.__version__
 
-    register(_Controller)
+    register(Controller)
+
+
+class _RegisteringLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        _register()
+
+
+class _Finder:
+    """Finds threadpoolctl's source where Python would, and passes on every other import."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name) if name == _NAME else None
+        if spec is None or type(spec.loader) is not SourceFileLoader:
+            return None
+        spec.loader = _RegisteringLoader(name, spec.loader.path)
+        return spec
+
+
+if _NAME not in sys.modules and PathFinder in sys.meta_path and _Finder().find_spec(_NAME):
+    sys.meta_path.insert(sys.meta_path.index(PathFinder), _Finder())
+else:  # imported already, missing, zipped or frozen
+    _register()

@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+import zipfile
 
 import pytest
+import threadpoolctl
 
 SCRIPT = """
 rnnprim.set_num_threads(3)
@@ -23,11 +25,19 @@ def output(script):
 @pytest.mark.parametrize(
     "imports",
     [
-        "import rnnprim, threadpoolctl",
+        "import rnnprim, sys; assert 'threadpoolctl' not in sys.modules; import threadpoolctl",
+        "import rnnprim, importlib.util as u; u.find_spec('threadpoolctl'); import threadpoolctl",
         "import threadpoolctl; threadpoolctl.threadpool_info(); import rnnprim",
     ],
 )
 def test_limits_apply_and_are_put_back_in_either_import_order(imports):
+    assert output(imports + SCRIPT) == ["3", "True", "1", "1", "3", "3"]
+
+
+def test_a_zipped_threadpoolctl_serves_too(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "bundle.zip", "w") as bundle:
+        bundle.write(threadpoolctl.__file__, "threadpoolctl.py")
+    imports = f"import sys; sys.path.insert(0, {str(path)!r}); import rnnprim, threadpoolctl"
     assert output(imports + SCRIPT) == ["3", "True", "1", "1", "3", "3"]
 
 

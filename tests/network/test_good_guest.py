@@ -67,7 +67,7 @@ def test_import_and_a_first_call_start_no_process_and_load_nothing_heavy():
     """
     active, *added = run(script).split()
     assert active == rnnprim.isa.available()[0]
-    assert {name for name in added if "cython" not in name} <= {"rnnprim", "numpy", "threadpoolctl"}
+    assert {name for name in added if "cython" not in name} <= {"rnnprim", "numpy"}
 
 
 def test_a_pickled_stream_goes_on_in_another_process():
