@@ -15,8 +15,6 @@ from numpy.typing import ArrayLike, NDArray
 from ._network import RNN
 from ._progress import progress
 
-__all__ = ["CalibrationReport", "calibrate"]
-
 _NARROW = ("int8", "bf16", "f16")
 # Enough timed calls to outlast a hiccup, few enough to cost less than the search itself.
 _TIMED_SAMPLES, _TIMED_ROUNDS = 16, 3

@@ -11,9 +11,10 @@ import numpy as np
 
 import rnnprim
 
+from ._checks import Array
 from .formats._files import load, open_model
 from .formats._guards import blame, replace_atomically
-from .formats._recipe import Array, pick
+from .formats._recipe import pick
 
 _FOREIGN_SUFFIXES = (".pt", ".pth", ".npz", ".onnx", ".keras", ".h5")
 

@@ -287,9 +287,9 @@ class RNN(Network):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file that `rnnprim.load` opens on any ISA and byte order."""
-        from .formats import native
+        from .formats import _native
 
-        native.save(self, path)
+        _native.save(self, path)
 
     def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return _snapshot.export(self._settings, self._stored(), self._precisions)
@@ -299,9 +299,9 @@ class RNN(Network):
         return RNN._blank()._pack(*_snapshot.restore(settings, arrays), targets.active())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from .formats import native
+        from .formats import _native
 
-        return native.loads, (native.dumps(self),)
+        return _native.loads, (_native.dumps(self),)
 
     def __copy__(self) -> RNN:
         return self

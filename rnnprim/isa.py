@@ -7,35 +7,36 @@ interpreter, which takes about a second, and under an emulator it describes the 
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import os
-from collections.abc import Iterator
-from typing import Any
+import contextlib as _contextlib
+import functools as _functools
+import os as _os
+from collections.abc import Iterator as _Iterator
+from typing import Any as _Any
 
-from ._core import targets, team
+from ._core import targets as _targets
+from ._core import team as _team
 
 __all__ = ["active", "available", "report", "use"]
 
-_PROBED = targets.probe()
+_PROBED = _targets.probe()
 
 
-def _runnable(flags: frozenset[str]) -> dict[str, targets.Target]:
+def _runnable(flags: frozenset[str]) -> dict[str, _targets.Target]:
     """The targets that these flags and the probe both allow, best first."""
     # Sources disagree on underscores: avx512_vnni is avx512vnni too.
     spellings = {flag.replace("_", "") for flag in flags}
     allowed = {flag for flag in _PROBED if flag.replace("_", "") in spellings}
-    return {target.name: target for target in targets.BUILT if target.flags <= allowed}
+    return {target.name: target for target in _targets.BUILT if target.flags <= allowed}
 
 
-@functools.cache
-def _cpuinfo() -> dict[str, Any]:
+@_functools.cache
+def _cpuinfo() -> dict[str, _Any]:
     import cpuinfo
 
     return dict(cpuinfo.get_cpu_info())
 
 
-def _target(name: str, argument: str = "name") -> targets.Target:
+def _target(name: str, argument: str = "name") -> _targets.Target:
     if not isinstance(name, str):
         raise TypeError(f"{argument} must be one of the ISAs {_listed()}; got {name!r:.80}")
     if name == "cpuinfo":
@@ -48,7 +49,7 @@ def _target(name: str, argument: str = "name") -> targets.Target:
         return next(iter(_runnable(flags).values()))
     if target := _runnable(_PROBED).get(name):
         return target
-    built = any(target.name == name for target in targets.BUILT)
+    built = any(target.name == name for target in _targets.BUILT)
     cause = "this CPU cannot run" if built else "is not an ISA of this build"
     raise ValueError(f"{argument} is {name!r}, which {cause}; available: {_listed()}")
 
@@ -64,21 +65,21 @@ def available() -> list[str]:
 
 def active() -> str:
     """The ISA of networks built, and primitives called, on this thread now."""
-    return targets.active().name
+    return _targets.active().name
 
 
-def use(name: str) -> contextlib.AbstractContextManager[None]:
+def use(name: str) -> _contextlib.AbstractContextManager[None]:
     """Makes an ISA the active one inside a `with` block, on this thread alone."""
     return _using(_target(name))
 
 
-@contextlib.contextmanager
-def _using(target: targets.Target) -> Iterator[None]:
-    before = targets.choose_for_thread(target)
+@_contextlib.contextmanager
+def _using(target: _targets.Target) -> _Iterator[None]:
+    before = _targets.choose_for_thread(target)
     try:
         yield
     finally:
-        targets.choose_for_thread(before)
+        _targets.choose_for_thread(before)
 
 
 def report() -> str:
@@ -96,13 +97,13 @@ def report() -> str:
         "flags": " ".join(sorted(_PROBED)) or "none",
         "active ISA": active(),
         "available": _listed(),
-        "built": ", ".join(target.name for target in targets.BUILT),
+        "built": ", ".join(target.name for target in _targets.BUILT),
         "py-cpuinfo": second_opinion,
-        "threads": f"{team.get_limit()}" if team.HAS_OPENMP else "1 (built without OpenMP)",
+        "threads": f"{_team.get_limit()}" if _team.HAS_OPENMP else "1 (built without OpenMP)",
     }
     return "\n".join(f"{label + ':':12}{value}" for label, value in lines.items())
 
 
-targets.choose_for_process(
-    _target(os.environ.get("RNNPRIM_ISA", "").strip().lower() or available()[0], "RNNPRIM_ISA")
+_targets.choose_for_process(
+    _target(_os.environ.get("RNNPRIM_ISA", "").strip().lower() or available()[0], "RNNPRIM_ISA")
 )

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from . import keras, native, onnx, torch
+from .._checks import Array
+from . import _keras, _native, _onnx, _torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
 from ._guards import Budget, StrPath, blame, check_path, open_zip
-from ._recipe import Array, Catalog, check_arguments, pick
+from ._recipe import Catalog, check_arguments, pick
 from ._tensors import Tensors, open_npz, open_safetensors
 
 if TYPE_CHECKING:
@@ -68,12 +69,12 @@ def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
     if head.startswith(b"\x80") and LEGACY_MAGIC in head:
         return _named_arrays(*open_legacy_checkpoint(file, budget))
     if head.startswith(b"\x89HDF"):
-        return Model(keras.open_h5(file, budget, files))
+        return Model(_keras.open_h5(file, budget, files))
     if head[6:9] == b"\0\0{":  # a 64-bit length, then JSON
         tensors, metadata = open_safetensors(file)
-        return Model(native.catalog(tensors, metadata) or torch.catalog(tensors, {}), tensors)
+        return Model(_native.catalog(tensors, metadata) or _torch.catalog(tensors, {}), tensors)
     if head.startswith(b"\x08"):  # protobuf's tag for the first field, ir_version
-        return Model(onnx.open_onnx(file, budget))
+        return Model(_onnx.open_onnx(file, budget))
     raise ValueError(
         f"not a PyTorch, safetensors, npz, ONNX or Keras file: it starts with {head!r}"
     )
@@ -87,11 +88,11 @@ def _read_zip(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
             folder = name.removesuffix("data.pkl")
             return _named_arrays(*open_zip_checkpoint(archive, folder, budget))
     if "model.weights.h5" in names:
-        return Model(keras.open_keras(archive, budget, files))
+        return Model(_keras.open_keras(archive, budget, files))
     if all(name.endswith(".npy") for name in names):
         return _named_arrays(open_npz(archive), {})
     raise ValueError(f"this zip archive is no PyTorch, npz or Keras file: it holds {names[:5]}")
 
 
-def _named_arrays(tensors: Tensors, attributes: torch.Attributes) -> Model:
-    return Model(torch.catalog(tensors, attributes), tensors)
+def _named_arrays(tensors: Tensors, attributes: _torch.Attributes) -> Model:
+    return Model(_torch.catalog(tensors, attributes), tensors)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .._checks import Array
 from ._guards import Budget, check_nesting, require
-from ._recipe import Array
 
 Node = Any  # onnx.NodeProto
 

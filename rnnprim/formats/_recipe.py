@@ -7,20 +7,17 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 import rnnprim
 
-from .._checks import choice, flag
+from .._checks import Array, choice, flag
 
 if TYPE_CHECKING:
     from rnnprim import RNN
 
-Array = NDArray[Any]
-
 
 class Source(Protocol):
-    """A network that has been read, and no longer needs its file."""
+    """A network that has been read, and does not need its file."""
 
     def build(self, batch_first: bool | None, nonlinearity: str | None) -> RNN: ...
 

@@ -22,7 +22,7 @@ from .._core.matrix import Matrix
 from .._core.network import Network
 from .._core.tape import Recording
 from .._settings import Settings
-from ..formats.torch import _CELLS
+from ..formats._torch import CELLS
 
 PRECISIONS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 
@@ -48,7 +48,7 @@ class Plan(NamedTuple):
     @property
     def gate_order(self) -> tuple[int, ...]:
         """The place in PyTorch of each of the core's gates, and also the other way round."""
-        return _CELLS[self.settings.gates][1]
+        return CELLS[self.settings.gates][1]
 
     def cells(self, weights: Sequence[Tensor]) -> Iterator[Sequence[Tensor]]:
         count = 2 + 2 * self.biased + self.projected

@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import rnnprim
-import rnnprim.formats.native
+import rnnprim.formats._native
 from rnnprim.driver.reference import Reference
 
 FIXTURE = Path(__file__).with_name("version1.safetensors")
@@ -139,7 +139,7 @@ def test_an_unknown_setting_is_refused(path):
 def test_pickled_bytes_that_are_no_network_are_refused():
     for data in (FIXTURE.read_bytes()[:-1], safetensors.numpy.save({"x": X})):
         with pytest.raises(ValueError, match=r"truncated|did not write"):
-            rnnprim.formats.native.loads(data)
+            rnnprim.formats._native.loads(data)
 
 
 def test_keywords_apply_or_are_refused(path):

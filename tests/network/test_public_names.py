@@ -1,7 +1,6 @@
 """Public names last for ever, so none may appear by accident."""
 
 import importlib
-import inspect
 import pkgutil
 
 import pytest
@@ -9,9 +8,10 @@ import pytest
 import rnnprim
 
 MODULES = ["rnnprim"] + [
-    module.name for module in pkgutil.iter_modules(rnnprim.__path__, "rnnprim.")
+    module.name
+    for module in pkgutil.walk_packages(rnnprim.__path__, "rnnprim.")
     if "._" not in module.name
-]  # fmt: skip
+]
 
 
 def public(thing):
@@ -19,14 +19,12 @@ def public(thing):
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_a_public_module_defines_no_public_name_outside_its_all(name):
+def test_a_public_module_shows_no_name_outside_its_all(name):
     module = importlib.import_module(name)
     listed = set(getattr(module, "__all__", ()))
     assert all(hasattr(module, each) for each in listed)
-    for each in public(module) - listed:
-        value = getattr(module, each)
-        is_imported = inspect.ismodule(value) or getattr(value, "__module__", name) != name
-        assert is_imported or each.isupper(), each
+    extra = public(module) - listed - {"annotations"}
+    assert {each for each in extra if f"{name}.{each}" not in MODULES} == set()
 
 
 def test_the_package_shows_only_its_all_and_its_modules():

@@ -10,14 +10,13 @@ import numpy as np
 
 import rnnprim
 
+from .._checks import Array
 from ._guards import StrPath, blame, replace_atomically
-from ._recipe import Array, Catalog, apply_keywords
+from ._recipe import Catalog, apply_keywords
 from ._tensors import Tensors, index_safetensors
 
 if TYPE_CHECKING:
     from rnnprim import RNN
-
-__all__ = ["dumps", "loads", "save"]
 
 _VERSION = 1
 _VERSION_KEY = "rnnprim.version"

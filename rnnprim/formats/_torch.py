@@ -9,21 +9,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._checks import Array
 from ._guards import check_nesting
-from ._recipe import Array, Catalog, Recipe, Weights, check_arguments, check_weight, pick
+from ._recipe import Catalog, Recipe, Weights, check_arguments, check_weight, pick
 from ._tensors import Tensors
 
 if TYPE_CHECKING:
     from rnnprim import RNN
-
-__all__ = ["from_torch"]
 
 Attributes = dict[str, Any]
 """What modules record and state dicts do not, by dotted name, such as `lstm.batch_first`."""
 
 RECORDED = {"batch_first": "batch_first", "nonlinearity": "activation"}  # to RNN's keywords
 
-_CELLS = {1: ("rnn", (0,)), 3: ("lbr_gru", (1, 0, 2)), 4: ("lstm", (0, 1, 2, 3))}
+CELLS = {1: ("rnn", (0,)), 3: ("lbr_gru", (1, 0, 2)), 4: ("lstm", (0, 1, 2, 3))}
 _KEY = re.compile(
     r"(?P<prefix>.*[._/])?(?P<kind>weight|bias|w|b)_(?P<side>ih|hh|hr)"
     r"(?:_l(?P<layer>0|[1-9][0-9]{0,8})(?P<reverse>_reverse)?)?"
@@ -115,7 +114,7 @@ def _recipe(
     rows, width = recurrent.shape
     hidden = get(f"{weight}_hr{first}", width, None).shape[1] if projected else width
     gates = rows // hidden
-    if rows % hidden or gates not in ((4,) if projected else _CELLS):
+    if rows % hidden or gates not in ((4,) if projected else CELLS):
         raise ValueError(
             f"{prefix}{weight}_hh{first} has shape {recurrent.shape}; expected 1, 3 or 4 times "
             f"{hidden} rows, or else the key '{prefix}{weight}_hr{first}' is missing or wrong"
@@ -144,4 +143,4 @@ def _recipe(
         if prefix + key in attributes
     }
     settings["direction"] = "concat" if len(directions) == 2 else "left2right"
-    return Recipe(*_CELLS[gates], layers, settings)
+    return Recipe(*CELLS[gates], layers, settings)

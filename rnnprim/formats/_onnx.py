@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
+from .._checks import Array
 from ._guards import Budget, require, within
 from ._onnx_graph import Graph, Node, TensorReader, attributes, dequantize
-from ._recipe import Array, Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick
+from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick
 
 if TYPE_CHECKING:
     from rnnprim import RNN
-
-__all__ = ["from_onnx"]
 
 _QUANTIZED = "DynamicQuantizeLSTM"
 _LSTM = ("lstm", (0, 2, 3, 1), ["sigmoid", "tanh", "tanh"])

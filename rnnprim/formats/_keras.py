@@ -16,13 +16,12 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from .._checks import Array
 from ._guards import Budget, check_nesting, require, within
-from ._recipe import Array, Catalog, Recipe, Weights, add_layer, check_arguments, check_weight
+from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight
 
 if TYPE_CHECKING:
     from rnnprim import RNN
-
-__all__ = ["from_keras"]
 
 Layer = dict[str, Any]  # as Keras serializes it: "class_name" and "config"
 
