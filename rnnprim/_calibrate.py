@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-import numbers
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from ._checks import Array, real
+from ._core.arrays import as_array
 from ._network import RNN
 from ._progress import progress
 
@@ -65,9 +66,9 @@ class CalibrationReport:
 
 
 class _Sample(NamedTuple):
-    x: NDArray[Any]
-    attention: NDArray[Any] | None
-    y: NDArray[Any]
+    x: Array
+    attention: Array | None
+    y: Array
 
 
 def calibrate(
@@ -90,10 +91,8 @@ def calibrate(
     """
     if not isinstance(net, RNN):
         raise TypeError(f"net is a {type(net).__name__}; expected an rnnprim.RNN")
-    if not isinstance(tolerance, numbers.Real):
-        raise TypeError(f"tolerance is a {type(tolerance).__name__}; expected a number")
-    if not 0 <= tolerance < math.inf:
-        raise ValueError(f"tolerance is {tolerance}; expected a finite number, 0 or more")
+    if (tolerance := real("tolerance", tolerance)) < 0:
+        raise ValueError(f"tolerance is {tolerance}; expected 0 or more")
     inputs = _snapshots("samples", samples)
     if net.precision == "int8" and any(x.dtype in (np.uint8, np.int8) for x in inputs):
         raise TypeError("samples holds 8-bit codes; expected the real values that they stand for")
@@ -124,25 +123,19 @@ def calibrate(
         layer_nbytes=best.layer_nbytes,
         f32_nbytes=exact.nbytes,
         speedup=_speedup(exact, best, cases),
-        tolerance=float(tolerance),
+        tolerance=tolerance,
     )
 
 
-def _snapshots(name: str, arrays: Iterable[ArrayLike]) -> list[NDArray[Any]]:
+def _snapshots(name: str, arrays: Iterable[ArrayLike]) -> list[Array]:
     """Copies, since a generator may fill one buffer again and again."""
     if not isinstance(arrays, Iterable):
         raise TypeError(f"{name} is a {type(arrays).__name__}; expected an iterable of arrays")
-    copies = []
-    for index, array in enumerate(arrays):
-        try:
-            copies.append(np.asarray(array).copy())
-        except ValueError as error:
-            raise ValueError(f"{name}[{index}] is not an array: {error}") from None
-    return copies
+    return [as_array(array, f"{name}[{index}]").copy() for index, array in enumerate(arrays)]
 
 
 def _collect(
-    exact: RNN, inputs: list[NDArray[Any]], attention: Iterable[ArrayLike] | None
+    exact: RNN, inputs: list[Array], attention: Iterable[ArrayLike] | None
 ) -> list[_Sample]:
     """Each sample with its f32 output."""
     scores = [None] * len(inputs) if attention is None else _snapshots("attention", attention)
