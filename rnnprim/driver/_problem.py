@@ -6,6 +6,7 @@ import shlex
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
+from .._settings import cell_name
 from ._cells import GATES
 from ._descriptor import Descriptor
 
@@ -112,7 +113,7 @@ class Problem:
     @property
     def cell(self) -> str:
         """`alg` as `rnnprim.RNN` names it."""
-        return {"VANILLA_RNN": "rnn", "VANILLA_LSTM": "lstm"}.get(self.alg, self.alg.lower())
+        return cell_name(self.alg)
 
     @property
     def precision(self) -> str:
