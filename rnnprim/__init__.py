@@ -58,6 +58,7 @@ _LAZY = {
     "postgemm": "postgemm",
     "read_tensors": "formats",
     "reorder": "reorder",
+    "torch": "torch",  # not in __all__, since it needs PyTorch
 }
 
 if not _typing.TYPE_CHECKING:
@@ -70,4 +71,4 @@ if not _typing.TYPE_CHECKING:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+        return sorted({*globals(), *__all__})

@@ -54,6 +54,10 @@ class Linear(PackedLinear):
         values = np.empty((self.input_size, 1, self.output_size), STORED_TYPES[precision])
         return values, unpack_parts([self._matrix], values)
 
+    def _widened(self) -> Array:
+        values, scales = self._unpack("f32")
+        return values if scales is None else values * scales
+
     def _blank(self) -> Linear:
         return type(self).__new__(type(self))
 
@@ -75,10 +79,14 @@ class Linear(PackedLinear):
         return self._matrix.target.name
 
     @property
+    def nbytes(self) -> int:
+        """The memory of the packed weights."""
+        return self._matrix.nbytes
+
+    @property
     def weight(self) -> Array:
         """A copy in f32, (O, I); rounded, if the precision is lower."""
-        values, scales = self._unpack("f32")
-        return (values if scales is None else values * scales)[:, 0].T
+        return floats("weight", self._widened()[:, 0].T)
 
     @property
     def bias(self) -> Array | None:
@@ -90,7 +98,7 @@ class Linear(PackedLinear):
         precision = choice("precision", precision, PRECISIONS)
         if precision == self._precision:
             return self
-        values = self.weight.T[:, None]
+        values = self._widened()
         return self._blank()._pack(values, None, self._bias, precision, self._matrix.target)
 
     def to_isa(self, name: str) -> Linear:

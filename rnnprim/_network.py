@@ -108,6 +108,18 @@ class RNN(Network):
         return self._settings.stacking
 
     @property
+    def activation(self) -> str:
+        return self._settings.activation
+
+    @property
+    def alpha(self) -> float:
+        return self._settings.alpha
+
+    @property
+    def gate_activation(self) -> str:
+        return self._settings.gate_activation
+
+    @property
     def batch_first(self) -> bool:
         return self._settings.batch_first
 

@@ -56,6 +56,9 @@ class Tape:
         """The memory that the tape holds."""
         return self._recording.nbytes
 
+    def __repr__(self) -> str:
+        return f"Tape(nbytes={self.nbytes})"
+
     def backward(
         self, dy: ArrayLike | None, dstate: State | None = None, *, into: Gradients | None = None
     ) -> Gradients:

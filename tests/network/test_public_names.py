@@ -2,7 +2,10 @@
 
 import importlib
 import pkgutil
+import subprocess
+import sys
 
+import numpy as np
 import pytest
 
 import rnnprim
@@ -37,7 +40,34 @@ def test_the_members_of_networks_and_streams():
     assert public(rnnprim.RNN) == {
         *("cell", "direction", "stacking", "batch_first", "num_layers", "precision", "isa"),
         *("input_size", "hidden_size", "output_size", "nbytes", "layer_nbytes", "weights"),
+        *("activation", "alpha", "gate_activation"),
         *("final_state", "stream", "forward_train", "save"),
         *("with_weights", "astype", "quantize", "linearized", "to_isa"),
     }
     assert public(rnnprim.Stream) == {"network", "batch", "state", "step", "reset"}
+
+
+def test_a_network_can_be_built_again_from_its_members():
+    settings = {
+        "cell": "lstm",
+        "direction": "sum",
+        "stacking": "separate",
+        "activation": "relu",
+        "alpha": 0.25,
+        "gate_activation": "hard_sigmoid_1/6",
+        "batch_first": True,
+    }
+    w, x = np.random.default_rng(0).normal(size=(2, 2, 3, 4, 3)), np.ones((2, 5, 3))
+    net = rnnprim.RNN(weights_layer=w, weights_iter=w, **settings)
+    assert {name: getattr(net, name) for name in settings} == settings
+    assert np.array_equal(rnnprim.RNN(**net.weights, **settings)(x)[0], net(x)[0])
+    tape = net.forward_train(x)[2]
+    assert repr(tape) == f"Tape(nbytes={tape.nbytes})"
+
+
+def test_pytorch_is_imported_only_when_its_modules_are_asked_for():
+    script = (
+        "import inspect, sys, rnnprim; from rnnprim import *; inspect.getmembers(rnnprim);"
+        "assert 'torch' not in sys.modules; print(rnnprim.torch.LSTM(2, 3))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "LSTM(2, 3)\n"

@@ -121,6 +121,14 @@ def test_takes_a_snapshot_and_never_changes():
     )
 
 
+def test_the_weight_comes_back_dense_and_the_packed_size_follows_the_precision():
+    weight = np.arange(64 * 128, dtype=np.float32).reshape(64, 128)
+    layer = Linear(weight)
+    assert layer.weight.flags.c_contiguous and np.array_equal(layer.weight, weight)
+    for precision, share in (("f32", 1), ("bf16", 0.5)):
+        assert layer.astype(precision).nbytes == pytest.approx(share * weight.nbytes, rel=0.02)
+
+
 def test_threads_share_a_layer():
     rng = np.random.default_rng(4)
     layer, inputs = Linear(normal(rng, 300, 200)), normal(rng, 64, 9, 200)
