@@ -25,19 +25,11 @@ PHONEMES = ["<pad>", "<unk>", "<s>", "</s>", *sorted([*STRESSED, *UNSTRESSED.spl
 
 class Pronouncer:
     def __init__(self, precision: str = "f32") -> None:
-        tensors = rnnprim.read_tensors(fetch(*MODEL))
-
-        def gru(prefix: str) -> rnnprim.RNN:
-            """The checkpoint holds PyTorch's arrays under shorter names."""
-            named = {
-                f"{kind}_{side}_l0": tensors[f"{prefix}_{kind[0]}_{side}"]
-                for kind in ("weight", "bias")
-                for side in ("ih", "hh")
-            }
-            return rnnprim.from_torch(named).astype(precision)
-
+        path = fetch(*MODEL)
+        tensors = rnnprim.read_tensors(path)
         self.letters, self.phonemes = tensors["enc_emb"], tensors["dec_emb"]
-        self.encoder, self.decoder = gru("enc"), gru("dec")
+        self.encoder = rnnprim.load(path, "enc").astype(precision)
+        self.decoder = rnnprim.load(path, "dec").astype(precision)
         self.scores = rnnprim.Linear(tensors["fc_w"], tensors["fc_b"]).astype(precision)
 
     def __call__(self, word: str) -> list[str]:
