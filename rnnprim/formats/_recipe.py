@@ -60,7 +60,7 @@ class Recipe:
         if bias[0] is not None:
             sides = self._to_digo([pair.T for pair in bias]).astype(np.float32)
             arrays["bias"] = sides[:, 0] + sides[:, 1]
-            if self.cell == "lbr_gru":  # the candidate's two biases lie either side of the reset
+            if self.cell.startswith("lbr"):  # the candidate's biases lie either side of the reset
                 arrays["bias"] = np.concatenate([arrays["bias"][:, :2], sides[:, :, 2]], axis=1)
         if peephole[0] is not None:
             arrays["weights_peephole"] = np.stack(peephole)

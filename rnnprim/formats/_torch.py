@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 Attributes = dict[str, Any]
 """What modules record and state dicts do not, by dotted name, such as `lstm.batch_first`."""
 
-RECORDED = {"batch_first": "batch_first", "nonlinearity": "activation"}  # to RNN's keywords
+_KEYWORDS = {"batch_first": "batch_first", "nonlinearity": "activation"}  # to those of RNN
+RECORDED = *_KEYWORDS, "_is_augru"
 
 CELLS = {1: ("rnn", (0,)), 3: ("lbr_gru", (1, 0, 2)), 4: ("lstm", (0, 1, 2, 3))}
 _KEY = re.compile(
@@ -139,8 +140,11 @@ def _recipe(
         raise ValueError(f"the key {min(unused)!r} does not belong with the others of its layer")
     settings = {
         keyword: attributes[prefix + key]
-        for key, keyword in RECORDED.items()
+        for key, keyword in _KEYWORDS.items()
         if prefix + key in attributes
     }
     settings["direction"] = "concat" if len(directions) == 2 else "left2right"
-    return Recipe(*CELLS[gates], layers, settings)
+    cell, gate_order = CELLS[gates]
+    if cell == "lbr_gru" and attributes.get(prefix + "_is_augru"):
+        cell = "lbr_augru"
+    return Recipe(cell, gate_order, layers, settings)

@@ -73,6 +73,7 @@ class AUGRU(_nn.RNNBase):
     ) -> None:
         options = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__("GRU", input_size, hidden_size, *options, device=device, dtype=dtype)
+        self._is_augru = True  # for the loaders, since the parameters are a GRU's
 
     @_torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: _Any, attention: _Any, hx: _Any = None) -> _Any:

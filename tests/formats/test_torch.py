@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from rnnprim.formats import from_torch, load, read_tensors
+from rnnprim.torch import AUGRU
 
 pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
 
@@ -218,3 +219,14 @@ def test_an_npz_header_that_claims_too_much_is_refused(tmp_path):
         archive.writestr("w.npy", header.getvalue())
     with pytest.raises(ValueError, match=r"w\.npy claims more data than the file holds"):
         read_tensors(tmp_path / "a.npz")
+
+
+def test_an_augru_module_keeps_its_attention(tmp_path):
+    torch.manual_seed(0)
+    model = torch.nn.ModuleDict({"layer": AUGRU(3, 4, 2, batch_first=True)})
+    x, attention = torch.randn(2, 5, 3), torch.rand(2, 5, 1)
+    expected = model.layer(x, attention)[0].detach()
+    torch.save(model, tmp_path / "whole.pt")
+    for net in (from_torch(model), load(tmp_path / "whole.pt")):
+        assert net.cell == "lbr_augru"
+        np.testing.assert_allclose(net(x, attention=attention)[0], expected, atol=1e-6)
