@@ -222,7 +222,6 @@ cdef int reset(Stream* stream, Py_ssize_t row) noexcept nogil:
 
 
 cdef int copy_state(Stream* stream, float* state, Py_ssize_t size, bint into) noexcept nogil:
-    """A stream's own h and c are dense f32."""
     if stream == NULL or state == NULL:
         return NULL_POINTER
     if size != stream_size(stream, STATE_SIZE):
@@ -230,15 +229,21 @@ cdef int copy_state(Stream* stream, float* state, Py_ssize_t size, bint into) no
     if busy_flag(stream)[0]:
         return BUSY
     cdef const Call* call = call_of(stream)
-    cdef Py_ssize_t h_size = call.stack.depth * call.batch.rows * call.stack.outputs
-    exchange(call.first_h.view.data, state, h_size, into)
-    if size > h_size:
-        exchange(call.first_c.view.data, state + h_size, size - h_size, into)
+    cdef Py_ssize_t rows = call.stack.depth * call.batch.rows
+    exchange(&call.first_h.view, state, rows, into)
+    if call.stack.cell.has_c:
+        exchange(&call.first_c.view, state + rows * call.stack.outputs, rows, into)
     return OK
 
 
-cdef void exchange(void* own, void* given, Py_ssize_t size, bint into) noexcept nogil:
-    memcpy(own if into else given, given if into else own, 4 * size)
+cdef void exchange(const rp_view* own, float* given, Py_ssize_t rows, bint into) noexcept nogil:
+    """A stream's own rows are padded f32, one layer after the other."""
+    cdef Py_ssize_t row
+    cdef void* mine
+    cdef void* theirs
+    for row in range(rows):
+        mine, theirs = own.data + row * own.row_stride, given + row * own.columns
+        memcpy(mine if into else theirs, theirs if into else mine, 4 * own.columns)
 
 
 cdef int get_state(Stream* stream, float* state, Py_ssize_t state_size) noexcept nogil:

@@ -29,7 +29,7 @@ typedef void (*tile_function)(const strip *);
 
 /* How many panels wide a tile may be. A low one holds every part of its operand in registers. */
 #define SUMS_OF(precision, rows)                                                                   \
-    (DOT_PARTS(precision) > 1 && 2 * (rows) <= TILE_ROWS ? TILE_SUMS * 2 / 3 : TILE_SUMS)
+    (DOT_PARTS(precision) > 1 && (rows) * (rows) < TILE_SUMS ? TILE_SUMS * 2 / 3 : TILE_SUMS)
 #define CLAMP(x, low, high) ((x) < (low) ? (low) : (x) > (high) ? (high) : (x))
 #define TILE_PANELS(precision, rows)                                                               \
     (CLAMP(SUMS_OF(precision, rows) / (rows), PANEL_VECTORS, MAX_VECTORS) / PANEL_VECTORS)

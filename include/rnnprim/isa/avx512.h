@@ -10,16 +10,26 @@
 #define TILE_SUMS 24
 #include "types.h"
 
-#ifdef __AVX512F__
 #define PIN(v) __asm__("" : "+v"(v))
-#endif
 
 #define multiply_add(a, b, c) ((vec)_mm512_fmadd_ps(a, b, c))
 /* Both give their second operand when either is NaN. */
 #define at_most(x, limit) ((vec)_mm512_min_ps(limit, x))
 #define at_least(x, limit) ((vec)_mm512_max_ps(limit, x))
 #define larger(a, b) ((ivec)_mm512_max_epi32((__m512i)(a), (__m512i)(b)))
-#define pair_dot(sum, a, b) ((sum) + (ivec)_mm512_madd_epi16((__m512i)(a), (__m512i)(b)))
+
+/* These keep the sum in its register. GCC would move it to an operand's, and then spill. */
+#define add_product add_product
+INLINE vec add_product(vec sum, vec a, vec b) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
+#define pair_dot pair_dot
+INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {
+    __asm__("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));
+    return sum;
+}
 
 #define load_f16(p) ((vec)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)(p))))
 #define store_f16(p, v)                                                                            \
