@@ -54,7 +54,7 @@ def _machine(settings: Settings) -> Iterator[None]:
     """Apply the ISA and the thread count, and put them back afterwards."""
     name, threads = settings.isa or rnnprim.isa.active(), rnnprim.get_num_threads()
     if settings.cpu_isa_hints == "prefer_ymm" and name.startswith("avx512"):
-        name = next(other for other in rnnprim.isa.available() if other.startswith("avx2"))
+        name = next(other for other in rnnprim.isa.available() if "avx512" not in other)
     rnnprim.set_num_threads(settings.threads or threads)
     try:
         with rnnprim.isa.use(name):
