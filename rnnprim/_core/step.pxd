@@ -9,8 +9,8 @@ from rnnprim._core.team cimport barrier
 cdef enum:
     # Recurrent weights of this size, twice a common L2 cache, are cut along their diagonal.
     CUT_BYTES = 2 << 20
-    # Columns of a block of them, over all gates: a diagonal block must stay in L2.
-    BLOCK_COLUMNS = 512
+    # Units of a block of them, and twice as many with one gate: a diagonal block must stay in L2.
+    BLOCK_UNITS = 128
 
 
 # One thread's view of a scan.
@@ -43,7 +43,7 @@ cdef inline Py_ssize_t block_of(const Stack* stack, const Layer* layer) noexcept
     if (bytes_of(layer.weights.recurrent) < CUT_BYTES or layer.precision == RP_DOT_INT8
             or layer.weights.late or layer.weights.projection or stack.state_size != stack.hidden):
         return 0
-    return BLOCK_COLUMNS // (2 if stack.cell.gates == 1 else 4)
+    return BLOCK_UNITS * (2 if stack.cell.gates == 1 else 1)
 
 
 cdef inline void set_product(rp_gemm* g, const Worker* w, rp_rows c, rp_rows start, rp_view a,
