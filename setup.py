@@ -72,8 +72,8 @@ class BuildExtensions(build_ext):
 
     def build_extensions(self) -> None:
         modules = {extension.name: extension for extension in self.extensions}
-        self.add_kernels(modules["rnnprim._core.targets"])
-        team = modules["rnnprim._core.team"]
+        self.add_kernels(modules["rnnprim._core.base.targets"])
+        team = modules["rnnprim._core.base.team"]
         # Cython sets some variables that only OpenMP's pragmas read.
         team.extra_compile_args.append("-Wno-unused-but-set-variable")
         if os.environ.get("RNNPRIM_OPENMP") != "0":
@@ -155,6 +155,7 @@ setup(
     ext_modules=cythonize(
         [extension(source) for source in sorted(Path("rnnprim").rglob("*.pyx"))],
         build_dir="build/cython",
+        nthreads=JOBS,
         compiler_directives={
             "language_level": 3,
             "boundscheck": False,

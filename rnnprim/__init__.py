@@ -3,18 +3,19 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _threadpoolctl, isa  # noqa: F401
-from ._core.stream import Stream
-from ._network import RNN
-from ._threads import get_num_threads, set_num_threads
-from ._training import Gradients, Tape
+from . import isa
+from ._core.rnn.stream import Stream
+from ._network.rnn import RNN
+from ._network.training import Gradients, Tape
+from ._runtime import threadpoolctl as _threadpoolctl  # noqa: F401
+from ._runtime.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
     from . import postgemm, reorder
-    from ._calibrate import CalibrationReport, calibrate
-    from ._core.gemm_int8 import gemm_int8
-    from ._core.matmul import MatmulLayout, matmul, matmul_layout
-    from ._linear import Linear
+    from ._core.product.gemm_int8 import gemm_int8
+    from ._core.product.matmul import MatmulLayout, matmul, matmul_layout
+    from ._network.calibrate import CalibrationReport, calibrate
+    from ._network.linear import Linear
     from .formats import from_keras, from_onnx, from_torch, load, read_tensors
 
 __version__ = "0.1.0"
@@ -44,17 +45,17 @@ __all__ = [
 
 # Imported on first use, from these modules. A name that maps to itself is the module.
 _LAZY = {
-    "CalibrationReport": "_calibrate",
-    "Linear": "_linear",
-    "MatmulLayout": "_core.matmul",
-    "calibrate": "_calibrate",
+    "CalibrationReport": "_network.calibrate",
+    "Linear": "_network.linear",
+    "MatmulLayout": "_core.product.matmul",
+    "calibrate": "_network.calibrate",
     "from_keras": "formats",
     "from_onnx": "formats",
     "from_torch": "formats",
-    "gemm_int8": "_core.gemm_int8",
+    "gemm_int8": "_core.product.gemm_int8",
     "load": "formats",
-    "matmul": "_core.matmul",
-    "matmul_layout": "_core.matmul",
+    "matmul": "_core.product.matmul",
+    "matmul_layout": "_core.product.matmul",
     "postgemm": "postgemm",
     "read_tensors": "formats",
     "reorder": "reorder",

@@ -11,7 +11,7 @@ import numpy as np
 
 import rnnprim
 
-from ._checks import Array
+from ._runtime.checks import Array
 from .formats._files import load, open_model
 from .formats._guards import blame, replace_atomically
 from .formats._recipe import pick

@@ -3,19 +3,20 @@
 from libc.math cimport isfinite
 from libc.string cimport memcpy, memset
 
-from rnnprim._core cimport network as networks, stream as streams, team
-from rnnprim._core.arguments cimport output_width
-from rnnprim._core.arrays cimport plain_format
-from rnnprim._core.forward cimport forward
-from rnnprim._core.kernels cimport (
+from rnnprim._core.base cimport team
+from rnnprim._core.rnn cimport network as networks, stream as streams
+from rnnprim._core.rnn.arguments cimport output_width
+from rnnprim._core.base.arrays cimport plain_format
+from rnnprim._core.rnn.forward cimport forward
+from rnnprim._core.base.kernels cimport (
     RP_BF16, RP_F16, RP_F32, RP_S8, RP_S32, RP_U8, rp_size_of, rp_transposed, rp_type, rp_view,
 )
-from rnnprim._core.layer cimport Stack
-from rnnprim._core.product cimport IntegerProduct, multiply_floats, multiply_integers
-from rnnprim._core.reorder cimport convert_matrix
-from rnnprim._core.scan cimport Call
-from rnnprim._core.sequence cimport Sequence
-from rnnprim._core.targets cimport active_kernels
+from rnnprim._core.rnn.layer cimport Stack
+from rnnprim._core.product.product cimport IntegerProduct, multiply_floats, multiply_integers
+from rnnprim._core.product.reorder cimport convert_matrix
+from rnnprim._core.rnn.scan cimport Call
+from rnnprim._core.rnn.sequence cimport Sequence
+from rnnprim._core.base.targets cimport active_kernels
 
 __all__ = []
 

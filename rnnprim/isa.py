@@ -13,8 +13,8 @@ import os as _os
 from collections.abc import Iterator as _Iterator
 from typing import Any as _Any
 
-from ._core import targets as _targets
-from ._core import team as _team
+from ._core.base import targets as _targets
+from ._core.base import team as _team
 
 __all__ = ["active", "available", "report", "use"]
 

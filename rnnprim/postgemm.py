@@ -13,17 +13,19 @@ import typing as _typing
 
 import numpy as _np
 
-from . import _checks, _quantization, _settings
-from ._core.postgemm import Kind as _Kind
-from ._core.postgemm import Slot as _Slot
-from ._core.postgemm import Stages as _Stages
+from ._core.rnn.postgemm import Kind as _Kind
+from ._core.rnn.postgemm import Slot as _Slot
+from ._core.rnn.postgemm import Stages as _Stages
+from ._network import quantization as _quantization
+from ._network import settings as _settings
+from ._runtime import checks as _checks
 
 if _typing.TYPE_CHECKING:
     from collections.abc import Sequence
 
     from numpy.typing import ArrayLike
 
-    from ._checks import Array
+    from ._runtime.checks import Array
 
     _Port = tuple[str, object, _Slot, _Kind, int, int]
 

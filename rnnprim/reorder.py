@@ -10,18 +10,21 @@ import typing as _typing
 
 import numpy as _np
 
-from . import _checks, _packing, _quantization, _settings
-from ._core import arrays as _arrays
-from ._core import linear as _linear
-from ._core import reorder as _native
-from ._core import targets as _targets
+from ._core.base import arrays as _arrays
+from ._core.base import targets as _targets
+from ._core.product import linear as _linear
+from ._core.product import reorder as _native
+from ._network import packing as _packing
+from ._network import quantization as _quantization
+from ._network import settings as _settings
+from ._runtime import checks as _checks
 
 if _typing.TYPE_CHECKING:
     from collections.abc import Sequence
 
     from numpy.typing import ArrayLike
 
-    from ._checks import Array
+    from ._runtime.checks import Array
 
 __all__ = [
     "PackedWeights",

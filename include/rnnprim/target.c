@@ -13,11 +13,11 @@
 #include "cells/lbr_gru.h"
 #include "cells/lstm.h"
 #include "cells/rnn.h"
-#include "epilogue.h"
-#include "gemm.h"
-#include "narrow.h"
-#include "pack.h"
-#include "s8_layouts.h"
+#include "gemm/epilogue.h"
+#include "gemm/gemm.h"
+#include "dots/narrow.h"
+#include "dots/pack.h"
+#include "convert/s8_layouts.h"
 
 const rp_kernels TABLE(RP_TARGET) = {
     .name = QUOTE(RP_TARGET),

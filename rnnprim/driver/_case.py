@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import rnnprim
-from rnnprim._core.arrays import BF16
+from rnnprim._core.base.arrays import BF16
 
 from ._autodiff import Array
 from ._cells import GATES

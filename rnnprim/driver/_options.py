@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import rnnprim
-from rnnprim._threads import MAX_THREADS
+from rnnprim._runtime.threads import MAX_THREADS
 
 from ._descriptor import MAX_DIGITS, Descriptor
 from ._problem import DATA_TAGS, PLAIN_TAGS, WEIGHTS_TAGS, Problem, Settings, spelling

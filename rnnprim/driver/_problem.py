@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass, field, fields
 from typing import Any, NamedTuple
 
-from .._settings import cell_name
+from .._network.settings import cell_name
 from ._cells import GATES
 from ._descriptor import Descriptor
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import rnnprim
-from rnnprim._progress import progress
+from rnnprim._runtime.progress import progress
 
 from ._case import Case
 from ._check import check

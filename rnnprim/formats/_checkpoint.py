@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from .._checks import Array
+from .._runtime.checks import Array
 from ._guards import Budget, check_nesting
 from ._pickle import Call, Global, read_pickle
 from ._tensors import ELEMENT_TYPES, Tensors, element_size, read_elements

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
-from .._checks import Array
+from .._runtime.checks import Array
 from . import _keras, _native, _onnx, _torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
 from ._guards import Budget, StrPath, blame, check_path, open_zip

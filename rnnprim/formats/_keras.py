@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._checks import Array
+from .._runtime.checks import Array
 from ._guards import Budget, check_nesting, require, within
 from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight
 

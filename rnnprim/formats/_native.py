@@ -10,7 +10,7 @@ import numpy as np
 
 import rnnprim
 
-from .._checks import Array
+from .._runtime.checks import Array
 from ._guards import StrPath, blame, replace_atomically
 from ._recipe import Catalog, apply_keywords
 from ._tensors import Tensors, index_safetensors

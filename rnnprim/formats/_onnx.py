@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from .._checks import Array
+from .._runtime.checks import Array
 from ._guards import Budget, require, within
 from ._onnx_graph import Graph, Node, TensorReader, attributes, dequantize
 from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .._checks import Array
+from .._runtime.checks import Array
 from ._guards import Budget, check_nesting, require
 
 Node = Any  # onnx.NodeProto

@@ -10,7 +10,7 @@ import numpy as np
 
 import rnnprim
 
-from .._checks import Array, choice, flag
+from .._runtime.checks import Array, choice, flag
 
 if TYPE_CHECKING:
     from rnnprim import RNN

@@ -9,7 +9,7 @@ from typing import IO, Any, BinaryIO
 
 import numpy as np
 
-from .._checks import Array
+from .._runtime.checks import Array
 
 Tensors = dict[str, Callable[[], Array]]
 """Arrays by dotted name. Each is read, in native byte order, when it is called."""

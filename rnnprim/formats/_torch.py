@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._checks import Array
+from .._runtime.checks import Array
 from ._guards import check_nesting
 from ._recipe import Catalog, Recipe, Weights, check_arguments, check_weight, pick
 from ._tensors import Tensors

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
-from .._core import targets
-from .._settings import GATES, Settings
+from .._core.base import targets
+from .._network.settings import GATES, Settings
 from ._engine import PRECISIONS, Plan, run
 
 _PLAIN = (Tensor, nn.Parameter)

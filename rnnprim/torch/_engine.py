@@ -15,13 +15,13 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 
-from .._checks import Array
-from .._core import targets, team
-from .._core.arrays import BF16
-from .._core.matrix import Matrix
-from .._core.network import Network
-from .._core.tape import Recording
-from .._settings import Settings
+from .._core.base import targets, team
+from .._core.base.arrays import BF16
+from .._core.product.matrix import Matrix
+from .._core.rnn.network import Network
+from .._core.rnn.tape import Recording
+from .._network.settings import Settings
+from .._runtime.checks import Array
 from ..formats._torch import CELLS
 
 PRECISIONS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}

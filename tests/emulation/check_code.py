@@ -58,7 +58,7 @@ def kernel_functions(module):
 
 def test_the_x86_64_baseline_has_no_avx():
     """Looks at the linked modules, where only the kernels of the wide ISAs may have any."""
-    targets = rnnprim._core.targets
+    targets = rnnprim._core.base.targets
     *wide, generic = kernel_functions(targets.__file__)
     assert len(wide) == len(targets.BUILT) - 1 > 0 and targets.BUILT[-1].name == "generic"
     assert generic

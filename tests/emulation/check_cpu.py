@@ -35,7 +35,7 @@ def test_the_core_needs_only_numpy():
 
 
 def test_isas_that_the_cpu_lacks_are_refused():
-    built = {target.name for target in rnnprim._core.targets.BUILT}
+    built = {target.name for target in rnnprim._core.base.targets.BUILT}
     for name in built - set(EXPECTED):
         with pytest.raises(ValueError, match="this CPU cannot run"):
             rnnprim.isa.use(name)

@@ -11,7 +11,7 @@ import cases
 import pytest
 
 import rnnprim
-from rnnprim._core.team import HAS_OPENMP
+from rnnprim._core.base.team import HAS_OPENMP
 
 # `threaded()` runs a call that is split by rows, and one whose team meets at barriers.
 THREADED = """

@@ -9,7 +9,7 @@ from cases import Case
 
 import rnnprim
 from rnnprim import isa
-from rnnprim._core import targets
+from rnnprim._core.base import targets
 
 BEST_FIRST = [
     *("avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2"),

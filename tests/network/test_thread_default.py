@@ -5,8 +5,8 @@ import os
 import pytest
 
 import rnnprim
-from rnnprim._core import team
-from rnnprim._threads import default_threads
+from rnnprim._core.base import team
+from rnnprim._runtime.threads import default_threads
 
 V2, V1 = "sys/fs/cgroup", "sys/fs/cgroup/cpu"
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from modules import pair
 
-import rnnprim._core.team
+import rnnprim._core.base.team
 
 SHARING_OPENMP = """
 import {}, {}
@@ -58,7 +58,7 @@ def test_threaded_calls_alternate_with_torchs_within_its_thread_limit(order):
 
 
 def test_torchs_thread_limit_ends_with_the_call():
-    swap, (module, _) = rnnprim._core.team.swap_caller_limit, pair("GRU", 5, 7)
+    swap, (module, _) = rnnprim._core.base.team.swap_caller_limit, pair("GRU", 5, 7)
     before = swap(99)
     module(torch.randn(4, 3, 5))[0].sum().backward()
     assert swap(before) == 99

@@ -2,7 +2,7 @@
  * a function that covers a whole step. */
 #pragma once
 
-#include "../activation.h"
+#include "activation.h"
 
 /* One vector of units in one row. */
 typedef struct {

@@ -1,0 +1,1 @@
+"""Packed weights, reorders, and products of whole matrices."""

@@ -1,0 +1,28 @@
+cimport numpy as cnp
+
+from rnnprim._core.product.batch cimport Batch, Tensor
+
+
+cdef enum:
+    LONG_WORK = 500000  # f32 operations that repay releasing the GIL and watching for signals
+
+
+cdef struct Axes:  # how an array's axes map to those of a Tensor
+    int rank
+    bint has_rows, has_columns
+
+
+cdef inline Axes axes_of(int rank, bint has_rows, bint has_columns) noexcept:
+    cdef Axes axes
+    axes.rank, axes.has_rows, axes.has_columns = rank, has_rows, has_columns
+    return axes
+
+
+cdef void describe(Tensor* tensor, cnp.ndarray array, Axes axes) noexcept
+cdef tuple shape_of(const Tensor* tensor, Axes axes)
+cdef cnp.ndarray as_operand(object value, str name)
+cdef cnp.ndarray as_floats(object value, str name)
+cdef cnp.ndarray as_integers(object value, str name, long long lowest, long long highest)
+cdef cnp.ndarray output_for(Tensor* c, Axes axes, object out, str name, bint integer)
+cdef int check_apart(cnp.ndarray out, str name, cnp.ndarray array, str other) except -1
+cdef int run(Batch* batch) except -1

@@ -1,0 +1,401 @@
+"""Products of whole matrices: a task takes a block of c, and packs a block of b at a time."""
+
+from libc.stdint cimport int32_t
+from libc.string cimport memset, strstr
+
+from rnnprim._core.base.kernels cimport (
+    RP_ASSIGN, RP_BF16, RP_DOT_BF16, RP_DOT_F16, RP_DOT_F32, RP_DOT_INT8, RP_F16, RP_F32,
+    RP_MULTIPLY, RP_PANEL, RP_S32, RP_SUBTRACT, RP_U8, divide_up, operand_of, rows_at, rp_block,
+    rp_gemm, rp_group_depth, rp_matrix, rp_offset, rp_operand, rp_operation, rp_round_up, rp_rows,
+    rp_transposed, rp_view_of,
+)
+from rnnprim._core.product.matrix cimport take_matrix
+from rnnprim._core.base.memory cimport (
+    Arena, arena_at, borrow, give_back, take, take_operand, take_rows,
+)
+from rnnprim._core.product.plan cimport (
+    Grid, PostOp, Scaling, Transposed, has_word_rows, make_plan, transpose,
+)
+from rnnprim._core.base.team cimport (
+    DONE, INTERRUPTED, NO_MEMORY, interrupted, parallel_for, threads_for,
+)
+
+cdef float ZERO = 0
+
+
+# Columns of a block. The GEMM reads and writes whole granules, so a ragged end is a part of its
+# own, which goes through scratch.
+cdef struct Part:
+    Py_ssize_t left, columns
+    bint reads_b, writes_c
+    rp_matrix b
+    rp_rows widened  # room for b as f32 rows, if the plan asks for that
+    int32_t* zeros  # room for those of b
+    rp_rows sums
+
+
+cdef struct Block:
+    const Plan* plan
+    const Product* product
+    Py_ssize_t first, depth  # the piece of the depth in hand
+    rp_operand a
+    float* line  # room for a row of a grid
+    Part parts[2]
+
+
+cdef double lay_out(Block* block, const Plan* plan, const Product* p, char* base) noexcept nogil:
+    cdef Arena arena = arena_at(base)
+    cdef Py_ssize_t width = rp_round_up(plan.columns, RP_PANEL), index
+    cdef Py_ssize_t height = plan.rows if plan.depth < p.a.columns else plan.band
+    cdef Part* part
+    block.plan, block.product = plan, p
+    block.a = take_operand(&arena, plan.band, plan.depth)
+    block.line = <float*>take(&arena, max(width, plan.depth), sizeof(float))
+    for index in range(1 + (p.c.columns % RP_PANEL != 0)):
+        part = &block.parts[index]
+        part.reads_b, part.writes_c = plan.reads_b and not index, plan.writes_c and not index
+        if plan.widens_b:
+            part.widened = take_rows(&arena, plan.depth, width)
+        elif not (part.reads_b or p.packed):
+            part.b = take_matrix(&arena, p.precision, plan.depth, width)
+            part.zeros = <int32_t*>take(&arena, width, sizeof(int32_t))
+        if not part.writes_c:
+            part.sums = take_rows(&arena, height, width)
+        width = RP_PANEL
+    return arena.size
+
+
+cdef Py_ssize_t scratch_size(const Plan* plan, const Product* p) noexcept nogil:
+    cdef Block block
+    cdef Transposed storage
+    return <Py_ssize_t>lay_out(&block, plan, transpose(&storage, p) if plan.swapped else p, NULL)
+
+
+# Scales and zero points
+
+
+cdef inline Py_ssize_t group_of(Py_ssize_t index, Py_ssize_t group) noexcept nogil:
+    return index if group == 1 else index // group
+
+
+cdef inline char* grid_at(const Grid* grid, Py_ssize_t row, Py_ssize_t column) noexcept nogil:
+    return (grid.values.data + group_of(row, grid.group_rows) * grid.values.row_stride
+            + group_of(column, grid.group_columns) * grid.values.column_stride)
+
+
+cdef void spread(float* line, const Grid* grid, Py_ssize_t row, Py_ssize_t column,
+                 Py_ssize_t count) noexcept nogil:
+    """The grid's value for each of `count` elements of a row."""
+    cdef const char* value = grid_at(grid, row, column)
+    cdef Py_ssize_t i, left = grid.group_columns - column % grid.group_columns
+    for i in range(count):
+        if left == 0:
+            value, left = value + grid.values.column_stride, grid.group_columns
+        line[i] = (<const float*>value)[0]
+        left -= 1
+
+
+cdef void combine_grid(const Block* block, const rp_view* values, rp_operation operation,
+                       const Grid* grid, Py_ssize_t top, Py_ssize_t left) noexcept nogil:
+    """`values` are the elements from (top, left) on of the matrix that the grid belongs to."""
+    cdef rp_view rows, operand = grid.values
+    cdef Py_ssize_t row = 0, count
+    while grid.values.data and row < values.rows:
+        count = values.rows - row
+        operand.data = grid_at(grid, top + row, left)
+        if grid.values.row_stride and (grid.group_rows > 1 or grid.group_columns > 1):
+            count = min(count, grid.group_rows - (top + row) % grid.group_rows)
+            operand.row_stride = 0
+        if grid.group_columns > 1 or operand.row_stride == 0 and operand.column_stride != 4:
+            spread(block.line, grid, top + row, left, values.columns)
+            operand.data, operand.column_stride = <char*>block.line, 4
+        rows = rp_block(values, row, 0, count, values.columns)
+        operand.rows, operand.columns = count, values.columns
+        block.product.kernels.combine(&rows, operation, &operand)
+        operand.column_stride = grid.values.column_stride
+        row += count
+
+
+cdef void dequantize(const Block* block, rp_view values, const Scaling* scaling, Py_ssize_t top,
+                     Py_ssize_t left) noexcept nogil:
+    combine_grid(block, &values, RP_SUBTRACT, &scaling.zero, top, left)
+    combine_grid(block, &values, RP_MULTIPLY, &scaling.scale, top, left)
+
+
+cdef void set_row_terms(const Block* block, Py_ssize_t top, Py_ssize_t rows) noexcept nogil:
+    """u8 is stored 128 lower, and so is its zero point."""
+    cdef const Scaling* scaling = block.product.a_scaling
+    cdef int32_t shift = 128 * (block.product.a.format.type == RP_U8)
+    cdef Py_ssize_t i
+    for i in range(rows):
+        block.a.terms[i].zero = -shift
+        if scaling and scaling.zero.values.data:
+            block.a.terms[i].zero += <int32_t>(<float*>grid_at(&scaling.zero, top + i,
+                                                               block.first))[0]
+        if scaling and scaling.scale.values.data:
+            block.a.terms[i].scale = (<float*>grid_at(&scaling.scale, top + i, block.first))[0]
+
+
+cdef void set_column_terms(const Block* block, Part* part) noexcept nogil:
+    cdef const Product* p = block.product
+    cdef const Scaling* scaling = p.b_scaling
+    cdef bint has_zeros = scaling and scaling.zero.values.data
+    cdef int32_t shift = 128 * (p.b.format.type == RP_U8)
+    cdef Py_ssize_t j
+    if has_zeros:
+        spread(block.line, &scaling.zero, block.first, part.left, part.columns)
+    if has_zeros or shift:
+        part.b.zeros = part.zeros
+        for j in range(part.columns):
+            part.zeros[j] = (<int32_t>block.line[j] if has_zeros else 0) - shift
+    if scaling and scaling.scale.values.data:
+        spread(part.b.scales, &scaling.scale, block.first, part.left, part.columns)
+    elif p.c.format.type != RP_S32:
+        for j in range(part.columns):
+            part.b.scales[j] = 1
+
+
+# One block
+
+
+cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
+    """Makes `part.b` the part's columns of b, over the piece of the depth in hand."""
+    cdef const Product* p = block.product
+    cdef rp_matrix* b = &part.b
+    cdef rp_view source, widened
+    cdef Py_ssize_t j
+    if p.packed:
+        b[0] = p.packed[0]
+        b.data += part.left // RP_PANEL * b.panel_stride
+        if block.first:
+            b.data += block.first // rp_group_depth(b.precision) * b.group_stride
+        if b.precision == RP_DOT_INT8:
+            b.scales += part.left
+            b.sums += part.left
+            b.excess += part.left
+    b.depth, b.columns = block.depth, (part.columns + p.kernels.granule - 1) & -p.kernels.granule
+    if p.packed:
+        return
+    source = rp_block(&p.b, block.first, part.left, block.depth, part.columns)
+    if block.plan.widens_b:
+        widened = rp_view_of(part.widened, source.rows, source.columns)
+        p.kernels.convert(&widened, &source)
+        if p.b_scaling:
+            dequantize(block, widened, p.b_scaling, block.first, part.left)
+        source = widened
+    if part.reads_b or block.plan.widens_b:
+        b.precision, b.data = p.precision, source.data
+        b.panel_stride, b.group_stride = RP_PANEL * source.column_stride, source.row_stride
+        return
+    p.kernels.pack(b, 0, 0, &source, NULL)
+    if p.precision == RP_DOT_INT8:
+        set_column_terms(block, part)
+    elif p.b_scaling:
+        for j in range(divide_up(part.columns, RP_PANEL)):
+            source = rp_view_of(rows_at(<float*>(b.data + j * b.panel_stride), RP_PANEL), b.depth,
+                                min(<Py_ssize_t>RP_PANEL, part.columns - j * RP_PANEL))
+            dequantize(block, source, p.b_scaling, block.first, part.left + j * RP_PANEL)
+
+
+cdef rp_operand fetch_a(const Block* block, Py_ssize_t top, Py_ssize_t rows) noexcept nogil:
+    cdef const Product* p = block.product
+    cdef rp_view band = rp_block(&p.a, top, block.first, rows, block.depth)
+    cdef rp_view staged = rp_view_of(block.a.rows, rows, block.depth)
+    if block.plan.reads_a:
+        return operand_of(p.kernels, block.a, band, p.precision, NULL)
+    if p.precision == RP_DOT_INT8 and not p.packed:
+        p.kernels.encode(&block.a, &band)
+        set_row_terms(block, top, rows)
+        return block.a
+    p.kernels.convert(&staged, &band)
+    if p.a_scaling:
+        dequantize(block, staged, p.a_scaling, top, block.first)
+    return operand_of(p.kernels, block.a, staged, p.precision, NULL)
+
+
+cdef rp_rows start_sums(const Product* p, const rp_view* sums, Py_ssize_t top,
+                        const Part* part) noexcept nogil:
+    """What the first piece of the depth starts from."""
+    cdef rp_view source
+    if p.add:
+        if not part.writes_c:
+            source = rp_block(&p.c, top, part.left, sums.rows, sums.columns)
+            p.kernels.convert(sums, &source)
+    elif p.bias.data:
+        source = rp_block(&p.bias, top, part.left, sums.rows, sums.columns)
+        if has_word_rows(&source) and p.a.columns and not sums.columns & (p.kernels.granule - 1):
+            return rows_at(<float*>source.data, source.row_stride // 4)
+        p.kernels.combine(sums, RP_ASSIGN, &source)
+    elif p.a.columns:
+        return rows_at(NULL, 0)
+    else:
+        source = rp_view_of(rows_at(&ZERO, 0), sums.rows, sums.columns)
+        source.column_stride = 0
+        p.kernels.combine(sums, RP_ASSIGN, &source)
+    return rows_at(<float*>sums.data, sums.row_stride // 4)
+
+
+cdef inline rp_view operand_block(const Product* p, const rp_view* operand, Py_ssize_t top,
+                                  Py_ssize_t left, const rp_view* sums) noexcept nogil:
+    cdef rp_view whole = rp_transposed(operand) if p.transposed_ops else operand[0]
+    return rp_block(&whole, top, left, sums.rows, sums.columns) if whole.data else whole
+
+
+cdef void finish_sums(const Product* p, const rp_view* sums, Py_ssize_t top,
+                      const Part* part) noexcept nogil:
+    cdef rp_view operand, c = rp_block(&p.c, top, part.left, sums.rows, sums.columns)
+    cdef rp_blending blending
+    cdef const PostOp* op
+    cdef int index
+    for index in range(p.post_op_count):
+        op = &p.post_ops[index]
+        if op.operand.data:
+            operand = operand_block(p, &op.operand, top, part.left, sums)
+            p.kernels.combine(sums, op.operation, &operand)
+        else:
+            p.kernels.apply(sums, op.function)
+    if p.blending:
+        blending = p.blending[0]
+        blending.offset = operand_block(p, &p.blending.offset, top, part.left, sums)
+        p.kernels.blend(&c, sums, &blending)
+    elif not part.writes_c:
+        p.kernels.convert(&c, sums)
+
+
+cdef void multiply_band(const Block* block, rp_gemm* g, const Part* part, Py_ssize_t top,
+                        Py_ssize_t row) noexcept nogil:
+    """The rows of `g`, which start at `row` of the block that starts at `top`."""
+    cdef const Product* p = block.product
+    g.c = rp_offset(part.sums, row if part.writes_c or block.depth < p.a.columns else 0, 0)
+    cdef rp_view sums = rp_view_of(g.c, g.rows, part.columns)
+    if g.integer:
+        sums.format.type = RP_S32
+    g.start = g.c if block.first else start_sums(p, &sums, top + row, part)
+    if block.depth:
+        g.b, g.last = &part.b, part.b.columns
+        p.kernels.gemm(g)
+    if block.first + block.depth == p.a.columns:
+        finish_sums(p, &sums, top + row, part)
+
+
+cdef void multiply_block(const Plan* plan, const Product* p, Py_ssize_t index, char* scratch,
+                         int worker) noexcept nogil:
+    cdef Transposed storage
+    if plan.swapped:
+        p = transpose(&storage, p)
+    cdef Py_ssize_t top = 0, left = 0, row, k
+    if index:
+        top, left = index // plan.across * plan.rows, index % plan.across * plan.columns
+    cdef Py_ssize_t rows = min(plan.rows, p.c.rows - top)
+    cdef Py_ssize_t columns = min(plan.columns, p.c.columns - left), ragged = 0
+    if columns & (p.kernels.granule - 1) and (plan.reads_b or plan.writes_c):
+        ragged = columns % RP_PANEL
+
+    cdef Block block
+    lay_out(&block, plan, p, scratch)
+    block.parts[0].left, block.parts[0].columns = left, columns - ragged
+    block.parts[1].left, block.parts[1].columns = left + columns - ragged, ragged
+    if plan.writes_c:
+        block.parts[0].sums = rp_offset(rows_at(<float*>p.c.data, p.c.row_stride // 4), top, left)
+    cdef rp_gemm g
+    memset(&g, 0, sizeof(g))
+    g.add, g.backwards, g.integer = p.add, p.backwards, p.c.format.type == RP_S32
+    g.offsets = not p.packed and (p.a_scaling or p.b_scaling or p.a.format.type == RP_U8
+                                  or p.b.format.type == RP_U8)
+
+    g.a_step = p.a.column_stride if plan.turns_a else 0
+
+    cdef Py_ssize_t cut = plan.period
+    block.first = 0
+    while not interrupted(p.watch, worker):
+        block.depth = min(plan.depth, cut - block.first)
+        for k in range(2):
+            if block.parts[k].columns and block.depth:
+                fetch_b(&block, &block.parts[k])
+        row = 0
+        while row < rows:
+            g.rows = min(plan.band, rows - row)
+            if block.depth:
+                g.a = fetch_a(&block, top + row, g.rows)
+            for k in range(2):
+                if block.parts[k].columns:
+                    multiply_band(&block, &g, &block.parts[k], top, row)
+            row += g.rows
+        block.first += block.depth
+        if block.first == p.a.columns:
+            break
+        if block.first == cut:
+            cut += plan.period
+
+
+# Whole products
+
+
+cdef struct Job:
+    Plan plan
+    const Product* product
+    char* scratch
+    Py_ssize_t scratch_bytes  # for each thread
+
+
+cdef void run_block(void* context, Py_ssize_t index, int worker) noexcept nogil:
+    cdef const Job* job = <Job*>context
+    if job.product.backwards:
+        index = job.plan.count - 1 - index
+    multiply_block(&job.plan, job.product, index, job.scratch + worker * job.scratch_bytes, worker)
+
+
+cdef Status multiply(const Product* p) noexcept nogil:
+    if p.c.rows == 0 or p.c.columns == 0:
+        return DONE
+    cdef int threads = threads_for(work_of(p))
+    cdef Job job
+    make_plan(&job.plan, p, threads)
+    threads = <int>min(<Py_ssize_t>threads, job.plan.count)
+    job.product, job.scratch_bytes = p, scratch_size(&job.plan, p)
+    job.scratch = <char*>borrow(<double>threads * job.scratch_bytes)
+    if job.scratch == NULL:
+        return NO_MEMORY
+    parallel_for(run_block, &job, job.plan.count, threads)
+    give_back(job.scratch)
+    return INTERRUPTED if p.watch and p.watch.stopped else DONE
+
+
+cdef rp_precision exact_precision(const Product* p) noexcept nogil:
+    """The fastest floating-point precision that rounds neither operand."""
+    if p.a.format.type == p.b.format.type == RP_BF16 and strstr(p.kernels.flags, b"bf16"):
+        return RP_DOT_BF16
+    return RP_DOT_F16 if p.b.format.type == RP_F16 else RP_DOT_F32
+
+
+cdef Status multiply_floats(const rp_kernels* kernels, const rp_view* a, const rp_view* b,
+                            const rp_view* c, bint add) noexcept nogil:
+    cdef Product p
+    memset(&p, 0, sizeof(p))
+    p.kernels, p.a, p.b, p.c, p.add = kernels, a[0], b[0], c[0], add
+    p.precision = exact_precision(&p)
+    return multiply(&p)
+
+
+cdef const Scaling* one_zero_point(Scaling* scaling, float* zero) noexcept nogil:
+    if zero[0] == 0:
+        return NULL
+    memset(scaling, 0, sizeof(Scaling))
+    scaling.zero.values.data, scaling.zero.values.format.type = <char*>zero, RP_F32
+    scaling.zero.group_rows = scaling.zero.group_columns = 1
+    return scaling
+
+
+cdef Status multiply_integers(const rp_kernels* kernels, const IntegerProduct* product,
+                              Watch* watch) noexcept nogil:
+    cdef Product p
+    cdef Scaling a_scaling, b_scaling
+    cdef float a_zero = product.a_zero, b_zero = product.b_zero
+    memset(&p, 0, sizeof(p))
+    p.kernels, p.precision, p.watch = kernels, RP_DOT_INT8, watch
+    p.a, p.b, p.c = product.a, product.b, product.c
+    p.a_scaling = one_zero_point(&a_scaling, &a_zero)
+    p.b_scaling = one_zero_point(&b_scaling, &b_zero)
+    if product.blending.alpha != 1 or product.blending.beta != 0 or product.blending.offset.data:
+        p.blending = &product.blending
+    return multiply(&p)

@@ -1,4 +1,0 @@
-from rnnprim._core.kernels cimport rp_view
-
-
-cdef void convert_matrix(const rp_view* to, const rp_view* source, bint serial) noexcept nogil

@@ -1,0 +1,32 @@
+from rnnprim._core.base.kernels cimport rp_rows, rp_view
+from rnnprim._core.rnn.layer cimport Layer, Matrices, Stack
+from rnnprim._core.rnn.sequence cimport Batch, Sequence
+from rnnprim._core.base.team cimport Status, Watch
+
+
+# Weight gradients of one direction of one layer. Their columns are padded like the gates.
+cdef struct Sums:
+    rp_view input, recurrent, projection  # either axis may be the dense one
+    float* bias
+    float* peephole
+
+
+# Backward through one direction of one layer.
+cdef struct Pass:
+    const Stack* stack
+    const Batch* batch
+    const Layer* layer
+    Py_ssize_t index  # layer * directions + direction
+    Matrices transposed
+    rp_rows saved, outputs, attention  # packed, as forward recorded them
+    rp_rows first_h
+    Sequence input
+    Sequence dy, dlast_h, dlast_c
+    Sequence dx, dfirst_h, dfirst_c  # dx may be absent
+    bint adds_dx
+    rp_rows dattention  # packed; added to
+    Sums sums  # written, if the batch has any step
+    Watch* watch
+
+
+cdef Status backward(const Pass* p) noexcept nogil

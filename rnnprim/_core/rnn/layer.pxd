@@ -1,0 +1,54 @@
+from rnnprim._core.base.kernels cimport (
+    RP_DOT_F32, RP_DOT_INT8, rp_activations, rp_cell, rp_format, rp_kernels, rp_matrix,
+    rp_precision,
+)
+
+
+# The matrices of one direction of one layer. NULL ones are absent.
+cdef struct Matrices:
+    const rp_matrix* input
+    const rp_matrix* recurrent
+    const rp_matrix* late  # the recurrent weights of the cell's late gates
+    const rp_matrix* projection
+
+
+# One direction of one layer.
+cdef struct Layer:
+    Matrices weights
+    rp_precision precision
+    Py_ssize_t inputs
+    float* bias  # padded like the gates, then the bias of zh where the cell keeps it
+    float* peephole
+
+
+cdef struct Stack:
+    const rp_kernels* kernels
+    const rp_cell* cell
+    rp_activations activations
+    const rp_format* fixed  # the data format of static int8, or NULL
+    const Layer* layers  # [layer * directions + direction]
+    Py_ssize_t depth, directions
+    bint reverse  # the only direction runs right to left
+    bint sums  # the two directions are added, not put side by side
+    bint separate  # they meet only above the top layer
+    bint attends, narrows
+    Py_ssize_t hidden, gate_stride
+    Py_ssize_t outputs, state_size  # widths of the h that a step gives and takes
+    Py_ssize_t widest  # of all rows that meet a matrix
+    double weights  # their count, in all
+    char turn  # flips at each call of a large network; a hint, so races do no harm
+
+
+cdef inline bint runs_backwards(const Stack* stack, Py_ssize_t direction) noexcept nogil:
+    return direction == 1 or stack.reverse
+
+
+cdef inline double bytes_of(const rp_matrix* m) noexcept nogil:
+    return <double>m.depth * m.columns * (
+        4 if m.precision == RP_DOT_F32 else 1 if m.precision == RP_DOT_INT8 else 2
+    )
+
+
+cdef int read_matrices(tuple matrices, Matrices* to) except -1
+cdef int read_activations(list activations, bint standard, rp_activations* to) except -1
+cdef const rp_cell* cell_named(const rp_kernels* kernels, str name) except NULL

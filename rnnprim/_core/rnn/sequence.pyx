@@ -1,0 +1,161 @@
+"""Moves pieces of strided, ragged sequences to and from the engine's dense f32 buffers."""
+
+from libc.string cimport memset
+
+from rnnprim._core.base.kernels cimport rows_at, rp_block, rp_offset, rp_view_of
+
+cdef enum:
+    ZEROS = 1024
+
+cdef float zeros[ZEROS]
+
+
+cdef Sequence packed_sequence(rp_rows rows, Py_ssize_t width) noexcept nogil:
+    cdef Sequence sequence
+    sequence.view = rp_view_of(rows, 0, width)
+    sequence.step_stride, sequence.packed, sequence.addend = 0, True, 0
+    return sequence
+
+
+cdef Sequence channels(Sequence sequence, Py_ssize_t first, Py_ssize_t count) noexcept nogil:
+    if sequence.view.data:
+        sequence.view = rp_block(&sequence.view, 0, first, 0, count)
+    return sequence
+
+
+cdef Py_ssize_t group_start(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil:
+    cdef Py_ssize_t low = 0, high = batch.rows, middle
+    if index == 0 or index == groups:
+        return batch.rows if index else 0
+    if batch.lengths == NULL:
+        return batch.rows // groups * index + min(index, batch.rows % groups)
+    # Each row counts one step more than it has, so that empty rows are dealt out too.
+    cdef double rest = <double>(batch.rest[0] + batch.rows) * (groups - index) / groups
+    while low < high:
+        middle = (low + high) >> 1
+        if batch.rest[middle] + batch.rows - middle - 0.5 * batch.lengths[middle] > rest:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef Span row_group(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil:
+    """One of `groups` runs of rows with about equal work, over all its steps. It may be empty."""
+    cdef Py_ssize_t first = group_start(batch, index, groups)
+    cdef Py_ssize_t rows = group_start(batch, index + 1, groups) - first
+    if rows == 0:
+        return span_of(0, 0, first, 0)
+    return span_of(0, batch.lengths[first] if batch.lengths else batch.steps, first, rows)
+
+
+cdef Py_ssize_t next_chunk(const Batch* batch, const Span* whole, Span* chunk,
+                           Py_ssize_t capacity, bint backwards) noexcept nogil:
+    """Advances `chunk`, which starts empty, over as many steps as fit. Returns its live rows."""
+    cdef Py_ssize_t edge, steps = 0, total = 0, rows
+    if chunk.begin == chunk.end:
+        edge = whole.end if backwards else whole.begin
+    else:
+        edge = chunk.begin if backwards else chunk.end
+    cdef Py_ssize_t left = edge - whole.begin if backwards else whole.end - edge
+    if batch.lengths == NULL and left:
+        steps = left if left * whole.rows <= capacity else capacity // whole.rows
+        total = steps * whole.rows
+    while steps < left:
+        rows = alive_in(batch, whole, edge - steps - 1 if backwards else edge + steps)
+        if total + rows > capacity:
+            break
+        total += rows
+        steps += 1
+    if backwards:
+        chunk[0] = span_of(edge - steps, edge, whole.first, whole.rows)
+    else:
+        chunk[0] = span_of(edge, edge + steps, whole.first, whole.rows)
+    return total
+
+
+cdef inline void move_view(Move how, const rp_kernels* kernels, rp_view outer, Py_ssize_t addend,
+                           rp_rows buffer) noexcept nogil:
+    cdef rp_view inner = rp_view_of(buffer, outer.rows, outer.columns)
+    if how == LOAD:
+        kernels.convert(&inner, &outer)
+    elif how == LOAD_ADD:
+        kernels.accumulate(&inner, &outer)
+    elif how == STORE:
+        kernels.convert(&outer, &inner)
+    else:
+        kernels.accumulate(&outer, &inner)
+    if addend:
+        outer.data += addend
+        kernels.accumulate(&inner, &outer)
+
+
+cdef void move_step(Move how, const rp_kernels* kernels, const Batch* batch,
+                    const Sequence* sequence, Py_ssize_t step, Py_ssize_t first, Py_ssize_t rows,
+                    rp_rows buffer) noexcept nogil:
+    cdef rp_view view = sequence.view
+    cdef Py_ssize_t row
+    if sequence.packed:
+        first += rows_before(batch, step)
+    else:
+        view.data += step * sequence.step_stride
+    if sequence.packed or batch.order == NULL:
+        move_view(how, kernels, rp_block(&view, first, 0, rows, view.columns), sequence.addend,
+                  buffer)
+        return
+    for row in range(rows):
+        move_view(how, kernels, rp_block(&view, batch.order[first + row], 0, 1, view.columns),
+                  sequence.addend, rp_offset(buffer, row, 0))
+
+
+cdef void move(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* sequence,
+               const Span* span, rp_rows buffer) noexcept nogil:
+    """Loads a span of the sequence into the buffer, or stores it, in as few copies as can be."""
+    cdef rp_view view = sequence.view
+    cdef Py_ssize_t step, row, rows, steps = span.end - span.begin
+    cdef Py_ssize_t step_stride = sequence.step_stride
+    if view.data == NULL:
+        return
+    if batch.lengths == NULL and span.rows < steps:
+        if sequence.packed:
+            step_stride = batch.rows * view.row_stride
+        view.rows, view.row_stride = steps, step_stride
+        for row in range(span.rows):
+            view.data = (sequence.view.data + span.begin * step_stride
+                         + (span.first + row) * sequence.view.row_stride)
+            move_view(how, kernels, view, sequence.addend,
+                      rows_at(buffer.data + row * buffer.stride, span.rows * buffer.stride))
+        return
+    for step in range(span.begin, span.end):
+        rows = alive_in(batch, span, step)
+        move_step(how, kernels, batch, sequence, step, span.first, rows, buffer)
+        buffer = rp_offset(buffer, rows, 0)
+
+
+cdef void move_state(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* state,
+                     Py_ssize_t index, const Span* span, rp_rows buffer) noexcept nogil:
+    """Loads or stores the span's rows of one layer's state. Padding, or an absent state, is 0."""
+    if how == LOAD:
+        memset(buffer.data, 0, span.rows * buffer.stride * sizeof(float))
+    if state.view.data:
+        move_step(how, kernels, batch, state, index, span.first, span.rows, buffer)
+
+
+cdef void zero_padding(const rp_kernels* kernels, const Batch* batch,
+                       const Sequence* sequence) noexcept nogil:
+    """Writes 0 past each row's length."""
+    cdef rp_view view = sequence.view, tail
+    cdef Py_ssize_t row, column, length
+    if batch.lengths == NULL or sequence.packed or view.data == NULL:
+        return
+    view.row_stride = sequence.step_stride
+    for row in range(batch.rows):
+        length, column = batch.lengths[row], 0
+        view.data = sequence.view.data + sequence.view.row_stride * (
+            batch.order[row] if batch.order else row
+        )
+        while length < batch.steps and column < view.columns:
+            tail = rp_block(&view, length, column, batch.steps - length,
+                            min(<Py_ssize_t>ZEROS, view.columns - column))
+            move_view(STORE, kernels, tail, 0, rows_at(zeros, 0))
+            column += ZEROS

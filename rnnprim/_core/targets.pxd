@@ -1,9 +1,0 @@
-from rnnprim._core.kernels cimport rp_kernels
-
-
-cdef class Target:
-    cdef const rp_kernels* kernels
-
-
-cpdef Target active()
-cdef const rp_kernels* active_kernels() noexcept nogil

@@ -1,0 +1,1 @@
+"""Networks and dense layers: their settings, weights, precisions and calibration."""

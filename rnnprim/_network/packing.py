@@ -1,0 +1,180 @@
+"""Packs a layer's weights for the kernels, and reads them back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._core.base.arrays import BF16
+from .._core.base.targets import Target
+from .._core.product.matrix import Matrix
+from .._core.product.reorder import find_largest
+from .._runtime.checks import Array, floats
+from .quantization import dynamic_multipliers
+from .settings import Settings
+from .weights import LayerWeights
+
+MATRICES = ("weights_layer", "weights_iter", "weights_projection")
+STORED_TYPES: dict[str, np.dtype[np.generic]] = {
+    "f32": np.dtype(np.float32),
+    "bf16": BF16,
+    "f16": np.dtype(np.float16),
+    "int8": np.dtype(np.int8),
+}
+MAX_INT8_DEPTH = 2**17 - 1  # so that a sum of products of 128 and 128 fits int32
+_OVERFLOW = {"bf16": 2.0**128 - 2.0**119, "f16": 65520.0}  # the least that rounds to infinity
+
+Matrices = tuple[Matrix, Matrix, Matrix | None, Matrix | None]  # input, recurrent, late, projection
+
+
+class Cell(NamedTuple):
+    """One direction of one layer."""
+
+    matrices: Matrices
+    bias: Array | None
+    peephole: Array | None
+
+
+def largest_magnitudes(name: str, weights: Array, precision: str) -> Array:
+    """Of each output channel of (inputs, gates, units) weights, if the precision can hold them."""
+    largest = find_largest(weights)
+    peak = float(largest.max())
+    if not np.isfinite(peak):
+        raise ValueError(f"{name} holds {peak}; {precision} needs finite weights")
+    if peak >= _OVERFLOW.get(precision, np.inf):
+        raise ValueError(
+            f"{name} holds a weight of magnitude {peak:g}, which overflows {precision}"
+        )
+    return largest
+
+
+def pack_parts(
+    name: str,
+    weights: Array,
+    parts: Sequence[int],
+    precision: str,
+    target: Target,
+    *,
+    multipliers: Array | None = None,
+    scales: Array | None = None,
+) -> list[Matrix]:
+    """Packs (inputs, gates, units) weights, as one matrix for each part's count of gates.
+
+    For int8, weights with `scales` are s8 already. Others are quantized with `multipliers`, by
+    default those that fill each channel's range. Both are (gates, units).
+    """
+    if precision == "int8" and len(weights) > MAX_INT8_DEPTH:
+        raise ValueError(f"{name} has {len(weights)} inputs; int8 takes at most {MAX_INT8_DEPTH}")
+    if scales is not None:
+        multipliers = None
+    elif precision != "f32":
+        if weights.itemsize == 1:
+            weights = floats(name, weights)
+        if precision == "int8":
+            if multipliers is None:
+                multipliers = dynamic_multipliers(largest_magnitudes(name, weights, precision))
+            scales = np.float32(1) / multipliers
+    matrices, first = [], 0
+    for count in parts:
+        part = slice(first, first := first + count)
+        matrices.append(
+            Matrix(
+                target,
+                precision,
+                weights[:, part].swapaxes(0, 1),
+                scales=None if scales is None else scales[part],
+                multipliers=None if multipliers is None else multipliers[part],
+            )
+        )
+    if any(matrix.has_extremes for matrix in matrices):
+        largest_magnitudes(name, weights, precision)  # raises, unless the precision holds them
+    return matrices
+
+
+def unpack_parts(matrices: Sequence[Matrix], out: Array) -> Array | None:
+    """Writes the stored values to `out`, (inputs, gates, units), and returns int8's scales."""
+    first = 0
+    for matrix in matrices:
+        matrix.unpack(out[:, first : (first := first + matrix.gates)])
+    scales = [scales for matrix in matrices if (scales := matrix.scales) is not None]
+    return np.concatenate(scales) if scales else None
+
+
+def pack_layer(
+    settings: Settings, layer: int, weights: LayerWeights, precision: str, target: Target
+) -> list[Cell]:
+    """A cell for each direction. An entry "NAME.scales" says that NAME is s8 already."""
+    fixed = settings.quantization
+
+    def pack(name: str, direction: int, *parts: int) -> list[Matrix]:
+        values, scales = weights[name][direction], weights.get(f"{name}.scales")
+        multipliers = fixed.weights_multipliers if fixed else None
+        if name == "weights_projection":
+            values, multipliers = values[:, None], fixed.projection_multipliers if fixed else None
+        return pack_parts(
+            f"{name}[{layer}]",
+            values,
+            [count for count in parts if count],
+            precision,
+            target,
+            multipliers=multipliers,
+            scales=None if scales is None else scales[direction],
+        )
+
+    def vectors(name: str, direction: int) -> Array | None:
+        if name not in weights:
+            return None
+        values = floats(name, weights[name][direction])
+        if precision != "f32" and not np.isfinite(values).all():
+            raise ValueError(f"{name}[{layer}] is not finite; {precision} needs finite weights")
+        return values
+
+    cells = []
+    for d in range(settings.directions):
+        (input_,) = pack("weights_layer", d, settings.gates)
+        early = settings.early_gates
+        recurrent, *late = pack("weights_iter", d, early, settings.gates - early)
+        projection = pack("weights_projection", d, 1) if "weights_projection" in weights else []
+        matrices = input_, recurrent, next(iter(late), None), next(iter(projection), None)
+        cells.append(Cell(matrices, vectors("bias", d), vectors("weights_peephole", d)))
+    return cells
+
+
+def _parts(cell: Cell, name: str) -> list[Matrix]:
+    input_, recurrent, late, projection = cell.matrices
+    groups: list[list[Matrix | None]] = [[input_], [recurrent, late], [projection]]
+    parts = groups[MATRICES.index(name)]
+    return [matrix for matrix in parts if matrix is not None]
+
+
+def unpack_layer(cells: Sequence[Cell], precision: str | None = None) -> LayerWeights:
+    """The weight arguments as f32 or, given the layer's precision, as they are stored."""
+    weights: LayerWeights = {}
+    for name in MATRICES:
+        if not (parts := _parts(cells[0], name)):
+            continue
+        shape = len(cells), parts[0].rows, sum(part.gates for part in parts), parts[0].columns
+        values = np.empty(shape, STORED_TYPES[precision or "f32"])
+        unpacked = [unpack_parts(_parts(cell, name), values[d]) for d, cell in enumerate(cells)]
+        if scales := [scales for scales in unpacked if scales is not None]:
+            if precision:
+                weights[f"{name}.scales"] = np.stack(scales)
+            else:
+                values *= np.stack(scales)[:, None]
+        weights[name] = values[:, :, 0] if name == "weights_projection" else values
+    for name, rows in (
+        ("bias", [cell.bias for cell in cells if cell.bias is not None]),
+        ("weights_peephole", [cell.peephole for cell in cells if cell.peephole is not None]),
+    ):
+        if rows:
+            weights[name] = np.stack(rows)
+    return weights
+
+
+def transposed(matrix: Matrix, precision: str) -> Matrix:
+    """The matrix that takes the gradient of this one's product back to its left operand."""
+    values = np.empty((matrix.rows, matrix.gates, matrix.columns), np.float32)
+    matrix.unpack(values)
+    return Matrix(matrix.target, precision, values.transpose(1, 2, 0), stacked=True)

@@ -1,0 +1,107 @@
+"""Everything about a network but its weights."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from numpy.typing import ArrayLike
+
+from .._runtime.checks import choice, flag, floats, real
+from .quantization import Quantization
+
+GATES = {"rnn": 1, "lstm": 4, "vanilla_gru": 3, "lbr_gru": 3, "vanilla_augru": 3, "lbr_augru": 3}
+DIRECTIONS = {"left2right": 1, "right2left": 1, "concat": 2, "sum": 2}
+PRECISIONS = ("f32", "bf16", "f16", "int8")
+_BENCHDNN_CELLS = {"vanilla_rnn": "rnn", "vanilla_lstm": "lstm"}
+_GATE_ACTIVATIONS = {
+    "logistic": ("logistic", 0.0),
+    "hard_sigmoid_0.2": ("hard_sigmoid", 0.2),
+    "hard_sigmoid_1/6": ("hard_sigmoid", 1 / 6),
+}
+
+
+class Settings(NamedTuple):
+    cell: str
+    direction: str = "left2right"
+    stacking: str = "joined"
+    activation: str = "tanh"
+    alpha: float = 0.0
+    gate_activation: str = "logistic"
+    batch_first: bool = False
+    linear_scales: tuple[float, ...] | None = None  # test mode: for each gate, then for c
+    quantization: Quantization | None = None
+
+    @property
+    def gates(self) -> int:
+        return GATES[self.cell]
+
+    @property
+    def bias_rows(self) -> int:
+        return self.gates + self.cell.startswith("lbr")
+
+    @property
+    def early_gates(self) -> int:
+        """Those whose recurrent product reads h itself."""
+        return self.gates - self.cell.startswith("vanilla")
+
+    @property
+    def directions(self) -> int:
+        return DIRECTIONS[self.direction]
+
+    @property
+    def is_standard(self) -> bool:
+        usual = self.activation == "tanh" and self.gate_activation == "logistic"
+        return usual and self.linear_scales is None
+
+    @property
+    def activations(self) -> list[tuple[str, float]]:
+        """(function, slope) for four gates, of which a cell may use fewer, and for the LSTM's c."""
+        if self.linear_scales is not None:
+            *gates, cell = self.linear_scales
+            return [("linear", scale) for scale in [*gates, *[cell] * (5 - len(gates))]]
+        main, gate = (self.activation, self.alpha), _GATE_ACTIVATIONS[self.gate_activation]
+        return [main] * 5 if self.cell == "rnn" else [gate, gate, main, gate, main]
+
+    def linearized(self, gate_scales: ArrayLike, cell_scale: float) -> Settings:
+        scales, cell_scale = floats("gate_scales", gate_scales), real("cell_scale", cell_scale)
+        if scales.shape != (self.gates,):
+            raise ValueError(
+                f"gate_scales has shape {scales.shape}; expected ({self.gates},), one for each gate"
+            )
+        if cell_scale != 1 and self.cell != "lstm":
+            raise ValueError(f"cell_scale is {cell_scale:g}, but cell {self.cell!r} has no c")
+        return self._replace(linear_scales=(*(real("gate_scales", s) for s in scales), cell_scale))
+
+
+def cell_name(cell: str) -> str:
+    name = cell.lower() if isinstance(cell, str) else ""
+    if name in ("gru", "augru"):
+        raise ValueError(
+            f"cell {cell!r} is ambiguous: 'lbr_{name}' applies the reset gate after the recurrent "
+            f"product, as PyTorch and Keras do, and has four bias rows; 'vanilla_{name}' applies "
+            "it before, as the first paper and ONNX's default do"
+        )
+    return choice("cell", _BENCHDNN_CELLS.get(name, name or cell), GATES)
+
+
+def checked(given: Settings) -> Settings:
+    """The constructor's settings in their plain spelling."""
+    settings = Settings(
+        cell_name(given.cell),
+        choice("direction", given.direction, DIRECTIONS),
+        choice("stacking", given.stacking, ("joined", "separate")),
+        choice("activation", given.activation, ("tanh", "relu", "logistic")),
+        real("alpha", given.alpha),
+        choice("gate_activation", given.gate_activation, _GATE_ACTIVATIONS),
+        flag("batch_first", given.batch_first),
+    )
+    if settings.alpha and settings.activation != "relu":
+        raise ValueError(
+            f"alpha is {settings.alpha:g}, but it is the slope of 'relu' and activation is "
+            f"{settings.activation!r}"
+        )
+    if settings.cell == "rnn" and settings.gate_activation != "logistic":
+        raise ValueError(
+            f"gate_activation is {settings.gate_activation!r}, but cell 'rnn' has no gates"
+        )
+    return settings
