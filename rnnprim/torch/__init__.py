@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence as _PackedSequence
 
 from . import _call
 
-__all__ = ["AUGRU", "GRU", "LSTM", "RNN", "accelerate"]
+__all__ = ["AUGRU", "GRU", "LSTM", "RNN", "accelerate", "restore"]
 
 _Model = _typing.TypeVar("_Model", bound=_nn.Module)
 _Any = _typing.Any
@@ -29,9 +29,15 @@ class _DropIn(_nn.RNNBase):
         return super().forward(input, hx)
 
     def __prepare_scriptable__(self) -> _nn.Module:
-        """TorchScript gets PyTorch's own module, with the same parameters."""
+        """TorchScript gets PyTorch's own forward, or a subclass's, with the same parameters."""
+        own, base = type(self), next(base for base in _DROP_INS if isinstance(self, base))
+        if own.forward is not _DropIn.forward:
+            return self
         plain: _nn.Module = _copy.copy(self)
-        plain.__class__ = next(base for base in _DROP_INS if isinstance(self, base))
+        is_subclass = own is not _DROP_INS[base]
+        plain.__class__ = (
+            type(own.__name__, (own,), {"forward": base.forward}) if is_subclass else base
+        )
         return plain
 
 
@@ -107,4 +113,12 @@ def accelerate(model: _Model) -> _Model:
     for module in model.modules():
         if type(module) in _DROP_INS:
             module.__class__ = _DROP_INS[type(module)]
+    return model
+
+
+def restore(model: _Model) -> _Model:
+    """Gives every drop-in in `model` PyTorch's own class again, and returns `model`."""
+    originals = {ours: theirs for theirs, ours in _DROP_INS.items()}
+    for module in model.modules():
+        module.__class__ = originals.get(type(module), type(module))
     return model

@@ -46,11 +46,16 @@ def call(module: nn.RNNBase, cell: str, input: Any, hx: Any, attention: Any = No
         torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
     ):
         raise UnsupportedError("the core cannot run under tracing, torch.func or forward-mode AD")
     packed = isinstance(input, PackedSequence)
     x, directions = input.data if packed else input, 1 + bool(module.bidirectional)
-    weights = [getattr(module, name) for name in module._flat_weights_names]
+    module._update_flat_weights()
+    weights: list[Any] = module._flat_weights
+    if len(weights) != len(module._flat_weights_names):
+        raise UnsupportedError("_flat_weights does not have a tensor for each weight")
     autocast = torch.is_autocast_enabled("cpu")
     dtype = None if autocast else getattr(weights[0], "dtype", None)
     _check("input", x, dtype)

@@ -73,25 +73,32 @@ def _within_torchs_threads(function: Callable[..., _Result]) -> Callable[..., _R
     return limited
 
 
-class _Export(NamedTuple):
+class _Export:
     """Lends a tensor to NumPy. `Tensor.numpy` would forbid its owner ever to resize it."""
 
-    tensor: Tensor
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
     def __dlpack__(self, **_: Any) -> Any:
-        return to_dlpack(self.tensor.resolve_neg())
+        return to_dlpack(self.tensor)
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """PyTorch can mark a tensor as zero or as negated, without writing those values."""
+    return tensor.clone() if tensor._is_zerotensor() or tensor.is_neg() else tensor
 
 
 def _view(tensor: Tensor | None) -> Any:
     if tensor is None:
         return None
+    tensor = _in_memory(tensor)
     if tensor.dtype is torch.bfloat16:
         return np.from_dlpack(_Export(tensor.view(torch.int16))).view(BF16)
     return np.from_dlpack(_Export(tensor))
 
 
 def _floats(tensor: Tensor | None) -> Any:
-    return None if tensor is None else np.from_dlpack(_Export(tensor.float()))
+    return None if tensor is None else _view(tensor.float())
 
 
 def _tensor(array: Array, dtype: torch.dtype) -> Tensor:

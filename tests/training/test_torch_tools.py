@@ -11,6 +11,7 @@ import torch
 from cases import error, same_bits
 from modules import KINDS, inputs, outcome, pair, tensors
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import rnnprim.torch as drop_in
@@ -245,3 +246,23 @@ def test_the_core_works_in_torchs_own_memory(layout, monkeypatch):
     x, _ = inputs(module, layout)
     x, y = tensors([x, module(x)[0]])
     assert (seen["x"], seen["y"]) == (x.data_ptr(), y.data_ptr()) and seen["tape"] < x.nbytes / 10
+
+
+def test_a_graph_from_make_fx_holds_the_layer():
+    ours, theirs = pair("GRU", 5, 7)
+    graph, x = make_fx(ours)(torch.randn(4, 3, 5)), torch.randn(4, 3, 5)
+    torch.testing.assert_close(graph(x), theirs(x))
+
+
+def test_a_gradient_without_memory_is_zero():
+    module, x = drop_in.GRU(5, 7), torch.randn(4, 3, 5)
+    module(x)[0].sgn().sum().backward()
+    assert not module.weight_hh_l0.grad.any()
+
+
+def test_assigned_flat_weights_are_used():
+    x, results = torch.randn(4, 3, 5), []
+    for module in pair("LSTM", 5, 7):
+        module._flat_weights[1] = module.weight_hh_l0 * torch.arange(7.0)
+        results.append(outcome(module, x))
+    assert error(*results) < 2e-5
