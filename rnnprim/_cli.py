@@ -12,8 +12,8 @@ import numpy as np
 import rnnprim
 
 from ._runtime.checks import Array
+from ._storage.files import blame, replace_atomically
 from .formats._files import load, open_model
-from .formats._guards import blame, replace_atomically
 from .formats._recipe import pick
 
 _FOREIGN_SUFFIXES = (".pt", ".pth", ".npz", ".onnx", ".keras", ".h5")

@@ -299,9 +299,9 @@ class RNN(Network):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file that `rnnprim.load` opens on any ISA and byte order."""
-        from ..formats import _native
+        from .._storage import saved
 
-        _native.save(self, path)
+        saved.save(path, *self._export())
 
     def _export(self) -> tuple[dict[str, Any], dict[str, Array]]:
         return _snapshot.export(self._settings, self._stored(), self._precisions)
@@ -311,9 +311,17 @@ class RNN(Network):
         return RNN._blank()._pack(*_snapshot.restore(settings, arrays), targets.active())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from ..formats import _native
+        from .._storage import saved
 
-        return _native.loads, (_native.dumps(self),)
+        return RNN._unpickle, (saved.dumps(*self._export()),)
+
+    @staticmethod
+    def _unpickle(data: bytes) -> RNN:
+        """Pickles call it by this name."""
+        from .._storage import files, saved
+
+        with files.blame("the saved network"):
+            return RNN._restore(*saved.loads(data))
 
     def __copy__(self) -> RNN:
         return self

@@ -18,9 +18,9 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .._runtime.checks import Array
+from .._storage.tensors import ELEMENT_TYPES, Tensors, element_size, read_elements
 from ._guards import Budget, check_nesting
 from ._pickle import Call, Global, read_pickle
-from ._tensors import ELEMENT_TYPES, Tensors, element_size, read_elements
 from ._torch import RECORDED, Attributes
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

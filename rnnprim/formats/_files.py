@@ -8,11 +8,12 @@ from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from .._runtime.checks import Array
+from .._storage.files import StrPath, blame, check_path
+from .._storage.tensors import Tensors, open_npz, open_safetensors
 from . import _keras, _native, _onnx, _torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
-from ._guards import Budget, StrPath, blame, check_path, open_zip
+from ._guards import Budget, open_zip
 from ._recipe import Catalog, check_arguments, pick
-from ._tensors import Tensors, open_npz, open_safetensors
 
 if TYPE_CHECKING:
     from rnnprim import RNN

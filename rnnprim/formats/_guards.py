@@ -1,15 +1,10 @@
-"""What stands between a reader and a bad file, and between a writer and a half-written one."""
+"""What stands between a reader and a bad file."""
 
 import importlib
-import os
-import shutil
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, BinaryIO
-
-StrPath = str | os.PathLike[str]
 
 MAX_NESTING = 100  # real files nest about ten deep; Python's stack holds a thousand frames
 MAX_EXPANSION = 100  # trained weights barely compress, and are seldom tied more than twice
@@ -35,11 +30,6 @@ class Budget:
             )
 
 
-def check_path(path: object) -> None:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path is a {type(path).__name__}; expected a string or a path")
-
-
 def check_nesting(depth: int) -> None:
     if depth > MAX_NESTING:
         raise ValueError(f"its contents are nested more than {MAX_NESTING} deep")
@@ -55,48 +45,12 @@ def open_zip(file: BinaryIO, budget: Budget) -> zipfile.ZipFile:
 
 
 @contextmanager
-def blame(path: StrPath) -> Iterator[None]:
-    """Turn whatever a parser raises on a bad file into a `ValueError` that starts with its path."""
-    try:
-        yield
-    except (ImportError, MemoryError):
-        raise
-    except Exception as error:
-        cause = str(error)
-        if not isinstance(error, ValueError):
-            cause = f"the file is truncated or damaged ({type(error).__name__}: {cause})"
-        raise ValueError(cause if cause.startswith(f"{path} ") else f"{path}: {cause}") from error
-
-
-@contextmanager
 def within(place: str) -> Iterator[None]:
     """Say where in the model a `ValueError` arose."""
     try:
         yield
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from error
-
-
-@contextmanager
-def replace_atomically(path: StrPath) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path`, and its permissions, once it is complete."""
-    check_path(path)
-    target = Path(path).resolve()
-    if not os.path.basename(path) or (target.exists() and not target.is_file()):
-        raise OSError(f"{os.fspath(path)!r} is not a regular file")
-    scratch = target.with_name(f".rnnprim-{os.urandom(8).hex()}.tmp")
-    try:
-        with scratch.open("xb") as file:
-            if target.exists():
-                shutil.copymode(target, scratch)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        scratch.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
-    finally:
-        scratch.unlink(missing_ok=True)
 
 
 def require(module: str, extra: str) -> Any:

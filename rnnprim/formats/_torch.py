@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._runtime.checks import Array
+from .._storage.tensors import Tensors
 from ._guards import check_nesting
 from ._recipe import Catalog, Recipe, Weights, check_arguments, check_weight, pick
-from ._tensors import Tensors
 
 if TYPE_CHECKING:
     from rnnprim import RNN

@@ -3,7 +3,7 @@
 import json
 import math
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import IO, Any, BinaryIO
 
@@ -79,6 +79,28 @@ def index_safetensors(file: BinaryIO) -> tuple[Tensors, dict[str, str]]:
 
     known = {name: entry for name, entry in header.items() if entry["dtype"] in codes}
     return {name: partial(read, entry) for name, entry in known.items()}, metadata
+
+
+def safetensors_pieces(
+    arrays: Mapping[str, Array], metadata: Mapping[str, str]
+) -> Iterator[bytes | memoryview]:
+    """The bytes of a file, in order. The library's writer ends the process if memory is short."""
+    types = {code: name for name, _, code in ELEMENT_TYPES}
+    # With the widest types first, and a header of whole words, every array is aligned.
+    names = sorted(arrays, key=lambda name: (-arrays[name].itemsize, name))
+    header: dict[str, Any] = {"__metadata__": dict(metadata)}
+    end = 0
+    for name in names:
+        array = arrays[name]
+        start, end = end, end + array.nbytes
+        dtype = types[array.dtype.str[1:]]
+        header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name in names:
+        dense = np.ascontiguousarray(arrays[name], arrays[name].dtype.newbyteorder("<"))
+        yield dense.reshape(-1).view(np.uint8).data
 
 
 def open_npz(archive: zipfile.ZipFile) -> Tensors:

@@ -1,0 +1,1 @@
+"""Writing files safely, and the safetensors container. Nothing here knows what a network is."""
