@@ -1,5 +1,6 @@
 # Every target sets up what it needs in $(VENV). Needs only python3, a C compiler and make.
 #
+#   make build [ISA=avx2]           what has changed, in place; for one ISA and generic, or all
 #   make demo [WAV="a.wav b.wav"]   who sounds like whom, by a pretrained LSTM
 #   make test [ARGS="-k stream"]    the test suite
 #   make test-emulated [ARGS=z14]   IBM Z, Arm and old x86 under QEMU; needs Debian
@@ -14,18 +15,21 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 find = $(shell find $(1) -name build -prune -o -type f \( $(2) \) -print)
 C_SOURCES := $(call find,include bench tests,-name '*.[ch]') $(call find,rnnprim,-name '*.h')
 CYTHON_SOURCES := $(call find,rnnprim docs tests,-name '*.pyx' -o -name '*.px[di]')
-BUILD_INPUTS := setup.py pyproject.toml $(filter include/% rnnprim/%,$(C_SOURCES) $(CYTHON_SOURCES))
 BUILD_TOOLS := $(shell sed -n 's/^requires = \[\(.*\)\]/\1/p' pyproject.toml | tr -d ,)
+
+ifdef ISA
+export RNNPRIM_TARGETS := $(ISA)
+endif
 
 .PHONY: demo test test-emulated lint bench build clean
 
-demo: $(VENV)/extra-demo
+demo: build $(VENV)/extra-demo
 	$(BIN)/python docs/examples/speaker.py $(WAV)
 
-test: $(VENV)/extra-test
+test: build $(VENV)/extra-test
 	$(BIN)/pytest $(ARGS)
 
-test-emulated: $(VENV)/extra-test
+test-emulated: build $(VENV)/extra-test
 	PYTHON=$(BIN)/python tests/emulation/run $(ARGS)
 
 lint: $(VENV)/extra-test $(VENV)/extra-lint
@@ -35,26 +39,27 @@ lint: $(VENV)/extra-test $(VENV)/extra-lint
 	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
 	$(BIN)/mypy
 
-bench: $(VENV)/peers
+bench: build $(VENV)/peers
 	$(BIN)/python -m bench.compare $(or $(ARGS),f32)
 
-build: $(VENV)/built
+build: $(VENV)/installed
+	$(BIN)/python setup.py --quiet build_ext --inplace
 
 clean:
-	rm -rf build dist *.egg-info $(VENV)/built
+	rm -rf build dist *.egg-info
 	find rnnprim -name '*.so' -delete
 
 $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
-# Built with tools that stay in $(VENV), so that Cython translates only the files that changed.
-$(VENV)/built: $(BUILD_INPUTS) | $(VENV)/pyvenv.cfg
+# The build tools stay in $(VENV), so that later builds need no pip.
+$(VENV)/installed: pyproject.toml | $(VENV)/pyvenv.cfg
 	$(INSTALL) $(BUILD_TOOLS)
 	$(INSTALL) --no-build-isolation --editable .
 	touch $@
 
 # The name means the build above, which is already installed: pip adds only the extra's packages.
-$(VENV)/extra-%: pyproject.toml | $(VENV)/built
+$(VENV)/extra-%: pyproject.toml | $(VENV)/installed
 	$(INSTALL) 'rnnprim[$*]'
 	touch $@
 

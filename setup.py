@@ -1,16 +1,28 @@
-"""Builds the Cython modules, and the kernel source once for each ISA of the target architecture.
+"""Builds the Cython modules, and each kernel source once for each ISA of the target architecture.
 
 RNNPRIM_OPENMP=0 builds without OpenMP; RNNPRIM_WERROR=1 makes C warnings errors. An -O level in
 CFLAGS applies to the Cython modules; the kernels are always optimized. RNNPRIM_TARGETS names the
 ISAs to build beside `generic`; by default, all.
+
+Each object and library is made again only if its command, or the contents of a file that it was
+made from, has changed.
 """
 
 from __future__ import annotations
 
+import filecmp
+import functools
+import hashlib
+import json
 import os
 import platform
+import re
+import shutil
+import subprocess
+import sys
 import sysconfig
 import tempfile
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -52,7 +64,16 @@ if not any(flag.startswith("-O") for flag in os.environ.get("CFLAGS", "").split(
 # Except on x86, GCC and Clang hoist loads before they allocate registers, which spills a tile's
 # sums. Each has its own flag against that.
 KEEP_ORDER = ["-fno-schedule-insns"], ["-mllvm", "-enable-misched=0"]
-HEADERS = sorted(str(path) for path in Path("include").rglob("*.[ch]"))
+KERNEL_SOURCES = sorted(map(str, Path("include/rnnprim").rglob("target.c")))
+DIRECTIVES = {
+    "language_level": 3,
+    "boundscheck": False,
+    "wraparound": False,
+    "cdivision": True,
+    "auto_pickle": False,
+    # Without quoted source in the C, most edits of a .pxd file leave its users' C as it was.
+    "emit_code_comments": False,
+}
 JOBS = min(os.cpu_count() or 1, 8)
 
 
@@ -65,32 +86,150 @@ def chosen(targets: dict[str, list[str]]) -> dict[str, list[str]]:
     return {name: flags for name, flags in targets.items() if name in names}
 
 
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def digests(paths: Iterable[str]) -> dict[str, str | None]:
+    return {
+        path: digest(Path(path).read_bytes()) if os.path.exists(path) else None for path in paths
+    }
+
+
+def included_files(rule: Path) -> list[str]:
+    """The prerequisites in the make rule that a compiler writes for -MMD."""
+    names = re.findall(r"(?:\\.|[^\s\\])+", rule.read_text().partition(": ")[2])
+    return [re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in names]
+
+
 class BuildExtensions(build_ext):
-    def finalize_options(self) -> None:
-        super().finalize_options()
-        self.parallel = self.parallel or JOBS
+    def run(self) -> None:
+        if self.editable_mode:
+            # pip would compile in a temporary folder. This is the one of `build_ext --inplace`.
+            self.build_temp = f"build/temp.{self.plat_name}-{sys.implementation.cache_tag}"
+        super().run()
+        for folder in {self.build_lib, "." if self.inplace else self.build_lib}:
+            remove_orphans(Path(folder))
 
     def build_extensions(self) -> None:
         modules = {extension.name: extension for extension in self.extensions}
-        self.add_kernels(modules["rnnprim._core.base.targets"])
+        targets = self.buildable_targets()
+        table = modules["rnnprim._core.base.targets"]
+        table.define_macros.append(("RP_TARGETS", " ".join(f"X({name})" for name in targets)))
         team = modules["rnnprim._core.base.team"]
         # Cython sets some variables that only OpenMP's pragmas read.
         team.extra_compile_args.append("-Wno-unused-but-set-variable")
         if os.environ.get("RNNPRIM_OPENMP") != "0":
             self.add_openmp(team)
-        super().build_extensions()
+
+        with ThreadPoolExecutor(self.parallel or JOBS) as pool:
+            # The kernels take longest, so they start first.
+            kernels = [
+                pool.submit(
+                    self.compile, source, name, [("RP_TARGET", name)], ["include"], KERNEL + flags
+                )
+                for source in KERNEL_SOURCES
+                for name, flags in targets.items()
+            ]
+            compiled = pool.map(self.compile_module, self.extensions)
+            objects = dict(zip(modules, compiled, strict=True))
+            objects[table.name] += [kernel.result() for kernel in kernels]
+            list(pool.map(self.link, self.extensions, objects.values()))
+
+    def copy_extensions_to_source(self) -> None:
+        """Replaces the libraries that differ, whichever is the newer."""
+        for module in self.extensions:
+            installed = Path(self.get_ext_filename(module.name))
+            built = self.build_lib / installed
+            if not (installed.exists() and filecmp.cmp(built, installed, shallow=False)):
+                installed.unlink(missing_ok=True)  # a running process may have it mapped
+                shutil.copy(built, installed)
+
+    @functools.cached_property
+    def toolchain(self) -> list[object]:
+        """The commands, which hold CC, CFLAGS and the like, and the compiler's version."""
+        command = self.compiler.compiler_so
+        version = subprocess.run([*command, "--version"], capture_output=True).stdout
+        return [command, self.compiler.linker_so, self.compiler.include_dirs, version]
+
+    def unless_done(self, name: str, settings: object, make: Callable[[], list[str]]) -> None:
+        """Calls `make`, unless the settings and the files that it last returned are unchanged."""
+        record = Path(self.build_temp, "records", digest(name.encode()))
+        key = digest(repr([self.toolchain, settings]).encode())
+        try:
+            old_key, files = json.loads(record.read_text())
+            if not self.force and old_key == key and files == digests(files):
+                return
+        except (OSError, ValueError):
+            record.parent.mkdir(parents=True, exist_ok=True)
+        started = record.with_suffix(".new")
+        started.touch()
+        paths = make()
+        # A source that was edited meanwhile may not be what the compiler read.
+        sources = [path for path in paths if path.endswith((".c", ".h"))]
+        edited = any(os.path.getmtime(path) > started.stat().st_mtime for path in sources)
+        started.write_text(json.dumps([None if edited else key, digests(paths)]))
+        started.replace(record)
+
+    def compile(
+        self,
+        source: str,
+        subfolder: str,
+        macros: list[tuple[str, str]],
+        include_dirs: list[str],
+        flags: list[str],
+    ) -> str:
+        folder = os.path.join(self.build_temp, subfolder)
+        (built,) = self.compiler.object_filenames([source], output_dir=folder)
+        rule = Path(built).with_suffix(".d")
+
+        def make() -> list[str]:
+            print(f"Compiling {built}", flush=True)
+            arguments = [*flags, "-MMD", "-MF", str(rule)]
+            self.compiler.compile(
+                [source], folder, macros, include_dirs, self.debug, extra_postargs=arguments
+            )
+            return [built, *included_files(rule)]
+
+        self.unless_done(built, [macros, include_dirs, flags, bool(self.debug)], make)
+        return built
+
+    def compile_module(self, module: Extension) -> list[str]:
+        settings = module.define_macros, module.include_dirs, module.extra_compile_args
+        return [self.compile(source, "", *settings) for source in module.sources]
+
+    def link(self, module: Extension, objects: list[str]) -> None:
+        library = self.get_ext_fullpath(module.name)
+        libraries, flags = self.get_libraries(module), module.extra_link_args
+
+        def make() -> list[str]:
+            Path(library).unlink(missing_ok=True)  # or else setuptools goes by its date
+            self.compiler.link_shared_object(
+                objects, library, libraries=libraries, extra_postargs=flags
+            )
+            return [library, *objects]
+
+        self.unless_done(module.name, [library, objects, libraries, flags], make)
 
     def accepts(self, flags: list[str], source: str = "", link: list[str] | None = None) -> bool:
-        """Whether a small library builds. It is never run, so this holds for cross builds too."""
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "probe.c")
-            path.write_text(source or "int probe;\n")
-            try:
+        """Whether a small library builds. It is never run, so this holds for cross builds too.
+
+        Only a success is remembered, since a missing library may be installed later.
+        """
+
+        def make() -> list[str]:
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, "probe.c")
+                path.write_text(source or "int probe;\n")
                 objects = self.compiler.compile([str(path)], folder, extra_postargs=flags)
                 if link is not None:
                     self.compiler.link_shared_object(objects, f"{path}.so", extra_postargs=link)
-            except (CompileError, LinkError):
-                return False
+            return []
+
+        try:
+            self.unless_done(repr([flags, source, link]), None, make)
+        except (CompileError, LinkError):
+            return False
         return True
 
     def add_openmp(self, module: Extension) -> None:
@@ -103,7 +242,7 @@ class BuildExtensions(build_ext):
                 return
         self.warn("the compiler has no OpenMP: rnnprim will run on one thread")
 
-    def add_kernels(self, module: Extension) -> None:
+    def buildable_targets(self) -> dict[str, list[str]]:
         architecture = sysconfig.get_platform().rpartition("-")[2].replace("arm64", "aarch64")
         wanted = {**chosen(TARGETS.get(architecture, {})), "generic": []}
         targets = {name: flags for name, flags in wanted.items() if self.accepts(flags)}
@@ -112,20 +251,16 @@ class BuildExtensions(build_ext):
             targets = {name: flags + order for name, flags in targets.items()}
         for name in wanted.keys() - targets.keys():
             self.warn(f"the compiler cannot build the {name} kernels")
-        with ThreadPoolExecutor(JOBS) as pool:
-            module.extra_objects = list(pool.map(self.compile_target, targets, targets.values()))
-        module.depends = [*module.depends, *module.extra_objects]
-        module.define_macros.append(("RP_TARGETS", " ".join(f"X({name})" for name in targets)))
+        return targets
 
-    def compile_target(self, name: str, flags: list[str]) -> str:
-        sources, folder = ["include/rnnprim/target.c"], os.path.join(self.build_temp, name)
-        (built,) = self.compiler.object_filenames(sources, output_dir=folder)
-        newest = max(map(os.path.getmtime, HEADERS))
-        if self.force or not os.path.exists(built) or os.path.getmtime(built) < newest:
-            self.compiler.compile(
-                sources, folder, macros=[("RP_TARGET", name)], extra_postargs=KERNEL + flags
-            )
-        return built
+
+def remove_orphans(folder: Path) -> None:
+    """Deletes the built modules whose source is gone, which Python would go on importing."""
+    for pattern, suffix in ("*.so", ".pyx"), ("*.py", ".py"), ("*.pyi", ".pyi"):
+        for path in list((folder / "rnnprim").rglob(pattern)):
+            source = path.relative_to(folder).with_name(path.name.partition(".")[0] + suffix)
+            if not source.exists():
+                path.unlink()
 
 
 def extension(source: Path) -> Extension:
@@ -135,8 +270,25 @@ def extension(source: Path) -> Extension:
         include_dirs=["include", numpy.get_include()],
         define_macros=[("NPY_NO_DEPRECATED_API", "NPY_1_23_API_VERSION")],
         extra_compile_args=list(MODULE),
-        depends=["include/rnnprim/kernels.h"],
     )
+
+
+def translated_modules() -> list[Extension]:
+    """Cython goes by dates, and then by a cache of contents. The dates miss a change of options."""
+    folder = Path("build/cython")
+    record = folder / "directives.json"
+    changed = record.exists() and json.loads(record.read_text()) != DIRECTIVES
+    modules = cythonize(
+        [extension(source) for source in sorted(Path("rnnprim").rglob("*.pyx"))],
+        build_dir=str(folder),
+        cache=str(folder / "cache"),
+        force=changed or None,
+        nthreads=JOBS,
+        compiler_directives=DIRECTIVES,
+    )
+    if changed or not record.exists():
+        record.write_text(json.dumps(DIRECTIVES))
+    return modules
 
 
 def choose_one_architecture() -> None:
@@ -149,19 +301,6 @@ def choose_one_architecture() -> None:
         os.environ["_PYTHON_HOST_PLATFORM"] = f"{system}-{flags[1]}"
 
 
-choose_one_architecture()
-setup(
-    cmdclass={"build_ext": BuildExtensions},
-    ext_modules=cythonize(
-        [extension(source) for source in sorted(Path("rnnprim").rglob("*.pyx"))],
-        build_dir="build/cython",
-        nthreads=JOBS,
-        compiler_directives={
-            "language_level": 3,
-            "boundscheck": False,
-            "wraparound": False,
-            "cdivision": True,
-            "auto_pickle": False,
-        },
-    ),
-)
+if __name__ == "__main__":  # Cython's worker processes import this file where they cannot fork
+    choose_one_architecture()
+    setup(cmdclass={"build_ext": BuildExtensions}, ext_modules=translated_modules())
