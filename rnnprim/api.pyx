@@ -90,7 +90,7 @@ cdef Py_ssize_t row_size(const Stack* stack, int which) noexcept nogil:
     if which == OUTPUT_SIZE:
         return output_width(stack)
     if which == STATE_SIZE:
-        return stack.depth * stack.directions * (stack.outputs + stack.cell.has_c * stack.hidden)
+        return stack.levels * stack.directions * (stack.outputs + stack.cell.has_c * stack.hidden)
     return stack.attends if which == ATTENTION_SIZE else <Py_ssize_t>BAD_VALUE
 
 
@@ -176,7 +176,7 @@ cdef int run(const Network* network, Py_ssize_t steps, Py_ssize_t batch,
             or overlap(state, 4 * state_size, attention, 4 * steps * batch)):
         return OVERLAP
     # A scan reads its own part of the state before it writes it, so one array serves as both.
-    cdef Py_ssize_t cells = stack.depth * stack.directions
+    cdef Py_ssize_t cells = stack.levels * stack.directions
     call.first_h = call.last_h = dense(state, cells, batch, stack.outputs, False)
     if state and stack.cell.has_c:
         state += cells * batch * stack.outputs
@@ -217,8 +217,8 @@ cdef int reset(Stream* stream, Py_ssize_t row) noexcept nogil:
     if busy_flag(stream)[0]:
         return BUSY
     for each in range(max(row, 0), call.batch.rows if row == ALL_ROWS else row + 1):
-        zero_row(&call.first_h, call.stack.depth, each)
-        zero_row(&call.first_c, call.stack.depth, each)
+        zero_row(&call.first_h, call.stack.levels, each)
+        zero_row(&call.first_c, call.stack.levels, each)
     return OK
 
 
@@ -230,7 +230,7 @@ cdef int copy_state(Stream* stream, float* state, Py_ssize_t size, bint into) no
     if busy_flag(stream)[0]:
         return BUSY
     cdef const Call* call = call_of(stream)
-    cdef Py_ssize_t rows = call.stack.depth * call.batch.rows
+    cdef Py_ssize_t rows = call.stack.levels * call.batch.rows
     exchange(&call.first_h.view, state, rows, into)
     if call.stack.cell.has_c:
         exchange(&call.first_c.view, state + rows * call.stack.outputs, rows, into)

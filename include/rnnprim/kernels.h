@@ -41,10 +41,10 @@ typedef struct {
     char *data;
     ptrdiff_t panel_stride, group_stride; /* bytes; other strides let plain rows serve unpacked */
     /* int8 only, one for each column */
-    float *scales;   /* the value of one step */
-    int32_t *sums;   /* of the stored values */
-    int32_t *excess; /* what the ISA's encoding adds to a sum */
-    int32_t *zeros;  /* zero points, or NULL */
+    float *scales;        /* the value of one step */
+    int32_t *column_sums; /* of the stored values */
+    int32_t *excess;      /* what the ISA's encoding adds to a sum */
+    int32_t *zeros;       /* zero points, or NULL */
 } rp_matrix;
 
 /* s8 weights in the caller's memory: dense rows or, with a `block` (a power of two, RP_PANEL or
@@ -53,8 +53,8 @@ typedef struct {
 typedef struct {
     char *data;
     ptrdiff_t columns, block;
-    ptrdiff_t stride; /* bytes from one row, or block, to the next */
-    int32_t *sums;    /* of each column, padded to whole panels and blocks */
+    ptrdiff_t stride;     /* bytes from one row, or block, to the next */
+    int32_t *column_sums; /* of each column, padded to whole panels and blocks */
 } rp_s8_matrix;
 
 /* What an int8 product needs to know of one row of its left operand. */
@@ -82,7 +82,7 @@ typedef struct {
     ptrdiff_t head, tail;  /* floats: steps of the depth to leave out, with cuts between groups */
     ptrdiff_t a_step;      /* f32 and f16: bytes from one column of a to the next; 0 if dense */
     bool add;              /* sum from zero and add that to c; ignores `start` */
-    bool backwards;        /* visit the last panels first: the call before left them in cache */
+    bool last_first;       /* visit the last panels first: the call before left them in cache */
     bool offsets;          /* int8: apply offsets and zero points */
     bool integer;          /* int8: c holds int32, and scales are ignored */
 } rp_gemm;

@@ -7,7 +7,7 @@ INLINE void sum_columns(const rp_s8_matrix *to, ptrdiff_t row, ptrdiff_t depth, 
                         const ivec *quads) {
     ivec low, high;
     sum_quads(quads, depth, &low, &high);
-    add_to_sums(to->sums + column, row, low + high);
+    add_to_sums(to->column_sums + column, row, low + high);
 }
 
 INLINE void store_blocked(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrdiff_t column,
@@ -52,7 +52,7 @@ INLINE ivec write_dense(rp_s8_matrix to, const rp_view *from, ptrdiff_t start,
         for (ptrdiff_t first = start; first < from->columns; first += width) {
             rp_view part = rp_block(from, top, first, min(depth, from->rows - top),
                                     min(width, from->columns - first));
-            s8_tile tile = {{room, part.columns, 0, stride, to.sums + first}, top};
+            s8_tile tile = {{room, part.columns, 0, stride, to.column_sums + first}, top};
             peak = larger(peak, each_piece(store_in_tile, &tile, part, part.columns, LANES,
                                            multipliers ? multipliers + first : NULL));
             for (ptrdiff_t i = 0; i < part.rows; i++) {
@@ -89,7 +89,8 @@ INLINE ptrdiff_t copy_dense(rp_s8_matrix to, rp_view from) {
             zip(even[0], odd[0], &sums[0], &sums[1]);
             zip(even[1], odd[1], &sums[2], &sums[3]);
             UNROLL
-            for (int k = 0; k < 4; k++) add_to_sums(to.sums + j + k * LANES, top, (ivec)sums[k]);
+            for (int k = 0; k < 4; k++)
+                add_to_sums(to.column_sums + j + k * LANES, top, (ivec)sums[k]);
         }
     return columns;
 }

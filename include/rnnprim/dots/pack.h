@@ -25,7 +25,7 @@ INLINE void store_quads(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrd
         store(out + g * RP_PANEL * 4, (vec)encode_weights(quads[g]));
     ivec low, high;
     sum_quads(quads, depth, &low, &high);
-    add_to_sums(at->matrix.sums + column, row, low + high);
+    add_to_sums(at->matrix.column_sums + column, row, low + high);
     add_to_sums(at->matrix.excess + column, row, low * LOW_SHIFT + high * HIGH_SHIFT);
 }
 

@@ -38,7 +38,7 @@ static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t firs
     deal across = deal_evenly(divide_up(last - first, RP_PANEL),
                               min(widest[down.size], widest[down.size + (down.larger > 0)]));
     for (ptrdiff_t visit = 0; visit < across.parts; visit++) {
-        ptrdiff_t i = g->backwards ? across.parts - 1 - visit : visit;
+        ptrdiff_t i = g->last_first ? across.parts - 1 - visit : visit;
         ptrdiff_t panels = across.size + (i < across.larger);
         s->column = first + start_of(across, i) * RP_PANEL;
         s->vectors = min(panels * RP_PANEL, last - s->column) / LANES;
@@ -46,9 +46,9 @@ static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t firs
         s->panels_ahead = 0;
         if (is_far) {
             ptrdiff_t beyond =
-                g->backwards ? s->column : b->columns - s->column - s->vectors * LANES;
+                g->last_first ? s->column : b->columns - s->column - s->vectors * LANES;
             s->panels_ahead = min(panels, beyond / RP_PANEL);
-            s->ahead = s->panels + (g->backwards ? -s->panels_ahead : panels) * b->panel_stride;
+            s->ahead = s->panels + (g->last_first ? -s->panels_ahead : panels) * b->panel_stride;
         }
         s->row = row, s->count = down.larger;
         if (down.larger) {

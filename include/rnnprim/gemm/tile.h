@@ -44,12 +44,13 @@ INLINE void finish_int8_as(bool offsets, bool integer, const strip *s, ptrdiff_t
         const rp_row_terms a = g.a.terms[i];
         for (ptrdiff_t j = first; j < last; j += LANES) {
             ivec exact = *sums++;
-            if (offsets) exact -= (ivec)load(b.sums + j) * a.zero;
+            if (offsets) exact -= (ivec)load(b.column_sums + j) * a.zero;
             if (offsets && b.zeros)
                 exact -= (ivec)load(b.zeros + j) * (a.sum - (int32_t)b.depth * a.zero);
             vec value = to_float(exact), before = splat(0);
             if (offsets)
-                value = multiply_add(to_float((ivec)load(b.sums + j)), splat(a.offset), value);
+                value =
+                    multiply_add(to_float((ivec)load(b.column_sums + j)), splat(a.offset), value);
             if (start.data) before = load(start.data + i * start.stride + j);
             store(g.c.data + i * g.c.stride + j,
                   integer ? (vec)(exact + (ivec)before)
@@ -162,7 +163,7 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
 
         const ptrdiff_t c_stride = g->c.stride;
         if (precision == RP_DOT_INT8 && g->integer && !g->b->zeros) {
-            const int32_t *column_sums = g->b->sums + s->column;
+            const int32_t *column_sums = g->b->column_sums + s->column;
             const rp_row_terms *terms = g->a.terms + row;
             EACH(r, rows) {
                 const int32_t zero = terms[r].zero;

@@ -37,14 +37,14 @@ cdef extern from "rnnprim/kernels.h" nogil:
         char* data
         Py_ssize_t panel_stride, group_stride
         float* scales
-        int32_t* sums
+        int32_t* column_sums
         int32_t* excess
         int32_t* zeros
 
     ctypedef struct rp_s8_matrix:
         char* data
         Py_ssize_t columns, block, stride
-        int32_t* sums
+        int32_t* column_sums
 
     ctypedef struct rp_row_terms:
         float scale, offset
@@ -59,7 +59,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         const rp_matrix* b
         rp_rows start, c
         Py_ssize_t rows, first, last, head, tail, a_step
-        bint add, backwards, offsets, integer
+        bint add, last_first, offsets, integer
 
     ctypedef struct rp_activation:
         rp_function function

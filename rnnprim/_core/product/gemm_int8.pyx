@@ -9,7 +9,7 @@ cimport numpy as cnp
 from libc.stdint cimport INT32_MAX, INT32_MIN
 
 from rnnprim._core.base.arrays cimport as_array, plain_format, type_of
-from rnnprim._core.product.batch cimport Tensor
+from rnnprim._core.product.broadcast cimport Tensor
 from rnnprim._core.base.kernels cimport RP_S8, RP_S32, RP_U8, rp_type, rp_view
 from rnnprim._core.product.operands cimport LONG_WORK, as_integers, axes_of, check_apart, output_for
 from rnnprim._core.product.product cimport IntegerProduct, multiply_integers

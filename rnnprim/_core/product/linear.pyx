@@ -4,13 +4,15 @@ cimport numpy as cnp
 from libc.string cimport memcpy
 
 from rnnprim._core.base.arrays cimport type_of
-from rnnprim._core.product.batch cimport ROWS_OF_C, Batch, Tensor, attach, fuse, start_batch
+from rnnprim._core.product.broadcast cimport (
+    ROWS_OF_C, Broadcast, Tensor, attach, fuse, start_broadcast,
+)
 from rnnprim._core.base.kernels cimport RP_F32, rows_at, rp_view_of
 from rnnprim._core.product.matrix cimport Matrix
 from rnnprim._core.product.operands cimport (
     Axes, as_operand, axes_of, check_apart, describe, output_for, run,
 )
-from rnnprim._core.product.plan cimport Product
+from rnnprim._core.product.blocking cimport Product
 
 cnp.import_array()
 
@@ -18,7 +20,7 @@ cnp.import_array()
 cdef class PackedLinear:
     cdef readonly Matrix _matrix
     cdef readonly cnp.ndarray _bias
-    cdef bint backwards
+    cdef bint last_first
 
     def _set(self, Matrix matrix not None, cnp.ndarray bias):
         if self._matrix is not None:
@@ -50,17 +52,17 @@ cdef class PackedLinear:
         if out is not None:
             check_apart(result, "out", array, "x")
 
-        cdef Batch batch
-        cdef Product* p = &batch.first.product
-        start_batch(&batch, &c, axes.rank)
-        attach(&batch, &p.a, &a, &a, ROWS_OF_C)
-        attach(&batch, &p.c, &c, &c, ROWS_OF_C)
-        fuse(&batch)
+        cdef Broadcast items
+        cdef Product* p = &items.first.product
+        start_broadcast(&items, &c, axes.rank)
+        attach(&items, &p.a, &a, &a, ROWS_OF_C)
+        attach(&items, &p.c, &c, &c, ROWS_OF_C)
+        fuse(&items)
         p.kernels, p.packed = matrix.target.kernels, &matrix.packed
         p.precision = matrix.packed.precision
         if self._bias is not None:
             p.bias = rp_view_of(rows_at(<float*>self._bias.data, 0), p.c.rows, p.c.columns)
         # Each call starts with the weights that the last one left in cache.
-        p.backwards = self.backwards = not self.backwards
-        run(&batch)
+        p.last_first = self.last_first = not self.last_first
+        run(&items)
         return result

@@ -9,9 +9,9 @@ cimport numpy as cnp
 from libc.string cimport memset
 
 from rnnprim._core.base.arrays cimport as_array, type_of
-from rnnprim._core.product.batch cimport (
-    DEPTH, MAX_POST_OPS, ROWS_OF_C, Batch, Rows, Tensor, attach, attach_grid, count_of, fuse,
-    start_batch,
+from rnnprim._core.product.broadcast cimport (
+    DEPTH, MAX_POST_OPS, ROWS_OF_C, Broadcast, Rows, Tensor, attach, attach_grid, count_of, fuse,
+    start_broadcast,
 )
 from rnnprim._core.base.kernels cimport (
     RP_ADD, RP_DOT_F32, RP_DOT_INT8, RP_F32, RP_LOGISTIC, RP_MULTIPLY, RP_RELU, RP_S32,
@@ -21,7 +21,7 @@ from rnnprim._core.product.operands cimport (
     Axes, as_floats, as_integers, as_operand, axes_of, check_apart, describe, output_for, run,
     shape_of,
 )
-from rnnprim._core.product.plan cimport Grid, PostOp, Product, Scaling, period_of
+from rnnprim._core.product.blocking cimport Grid, PostOp, Product, Scaling, period_of
 from rnnprim._core.product.product cimport exact_precision
 from rnnprim._core.base.targets cimport active_kernels
 
@@ -39,41 +39,41 @@ MatmulLayout = namedtuple(
 MatmulLayout.__doc__ = "How `matmul` sees its operands. Leading dimensions count elements."
 
 
-cdef struct Call:
+cdef struct Operands:
     Tensor a, b, c
     Axes a_axes, b_axes, c_axes
-    Batch batch
+    Broadcast items
 
 
-cdef int read_shapes(Call* call, cnp.ndarray a, cnp.ndarray b) except -1:
+cdef int read_shapes(Operands* args, cnp.ndarray a, cnp.ndarray b) except -1:
     """Describes a and b, and gives c its shape."""
     cdef int axis, rank = max(a.ndim, b.ndim, 2)
-    call.a_axes, call.b_axes = axes_of(rank, a.ndim > 1, True), axes_of(rank, True, b.ndim > 1)
-    call.c_axes = axes_of(rank, a.ndim > 1, b.ndim > 1)
-    describe(&call.a, a, call.a_axes)
-    describe(&call.b, b, call.b_axes)
-    if call.a.shape[rank - 1] != call.b.shape[rank - 2]:
+    args.a_axes, args.b_axes = axes_of(rank, a.ndim > 1, True), axes_of(rank, True, b.ndim > 1)
+    args.c_axes = axes_of(rank, a.ndim > 1, b.ndim > 1)
+    describe(&args.a, a, args.a_axes)
+    describe(&args.b, b, args.b_axes)
+    if args.a.shape[rank - 1] != args.b.shape[rank - 2]:
         raise ValueError(
             f"a has shape {(<object>a).shape} and b has shape {(<object>b).shape}; expected as "
-            f"many columns in a ({call.a.shape[rank - 1]}) as rows in b ({call.b.shape[rank - 2]})"
+            f"many columns in a ({args.a.shape[rank - 1]}) as rows in b ({args.b.shape[rank - 2]})"
         )
     for axis in range(rank - 2):
-        call.c.shape[axis] = call.a.shape[axis] if call.b.shape[axis] == 1 else call.b.shape[axis]
-        if call.a.shape[axis] != 1 and call.a.shape[axis] != call.c.shape[axis]:
+        args.c.shape[axis] = args.a.shape[axis] if args.b.shape[axis] == 1 else args.b.shape[axis]
+        if args.a.shape[axis] != 1 and args.a.shape[axis] != args.c.shape[axis]:
             raise ValueError(
                 f"a has shape {(<object>a).shape} and b has shape {(<object>b).shape}; expected "
                 "batch axes that broadcast"
             )
-    call.c.shape[rank - 2], call.c.shape[rank - 1] = call.a.shape[rank - 2], call.b.shape[rank - 1]
+    args.c.shape[rank - 2], args.c.shape[rank - 1] = args.a.shape[rank - 2], args.b.shape[rank - 1]
     return 0
 
 
-cdef void attach_matrices(Call* call) noexcept:
-    cdef Batch* batch = &call.batch
-    start_batch(batch, &call.c, call.c_axes.rank)
-    attach(batch, &batch.first.product.a, &call.a, &call.a, ROWS_OF_C)
-    attach(batch, &batch.first.product.c, &call.c, &call.c, ROWS_OF_C)
-    attach(batch, &batch.first.product.b, &call.b, &call.b, DEPTH)
+cdef void attach_matrices(Operands* args) noexcept:
+    cdef Broadcast* items = &args.items
+    start_broadcast(items, &args.c, args.c_axes.rank)
+    attach(items, &items.first.product.a, &args.a, &args.a, ROWS_OF_C)
+    attach(items, &items.first.product.c, &args.c, &args.c, ROWS_OF_C)
+    attach(items, &items.first.product.b, &args.b, &args.b, DEPTH)
 
 
 cdef bint is_transposed(const Tensor* tensor, int rank) noexcept:
@@ -84,13 +84,13 @@ cdef bint has_dense_rows(const Tensor* tensor, int rank) noexcept:
     return tensor.strides[rank - 1] == rp_size_of(tensor.type)
 
 
-cdef bint may_fuse(const Call* call) noexcept:
+cdef bint may_fuse(const Operands* args) noexcept:
     """Whether the batch is worth trying as further rows of a and c."""
-    cdef int axis, rank = call.c_axes.rank
+    cdef int axis, rank = args.c_axes.rank
     for axis in range(rank - 2):
-        if call.b.shape[axis] != 1:
+        if args.b.shape[axis] != 1:
             return False
-    return not is_transposed(&call.a, rank) and has_dense_rows(&call.c, rank)
+    return not is_transposed(&args.a, rank) and has_dense_rows(&args.c, rank)
 
 
 cdef Py_ssize_t leading_dimension(const Tensor* tensor, int rank, bint transposed) noexcept:
@@ -102,39 +102,39 @@ def matmul_layout(a, b, out=None):
 
     `single_gemm` says whether the whole batch runs as one product of `batch * m` rows.
     """
-    cdef Call call
+    cdef Operands args
     cdef cnp.ndarray left = as_operand(a, "a"), right = as_operand(b, "b")
-    read_shapes(&call, left, right)
-    cdef int axis, rank = call.c_axes.rank
+    read_shapes(&args, left, right)
+    cdef int axis, rank = args.c_axes.rank
     cdef bint integer
     if out is None:
-        call.c.data, call.c.type, call.c.strides[rank - 1] = NULL, RP_F32, 4
+        args.c.data, args.c.type, args.c.strides[rank - 1] = NULL, RP_F32, 4
         for axis in reversed(range(rank - 1)):
-            call.c.strides[axis] = call.c.strides[axis + 1] * max(call.c.shape[axis + 1], 1)
+            args.c.strides[axis] = args.c.strides[axis + 1] * max(args.c.shape[axis + 1], 1)
     else:
-        integer = (rp_size_of(call.a.type) == rp_size_of(call.b.type) == 1
+        integer = (rp_size_of(args.a.type) == rp_size_of(args.b.type) == 1
                    and cnp.PyArray_Check(out) and type_of((<cnp.ndarray>out).descr) == RP_S32)
-        output_for(&call.c, call.c_axes, out, "out", integer)
-    attach_matrices(&call)
-    cdef Py_ssize_t batch = count_of(&call.batch)
-    if may_fuse(&call):
-        fuse(&call.batch)
-    cdef bint trans_a = is_transposed(&call.a, rank), trans_b = is_transposed(&call.b, rank)
+        output_for(&args.c, args.c_axes, out, "out", integer)
+    attach_matrices(&args)
+    cdef Py_ssize_t batch = count_of(&args.items)
+    if may_fuse(&args):
+        fuse(&args.items)
+    cdef bint trans_a = is_transposed(&args.a, rank), trans_b = is_transposed(&args.b, rank)
     return MatmulLayout(
-        m=call.c.shape[rank - 2],
-        n=call.c.shape[rank - 1],
-        k=call.a.shape[rank - 1],
+        m=args.c.shape[rank - 2],
+        n=args.c.shape[rank - 1],
+        k=args.a.shape[rank - 1],
         batch=batch,
         trans_a=trans_a,
         trans_b=trans_b,
-        lda=leading_dimension(&call.a, rank, trans_a),
-        ldb=leading_dimension(&call.b, rank, trans_b),
-        ldc=leading_dimension(&call.c, rank, not has_dense_rows(&call.c, rank)),
-        single_gemm=count_of(&call.batch) == 1,
+        lda=leading_dimension(&args.a, rank, trans_a),
+        ldb=leading_dimension(&args.b, rank, trans_b),
+        ldc=leading_dimension(&args.c, rank, not has_dense_rows(&args.c, rank)),
+        single_gemm=count_of(&args.items) == 1,
     )
 
 
-cdef int read_grid(Call* call, Grid* grid, cnp.ndarray array, str name, cnp.ndarray operand,
+cdef int read_grid(Operands* args, Grid* grid, cnp.ndarray array, str name, cnp.ndarray operand,
                    Rows rows) except -1:
     cdef Tensor tensor
     cdef int axis, extra = operand.ndim - array.ndim
@@ -146,51 +146,51 @@ cdef int read_grid(Call* call, Grid* grid, cnp.ndarray array, str name, cnp.ndar
                 f"{name} has shape {(<object>array).shape}; expected axes that each divide the "
                 f"matching one of {name[0]}'s shape {(<object>operand).shape}, from the right"
             )
-    describe(&tensor, array, call.b_axes if rows == DEPTH else call.a_axes)
-    attach_grid(&call.batch, grid, &tensor, &call.b if rows == DEPTH else &call.a, rows)
+    describe(&tensor, array, args.b_axes if rows == DEPTH else args.a_axes)
+    attach_grid(&args.items, grid, &tensor, &args.b if rows == DEPTH else &args.a, rows)
     return 0
 
 
-cdef int read_scaling(Call* call, Scaling* scaling, scale, zero, cnp.ndarray operand, Rows rows,
+cdef int read_scaling(Operands* args, Scaling* scaling, scale, zero, cnp.ndarray operand, Rows rows,
                       dict inputs) except -1:
     cdef int kind = type_of(operand.descr), lowest = 0 if kind == RP_U8 else -128
     memset(scaling, 0, sizeof(Scaling))
     if scale is not None:
         name = "b_scale" if rows == DEPTH else "a_scale"
         inputs[name] = as_floats(scale, name)
-        read_grid(call, &scaling.scale, inputs[name], name, operand, rows)
+        read_grid(args, &scaling.scale, inputs[name], name, operand, rows)
     if zero is not None:
         name = "b_zero_point" if rows == DEPTH else "a_zero_point"
         if cnp.PyArray_ITEMSIZE(operand) == 1:
             inputs[name] = as_integers(zero, name, lowest, lowest + 255).astype(np.float32)
         else:
             inputs[name] = as_floats(zero, name)
-        read_grid(call, &scaling.zero, inputs[name], name, operand, rows)
+        read_grid(args, &scaling.zero, inputs[name], name, operand, rows)
     return 0
 
 
-cdef int read_addend(Call* call, rp_view* view, value, str name, dict inputs) except -1:
+cdef int read_addend(Operands* args, rp_view* view, value, str name, dict inputs) except -1:
     """An array that broadcasts to the result."""
     cdef bint plain = type(value) is float
     cdef cnp.ndarray array = as_floats(value, name) if plain else as_array(value, name)
     cdef Tensor tensor
-    cdef Axes axes = call.c_axes
+    cdef Axes axes = args.c_axes
     cdef int axis
     cdef bint fits = array.ndim <= axes.rank - 2 + axes.has_rows + axes.has_columns
     describe(&tensor, array, axes)
     for axis in range(axes.rank):
-        fits = fits and (tensor.shape[axis] == 1 or tensor.shape[axis] == call.c.shape[axis])
+        fits = fits and (tensor.shape[axis] == 1 or tensor.shape[axis] == args.c.shape[axis])
     if not fits:
         raise ValueError(
             f"{name} has shape {(<object>array).shape}; expected one that broadcasts to the "
-            f"result's, {shape_of(&call.c, axes)}"
+            f"result's, {shape_of(&args.c, axes)}"
         )
     inputs[name] = array
-    attach(&call.batch, view, &tensor, &call.c, ROWS_OF_C)
+    attach(&args.items, view, &tensor, &args.c, ROWS_OF_C)
     return 0
 
 
-cdef int read_post_ops(Call* call, post_ops, dict inputs) except -1:
+cdef int read_post_ops(Operands* args, post_ops, dict inputs) except -1:
     cdef PostOp* op
     cdef int index
     if len(post_ops) > MAX_POST_OPS:
@@ -198,21 +198,21 @@ cdef int read_post_ops(Call* call, post_ops, dict inputs) except -1:
             f"post_ops has {len(post_ops)} steps; expected at most {<int>MAX_POST_OPS}"
         )
     for index, step in enumerate(post_ops):
-        op = &call.batch.first.post_ops[index]
+        op = &args.items.first.post_ops[index]
         memset(op, 0, sizeof(PostOp))
         if isinstance(step, str) and step in FUNCTIONS:
             op.function = FUNCTIONS[step]
         elif (isinstance(step, (tuple, list)) and len(step) == 2 and isinstance(step[0], str)
               and step[0] in OPERATIONS):
             op.operation = OPERATIONS[step[0]]
-            read_addend(call, &op.operand, step[1], f"post_ops[{index}]", inputs)
+            read_addend(args, &op.operand, step[1], f"post_ops[{index}]", inputs)
         else:
             raise (ValueError if isinstance(step, (str, tuple, list)) else TypeError)(
                 f"post_ops[{index}] must be one of {', '.join(map(repr, FUNCTIONS))}, or a pair of "
                 f"one of {', '.join(map(repr, OPERATIONS))} and an array; got {step!r:.80}"
             )
-    call.batch.first.product.post_ops = call.batch.first.post_ops
-    call.batch.first.product.post_op_count = len(post_ops)
+    args.items.first.product.post_ops = args.items.first.post_ops
+    args.items.first.product.post_op_count = len(post_ops)
     return 0
 
 
@@ -236,31 +236,31 @@ def matmul(a, b, *, a_scale=None, a_zero_point=None, b_scale=None, b_zero_point=
     `post_ops` is like `[("add", array), ("mul", array), "relu"]`. The result is exact int32 for
     two 8-bit operands with at most zero points, and else f32.
     """
-    cdef Call call
+    cdef Operands args
     cdef cnp.ndarray left = as_operand(a, "a"), right = as_operand(b, "b")
-    read_shapes(&call, left, right)
+    read_shapes(&args, left, right)
     if not isinstance(post_ops, (tuple, list)):
         raise TypeError(f"post_ops must be a list or tuple of steps; got {post_ops!r:.80}")
     cdef tuple steps = tuple(post_ops)
-    cdef bint integer = (rp_size_of(call.a.type) == rp_size_of(call.b.type) == 1
+    cdef bint integer = (rp_size_of(args.a.type) == rp_size_of(args.b.type) == 1
                          and a_scale is None and b_scale is None and bias is None and not steps)
-    cdef cnp.ndarray result = output_for(&call.c, call.c_axes, out, "out", integer)
-    attach_matrices(&call)
+    cdef cnp.ndarray result = output_for(&args.c, args.c_axes, out, "out", integer)
+    attach_matrices(&args)
 
-    cdef Product* p = &call.batch.first.product
+    cdef Product* p = &args.items.first.product
     cdef dict inputs = {}  # keeps the converted arrays alive
     if a_scale is not None or a_zero_point is not None:
-        p.a_scaling = &call.batch.first.a_scaling
-        read_scaling(&call, &call.batch.first.a_scaling, a_scale, a_zero_point, left, ROWS_OF_C,
+        p.a_scaling = &args.items.first.a_scaling
+        read_scaling(&args, &args.items.first.a_scaling, a_scale, a_zero_point, left, ROWS_OF_C,
                      inputs)
     if b_scale is not None or b_zero_point is not None:
-        p.b_scaling = &call.batch.first.b_scaling
-        read_scaling(&call, &call.batch.first.b_scaling, b_scale, b_zero_point, right, DEPTH,
+        p.b_scaling = &args.items.first.b_scaling
+        read_scaling(&args, &args.items.first.b_scaling, b_scale, b_zero_point, right, DEPTH,
                      inputs)
     if bias is not None:
-        read_addend(&call, &p.bias, bias, "bias", inputs)
+        read_addend(&args, &p.bias, bias, "bias", inputs)
     if steps:
-        read_post_ops(&call, steps, inputs)
+        read_post_ops(&args, steps, inputs)
     if out is not None:
         check_apart(result, "out", left, "a")
         check_apart(result, "out", right, "b")
@@ -269,7 +269,7 @@ def matmul(a, b, *, a_scale=None, a_zero_point=None, b_scale=None, b_zero_point=
 
     p.kernels = active_kernels()
     choose_precision(p)
-    if may_fuse(&call) or p.c.rows == 1:
-        fuse(&call.batch)
-    run(&call.batch)
+    if may_fuse(&args) or p.c.rows == 1:
+        fuse(&args.items)
+    run(&args.items)
     return result if result.ndim or out is not None else result[()]

@@ -35,7 +35,7 @@ cdef rp_matrix take_matrix(Arena* arena, rp_precision precision, Py_ssize_t dept
     matrix.data = <char*>take(arena, divide_up(columns, RP_PANEL), matrix.panel_stride)
     if precision == RP_DOT_INT8:
         matrix.scales = <float*>take(arena, columns, sizeof(float))
-        matrix.sums = <int32_t*>take(arena, columns, sizeof(int32_t))
+        matrix.column_sums = <int32_t*>take(arena, columns, sizeof(int32_t))
         matrix.excess = <int32_t*>take(arena, columns, sizeof(int32_t))
     return matrix
 
@@ -130,12 +130,12 @@ cdef class Matrix:
         return self.padded_scales()[:, : self.columns].copy() if self.packed.scales else None
 
     @property
-    def sums(self):
+    def column_sums(self):
         """Of the stored int8 values in each column, (gates, columns)."""
-        if not self.packed.sums:
+        if not self.packed.column_sums:
             raise ValueError("only an int8 matrix has sums")
         cdef Py_ssize_t width = self.packed.columns // self.gates
-        return np.array(<int32_t[:self.gates, :width]>self.packed.sums)[:, : self.columns]
+        return np.array(<int32_t[:self.gates, :width]>self.packed.column_sums)[:, : self.columns]
 
     def unpack(self, out):
         """Writes the stored values, for int8 the integers, to `out`, (rows, gates, columns)."""

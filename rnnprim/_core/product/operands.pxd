@@ -1,6 +1,6 @@
 cimport numpy as cnp
 
-from rnnprim._core.product.batch cimport Batch, Tensor
+from rnnprim._core.product.broadcast cimport Broadcast, Tensor
 
 
 cdef enum:
@@ -25,4 +25,4 @@ cdef cnp.ndarray as_floats(object value, str name)
 cdef cnp.ndarray as_integers(object value, str name, long long lowest, long long highest)
 cdef cnp.ndarray output_for(Tensor* c, Axes axes, object out, str name, bint integer)
 cdef int check_apart(cnp.ndarray out, str name, cnp.ndarray array, str other) except -1
-cdef int run(Batch* batch) except -1
+cdef int run(Broadcast* items) except -1

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rnnprim._core.base.arrays cimport as_array, check_output, new_array, type_of
-from rnnprim._core.product.batch cimport MAX_RANK, count_of, multiply_batch
+from rnnprim._core.product.broadcast cimport MAX_RANK, count_of, multiply_all
 from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_F32, RP_S32, rp_type
 from rnnprim._core.product.product cimport work_of
 from rnnprim._core.base.team cimport Status, Watch, check, start_watch
@@ -125,13 +125,13 @@ cdef int check_apart(cnp.ndarray out, str name, cnp.ndarray array, str other) ex
     return 0
 
 
-cdef int run(Batch* batch) except -1:
+cdef int run(Broadcast* items) except -1:
     cdef Watch watch
     cdef Status status
-    if count_of(batch) * (work_of(&batch.first.product) + 1000) < LONG_WORK:
-        return check(multiply_batch(batch))
+    if count_of(items) * (work_of(&items.first.product) + 1000) < LONG_WORK:
+        return check(multiply_all(items))
     watch = start_watch()
-    batch.first.product.watch = &watch
+    items.first.product.watch = &watch
     with nogil:
-        status = multiply_batch(batch)
+        status = multiply_all(items)
     return check(status)

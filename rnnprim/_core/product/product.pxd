@@ -1,5 +1,5 @@
 from rnnprim._core.base.kernels cimport rp_blending, rp_kernels, rp_precision, rp_view
-from rnnprim._core.product.plan cimport Plan, Product
+from rnnprim._core.product.blocking cimport Blocking, Product
 from rnnprim._core.base.team cimport Status, Watch
 
 
@@ -20,8 +20,8 @@ cdef Status multiply_integers(const rp_kernels* kernels, const IntegerProduct* p
 cdef rp_precision exact_precision(const Product* product) noexcept nogil
 
 # For many products of one shape, in a task of `parallel_for`.
-cdef Py_ssize_t scratch_size(const Plan* plan, const Product* product) noexcept nogil
-cdef void multiply_block(const Plan* plan, const Product* product, Py_ssize_t index, char* scratch,
+cdef Py_ssize_t scratch_size(const Blocking* cuts, const Product* product) noexcept nogil
+cdef void multiply_block(const Blocking* cuts, const Product* product, Py_ssize_t index, char* scratch,
                          int worker) noexcept nogil
 
 

@@ -13,8 +13,8 @@ from rnnprim._core.product.matrix cimport take_matrix
 from rnnprim._core.base.memory cimport (
     Arena, arena_at, borrow, give_back, take, take_operand, take_rows,
 )
-from rnnprim._core.product.plan cimport (
-    Grid, PostOp, Scaling, Transposed, has_word_rows, make_plan, transpose,
+from rnnprim._core.product.blocking cimport (
+    Grid, PostOp, Scaling, Transposed, has_word_rows, choose_blocking, transpose,
 )
 from rnnprim._core.base.team cimport (
     DONE, INTERRUPTED, NO_MEMORY, interrupted, parallel_for, threads_for,
@@ -29,13 +29,13 @@ cdef struct Part:
     Py_ssize_t left, columns
     bint reads_b, writes_c
     rp_matrix b
-    rp_rows widened  # room for b as f32 rows, if the plan asks for that
+    rp_rows widened  # room for b as f32 rows, if the blocking asks for that
     int32_t* zeros  # room for those of b
     rp_rows sums
 
 
 cdef struct Block:
-    const Plan* plan
+    const Blocking* cuts
     const Product* product
     Py_ssize_t first, depth  # the piece of the depth in hand
     rp_operand a
@@ -43,21 +43,21 @@ cdef struct Block:
     Part parts[2]
 
 
-cdef double lay_out(Block* block, const Plan* plan, const Product* p, char* base) noexcept nogil:
+cdef double lay_out(Block* block, const Blocking* cuts, const Product* p, char* base) noexcept nogil:
     cdef Arena arena = arena_at(base)
-    cdef Py_ssize_t width = rp_round_up(plan.columns, RP_PANEL), index
-    cdef Py_ssize_t height = plan.rows if plan.depth < p.a.columns else plan.band
+    cdef Py_ssize_t width = rp_round_up(cuts.columns, RP_PANEL), index
+    cdef Py_ssize_t height = cuts.rows if cuts.depth < p.a.columns else cuts.band
     cdef Part* part
-    block.plan, block.product = plan, p
-    block.a = take_operand(&arena, plan.band, plan.depth)
-    block.line = <float*>take(&arena, max(width, plan.depth), sizeof(float))
+    block.cuts, block.product = cuts, p
+    block.a = take_operand(&arena, cuts.band, cuts.depth)
+    block.line = <float*>take(&arena, max(width, cuts.depth), sizeof(float))
     for index in range(1 + (p.c.columns % RP_PANEL != 0)):
         part = &block.parts[index]
-        part.reads_b, part.writes_c = plan.reads_b and not index, plan.writes_c and not index
-        if plan.widens_b:
-            part.widened = take_rows(&arena, plan.depth, width)
+        part.reads_b, part.writes_c = cuts.reads_b and not index, cuts.writes_c and not index
+        if cuts.widens_b:
+            part.widened = take_rows(&arena, cuts.depth, width)
         elif not (part.reads_b or p.packed):
-            part.b = take_matrix(&arena, p.precision, plan.depth, width)
+            part.b = take_matrix(&arena, p.precision, cuts.depth, width)
             part.zeros = <int32_t*>take(&arena, width, sizeof(int32_t))
         if not part.writes_c:
             part.sums = take_rows(&arena, height, width)
@@ -65,10 +65,10 @@ cdef double lay_out(Block* block, const Plan* plan, const Product* p, char* base
     return arena.size
 
 
-cdef Py_ssize_t scratch_size(const Plan* plan, const Product* p) noexcept nogil:
+cdef Py_ssize_t scratch_size(const Blocking* cuts, const Product* p) noexcept nogil:
     cdef Block block
     cdef Transposed storage
-    return <Py_ssize_t>lay_out(&block, plan, transpose(&storage, p) if plan.swapped else p, NULL)
+    return <Py_ssize_t>lay_out(&block, cuts, transpose(&storage, p) if cuts.swapped else p, NULL)
 
 
 # Scales and zero points
@@ -171,19 +171,19 @@ cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
             b.data += block.first // rp_group_depth(b.precision) * b.group_stride
         if b.precision == RP_DOT_INT8:
             b.scales += part.left
-            b.sums += part.left
+            b.column_sums += part.left
             b.excess += part.left
     b.depth, b.columns = block.depth, (part.columns + p.kernels.granule - 1) & -p.kernels.granule
     if p.packed:
         return
     source = rp_block(&p.b, block.first, part.left, block.depth, part.columns)
-    if block.plan.widens_b:
+    if block.cuts.widens_b:
         widened = rp_view_of(part.widened, source.rows, source.columns)
         p.kernels.convert(&widened, &source)
         if p.b_scaling:
             dequantize(block, widened, p.b_scaling, block.first, part.left)
         source = widened
-    if part.reads_b or block.plan.widens_b:
+    if part.reads_b or block.cuts.widens_b:
         b.precision, b.data = p.precision, source.data
         b.panel_stride, b.group_stride = RP_PANEL * source.column_stride, source.row_stride
         return
@@ -201,7 +201,7 @@ cdef rp_operand fetch_a(const Block* block, Py_ssize_t top, Py_ssize_t rows) noe
     cdef const Product* p = block.product
     cdef rp_view band = rp_block(&p.a, top, block.first, rows, block.depth)
     cdef rp_view staged = rp_view_of(block.a.rows, rows, block.depth)
-    if block.plan.reads_a:
+    if block.cuts.reads_a:
         return operand_of(p.kernels, block.a, band, p.precision, NULL)
     if p.precision == RP_DOT_INT8 and not p.packed:
         p.kernels.encode(&block.a, &band)
@@ -278,43 +278,43 @@ cdef void multiply_band(const Block* block, rp_gemm* g, const Part* part, Py_ssi
         finish_sums(p, &sums, top + row, part)
 
 
-cdef void multiply_block(const Plan* plan, const Product* p, Py_ssize_t index, char* scratch,
+cdef void multiply_block(const Blocking* cuts, const Product* p, Py_ssize_t index, char* scratch,
                          int worker) noexcept nogil:
     cdef Transposed storage
-    if plan.swapped:
+    if cuts.swapped:
         p = transpose(&storage, p)
     cdef Py_ssize_t top = 0, left = 0, row, k
     if index:
-        top, left = index // plan.across * plan.rows, index % plan.across * plan.columns
-    cdef Py_ssize_t rows = min(plan.rows, p.c.rows - top)
-    cdef Py_ssize_t columns = min(plan.columns, p.c.columns - left), ragged = 0
-    if columns & (p.kernels.granule - 1) and (plan.reads_b or plan.writes_c):
+        top, left = index // cuts.across * cuts.rows, index % cuts.across * cuts.columns
+    cdef Py_ssize_t rows = min(cuts.rows, p.c.rows - top)
+    cdef Py_ssize_t columns = min(cuts.columns, p.c.columns - left), ragged = 0
+    if columns & (p.kernels.granule - 1) and (cuts.reads_b or cuts.writes_c):
         ragged = columns % RP_PANEL
 
     cdef Block block
-    lay_out(&block, plan, p, scratch)
+    lay_out(&block, cuts, p, scratch)
     block.parts[0].left, block.parts[0].columns = left, columns - ragged
     block.parts[1].left, block.parts[1].columns = left + columns - ragged, ragged
-    if plan.writes_c:
+    if cuts.writes_c:
         block.parts[0].sums = rp_offset(rows_at(<float*>p.c.data, p.c.row_stride // 4), top, left)
     cdef rp_gemm g
     memset(&g, 0, sizeof(g))
-    g.add, g.backwards, g.integer = p.add, p.backwards, p.c.format.type == RP_S32
+    g.add, g.last_first, g.integer = p.add, p.last_first, p.c.format.type == RP_S32
     g.offsets = not p.packed and (p.a_scaling or p.b_scaling or p.a.format.type == RP_U8
                                   or p.b.format.type == RP_U8)
 
-    g.a_step = p.a.column_stride if plan.turns_a else 0
+    g.a_step = p.a.column_stride if cuts.turns_a else 0
 
-    cdef Py_ssize_t cut = plan.period
+    cdef Py_ssize_t cut = cuts.period
     block.first = 0
     while not interrupted(p.watch, worker):
-        block.depth = min(plan.depth, cut - block.first)
+        block.depth = min(cuts.depth, cut - block.first)
         for k in range(2):
             if block.parts[k].columns and block.depth:
                 fetch_b(&block, &block.parts[k])
         row = 0
         while row < rows:
-            g.rows = min(plan.band, rows - row)
+            g.rows = min(cuts.band, rows - row)
             if block.depth:
                 g.a = fetch_a(&block, top + row, g.rows)
             for k in range(2):
@@ -325,14 +325,14 @@ cdef void multiply_block(const Plan* plan, const Product* p, Py_ssize_t index, c
         if block.first == p.a.columns:
             break
         if block.first == cut:
-            cut += plan.period
+            cut += cuts.period
 
 
 # Whole products
 
 
 cdef struct Job:
-    Plan plan
+    Blocking cuts
     const Product* product
     char* scratch
     Py_ssize_t scratch_bytes  # for each thread
@@ -340,9 +340,9 @@ cdef struct Job:
 
 cdef void run_block(void* context, Py_ssize_t index, int worker) noexcept nogil:
     cdef const Job* job = <Job*>context
-    if job.product.backwards:
-        index = job.plan.count - 1 - index
-    multiply_block(&job.plan, job.product, index, job.scratch + worker * job.scratch_bytes, worker)
+    if job.product.last_first:
+        index = job.cuts.count - 1 - index
+    multiply_block(&job.cuts, job.product, index, job.scratch + worker * job.scratch_bytes, worker)
 
 
 cdef Status multiply(const Product* p) noexcept nogil:
@@ -350,13 +350,13 @@ cdef Status multiply(const Product* p) noexcept nogil:
         return DONE
     cdef int threads = threads_for(work_of(p))
     cdef Job job
-    make_plan(&job.plan, p, threads)
-    threads = <int>min(<Py_ssize_t>threads, job.plan.count)
-    job.product, job.scratch_bytes = p, scratch_size(&job.plan, p)
+    choose_blocking(&job.cuts, p, threads)
+    threads = <int>min(<Py_ssize_t>threads, job.cuts.count)
+    job.product, job.scratch_bytes = p, scratch_size(&job.cuts, p)
     job.scratch = <char*>borrow(<double>threads * job.scratch_bytes)
     if job.scratch == NULL:
         return NO_MEMORY
-    parallel_for(run_block, &job, job.plan.count, threads)
+    parallel_for(run_block, &job, job.cuts.count, threads)
     give_back(job.scratch)
     return INTERRUPTED if p.watch and p.watch.stopped else DONE
 

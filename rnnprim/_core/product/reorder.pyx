@@ -176,7 +176,7 @@ cdef void write_band(void* context, Py_ssize_t index, int worker) noexcept nogil
     to.columns = min(w.band, to.columns - first)
     to.data += matrix * w.matrix_bytes + gate * w.gate_bytes
     to.data += first // to.block * to.stride if to.block else first
-    to.sums += (matrix * w.gates + gate) * w.width + first
+    to.column_sums += (matrix * w.gates + gate) * w.width + first
     cdef rp_view source = rp_block(&w.source, 0, first, w.source.rows, to.columns)
     source.data += matrix // w.directions * w.layer_stride
     source.data += matrix % w.directions * w.direction_stride + gate * w.gate_stride
@@ -201,7 +201,7 @@ def write_s8(signed char[::1] to, cnp.ndarray weights not None, multipliers, Py_
     view_of(weights[0, 0, :, 0], &w.source)
     w.layer_stride, w.direction_stride, _, w.gate_stride, _ = (<object>weights).strides
     w.to = rp_s8_matrix(<char*>&to[0], units, block, w.gates * units, NULL)
-    w.to.sums = <int32_t*>cnp.PyArray_DATA(sums)
+    w.to.column_sums = <int32_t*>cnp.PyArray_DATA(sums)
     w.gate_bytes, w.matrix_bytes = units, inputs * w.gates * units
     if block:
         w.to.stride = rp_round_up(inputs, 4) * block

@@ -32,4 +32,4 @@ cdef object read_lengths(object lengths, const Shape* shape, Batch* batch)
 
 
 cdef inline Py_ssize_t output_width(const Stack* stack) noexcept nogil:
-    return stack.outputs * (1 if stack.sums else stack.directions)
+    return stack.outputs * (1 if stack.adds_directions else stack.directions)

@@ -8,6 +8,7 @@ import numpy as np
 
 from rnnprim._core.base.arrays cimport as_array, check_output, new_array, plain_format, type_of
 from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_S8, RP_S32, RP_U8, rp_format, rp_type
+from rnnprim._core.rnn.sequence cimport sort_rows
 
 cnp.import_array()
 
@@ -141,7 +142,7 @@ cdef object deliver(cnp.ndarray y, object out):
 cdef Shape state_shape(const Stack* stack, const Shape* shape) noexcept:
     cdef Shape state
     state.axes = TIME if shape.axes == TIME or shape.axes == NO_AXES else TIME_BATCH
-    state.steps, state.rows, state.total = stack.depth * stack.directions, shape.rows, 0
+    state.steps, state.rows, state.total = stack.levels * stack.directions, shape.rows, 0
     return state
 
 
@@ -151,7 +152,7 @@ cdef cnp.ndarray read_part(const Stack* stack, object value, str name, const Sha
         return None
     cdef cnp.ndarray array = as_array(value, name)
     if array.ndim == 4 and shape.axes == TIME_BATCH and (<object>array).shape == (
-        stack.depth, stack.directions, shape.rows, width
+        stack.levels, stack.directions, shape.rows, width
     ):
         array = array.reshape(shape.steps, shape.rows, width)
     if not has_shape(array, shape, width):
@@ -219,21 +220,10 @@ cdef object read_lengths(object lengths, const Shape* shape, Batch* batch):
 
     cdef const Py_ssize_t[::1] copied = given.astype(np.intp).reshape(-1)
     cdef Py_ssize_t row
-    cdef bint ordered = True
     for row in range(shape.rows):
         if not 0 <= copied[row] <= shape.steps:
             raise ValueError(f"lengths[{row}] is {given.flat[row]}; expected 0 to {shape.steps}, "
                              "the steps of x")
-        ordered = ordered and (row == 0 or copied[row] <= copied[row - 1])
-    if ordered and copied[shape.rows - 1] == shape.steps:
-        return None
-
-    tables = np.zeros((3, shape.rows + 1), np.intp)
-    tables[0, : shape.rows] = np.argsort(np.negative(copied), kind="stable")
-    cdef Py_ssize_t[:, ::1] table = tables
-    for row in reversed(range(shape.rows)):
-        table[1, row] = copied[table[0, row]]
-        table[2, row] = table[2, row + 1] + table[1, row]
-    batch.order = NULL if ordered else &table[0, 0]
-    batch.lengths, batch.rest = &table[1, 0], &table[2, 0]
-    return tables
+    cdef Py_ssize_t[::1] tables = np.empty(3 * shape.rows + 1, np.intp)
+    sort_rows(batch, &copied[0], &tables[0])
+    return tables if batch.lengths else None

@@ -5,7 +5,7 @@ from rnnprim._core.base.team cimport Status, Watch
 
 
 # Weight gradients of one direction of one layer. Their columns are padded like the gates.
-cdef struct Sums:
+cdef struct Gradients:
     rp_view input, recurrent, projection  # either axis may be the dense one
     float* bias
     float* peephole
@@ -25,7 +25,7 @@ cdef struct Pass:
     Sequence dx, dfirst_h, dfirst_c  # dx may be absent
     bint adds_dx
     rp_rows dattention  # packed; added to
-    Sums sums  # written, if the batch has any step
+    Gradients gradients  # written, if the batch has any step
     Watch* watch
 
 

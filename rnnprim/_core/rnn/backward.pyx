@@ -11,7 +11,7 @@ from rnnprim._core.base.kernels cimport (
     RP_DOT_BF16, RP_DOT_F32, RP_PANEL, copy_rows, operand_of, rows_at, rp_block, rp_gemm, rp_matrix,
     rp_offset, rp_operand, rp_step, rp_transposed, rp_view, rp_view_of,
 )
-from rnnprim._core.rnn.layer cimport runs_backwards
+from rnnprim._core.rnn.layer cimport runs_leftwards
 from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back, take_operand, take_rows
 from rnnprim._core.product.product cimport Product, multiply
 from rnnprim._core.rnn.sequence cimport (
@@ -74,7 +74,7 @@ cdef void multiply_rows(const Work* w, const Span* span, rp_rows c, bint add, rp
         narrowed.rows = rp_offset(narrowed.rows, span.first, 0)
     g.a = operand_of(w.p.stack.kernels, narrowed, rp_view_of(a, span.rows, b.depth), b.precision,
                      NULL)
-    g.b, g.c, g.rows, g.last, g.backwards = b, c, span.rows, b.columns, span.begin & 1
+    g.b, g.c, g.rows, g.last, g.last_first = b, c, span.rows, b.columns, span.begin & 1
     if add:
         g.start = c
     w.p.stack.kernels.gemm(&g)
@@ -175,16 +175,16 @@ cdef void add_vector_gradients(void* context, Py_ssize_t index, int worker) noex
     cdef const Pass* p = w.p
     cdef Py_ssize_t width = p.stack.gate_stride, gates = p.stack.cell.gates * width
     cdef Py_ssize_t rows = rows_before(p.batch, w.chunk.end) - rows_before(p.batch, w.chunk.begin)
-    add_rows(w, p.sums.bias, w.dz, rows, gates)
+    add_rows(w, p.gradients.bias, w.dz, rows, gates)
     if p.stack.cell.keeps_zh:
-        add_rows(w, p.sums.bias + gates, rp_offset(w.dzh, 0, gates - width), rows, width)
+        add_rows(w, p.gradients.bias + gates, rp_offset(w.dzh, 0, gates - width), rows, width)
     if p.layer.peephole:
-        add_rows(w, p.sums.peephole, rp_offset(w.dz, 0, gates), rows, 3 * width)
+        add_rows(w, p.gradients.peephole, rp_offset(w.dz, 0, gates), rows, 3 * width)
 
 
 cdef Status add_weight_gradients(Work* w, Py_ssize_t rows) noexcept nogil:
     cdef const Pass* p = w.p
-    cdef const Sums* sums = &p.sums
+    cdef const Gradients* sums = &p.gradients
     cdef Py_ssize_t gates = sums.input.columns
     cdef Py_ssize_t early = gates - p.stack.cell.late_gates * p.stack.gate_stride
     parallel_for(add_vector_gradients, w, 1, 1)  # for the kernels' floating-point mode
@@ -247,7 +247,7 @@ cdef Status backward(const Pass* p) noexcept nogil:
     cdef const Stack* stack = p.stack
     cdef Py_ssize_t row, row_bytes = 4 * stack.cell.gates * stack.gate_stride
     cdef Work w
-    w.p, w.descends = p, not runs_backwards(stack, p.index % stack.directions)
+    w.p, w.descends = p, not runs_leftwards(stack, p.index % stack.directions)
     w.capacity = max(CHUNK_BYTES // row_bytes, min(<Py_ssize_t>CHUNK_ROWS, 2 * stack.widest),
                      <Py_ssize_t>FEWEST_CHUNK_ROWS, p.batch.rows)
     w.capacity = min(w.capacity, rows_before(p.batch, p.batch.steps))

@@ -16,7 +16,9 @@ from rnnprim._core.rnn.sequence cimport (
     LOAD, STORE, Batch, Span, channels, move, next_chunk, packed_sequence, row_group, rows_before,
     span_of, zero_padding,
 )
-from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, parallel_for, run_team, threads_for
+from rnnprim._core.base.team cimport (
+    DONE, INTERRUPTED, NO_MEMORY, parallel_for, run_team, threads_for,
+)
 
 cdef enum:
     # Rows of one scan. More reuse each weight more; fewer keep a step's z in cache.
@@ -34,7 +36,7 @@ cdef enum:
     RETRACE_BYTES = 384 << 10
 
 
-cdef struct Plan:
+cdef struct Schedule:
     const Call* call
     int threads, members  # threads that take scans, or members that share each; one of them is 1
     Py_ssize_t groups  # of rows
@@ -64,40 +66,41 @@ cdef inline int threads_of(const Call* call) noexcept nogil:
     return threads_for(2 * call.stack.weights * max(rows, STREAMING_ROWS * steps))
 
 
-cdef Plan plan_for(const Call* call) noexcept nogil:
+cdef Schedule schedule_for(const Call* call) noexcept nogil:
     cdef const Stack* stack = call.stack
     cdef const Batch* batch = &call.batch
     cdef Py_ssize_t rows = 0, index
-    cdef Plan plan
-    plan.call, plan.threads, plan.members, plan.groups = call, threads_of(call), 1, 1
-    if plan.threads > 1:
-        plan.members = team_for(stack, batch, plan.threads)
-    if plan.members > 1:
-        plan.threads = 1
+    cdef Schedule s
+    s.call, s.threads, s.members, s.groups = call, threads_of(call), 1, 1
+    if s.threads > 1:
+        s.members = team_for(stack, batch, s.threads)
+    if s.members > 1:
+        s.threads = 1
     if batch.rows > 1:
-        plan.groups = min(batch.rows, rp_round_up(
-            divide_up(batch.rows, GROUP_ROWS), divide_up(plan.threads, stack.directions)
+        s.groups = min(batch.rows, rp_round_up(
+            divide_up(batch.rows, GROUP_ROWS), divide_up(s.threads, stack.directions)
         ))
-    plan.threads = min(plan.threads, plan.groups * stack.directions)
-    for index in range(plan.groups if batch.lengths else 1):
-        rows = max(rows, row_group(batch, index, plan.groups).rows)
+    s.threads = min(s.threads, s.groups * stack.directions)
+    for index in range(s.groups if batch.lengths else 1):
+        rows = max(rows, row_group(batch, index, s.groups).rows)
 
     cdef bint joins = stack.directions == 2 and not stack.separate
-    plan.stride = 1 if joins or call.record.saved.data else stack.depth
-    plan.slots = 0
+    s.stride = 1 if joins or call.record.saved.data else stack.levels
+    s.slots = 0
     if not call.record.saved.data:
-        plan.slots = min(2, (stack.depth - 1) * joins + (stack.sums and call.y.view.data != NULL))
+        s.slots = min(2, (stack.levels - 1) * joins
+                      + (stack.adds_directions and call.y.view.data != NULL))
 
-    cdef Scan* scan = &plan.widest
+    cdef Scan* scan = &s.widest
     memset(scan, 0, sizeof(Scan))
-    scan.call, scan.top, scan.members = call, plan.stride, plan.members
+    scan.call, scan.top, scan.members = call, s.stride, s.members
     scan.span.rows, scan.input.view.columns, scan.chunk_rows = rows, stack.widest, rows
     if batch.steps > 1:
         scan.chunk_rows = min(rows * batch.steps, max(rows, chunk_rows_for(stack)))
     else:
         scan.retraces = (bytes_of(stack.layers[0].weights.input)
                          + bytes_of(stack.layers[0].weights.recurrent) > RETRACE_BYTES)
-    return plan
+    return s
 
 
 cdef Py_ssize_t chunk_rows_for(const Stack* stack) noexcept nogil:
@@ -105,28 +108,28 @@ cdef Py_ssize_t chunk_rows_for(const Stack* stack) noexcept nogil:
     return max(CHUNK_BYTES // row_bytes, min(<Py_ssize_t>CHUNK_ROWS, stack.widest))
 
 
-cdef double lay_out(Plan* plan, char* scratch) noexcept nogil:
-    cdef const Call* call = plan.call
+cdef double lay_out(Schedule* s, char* scratch) noexcept nogil:
+    cdef const Call* call = s.call
     cdef Arena arena = arena_at(scratch)
-    cdef double size = scratch_size(&plan.widest)
-    plan.scan_bytes = <Py_ssize_t>min(size, 2.0 ** 60)
-    plan.scans = <char*>take(&arena, plan.threads, plan.scan_bytes)
-    plan.between = call.record.outputs
-    if plan.slots:
-        plan.between = take_rows(&arena, plan.slots * rows_before(&call.batch, call.batch.steps),
-                                 2 * call.stack.outputs)
+    cdef double size = scratch_size(&s.widest)
+    s.scan_bytes = <Py_ssize_t>min(size, 2.0 ** 60)
+    s.scans = <char*>take(&arena, s.threads, s.scan_bytes)
+    s.between = call.record.outputs
+    if s.slots:
+        s.between = take_rows(&arena, s.slots * rows_before(&call.batch, call.batch.steps),
+                              2 * call.stack.outputs)
     return arena.size
 
 
 cdef double scratch_for(const Call* call) noexcept nogil:
-    cdef Plan plan = plan_for(call)
-    return lay_out(&plan, NULL)
+    cdef Schedule s = schedule_for(call)
+    return lay_out(&s, NULL)
 
 
-cdef rp_rows outputs_of(const Plan* plan, Py_ssize_t layer) noexcept nogil:
-    cdef const Batch* batch = &plan.call.batch
-    cdef Py_ssize_t slot = layer % plan.slots if plan.slots else layer
-    return rp_offset(plan.between, slot * rows_before(batch, batch.steps), 0)
+cdef rp_rows outputs_of(const Schedule* s, Py_ssize_t layer) noexcept nogil:
+    cdef const Batch* batch = &s.call.batch
+    cdef Py_ssize_t slot = layer % s.slots if s.slots else layer
+    return rp_offset(s.between, slot * rows_before(batch, batch.steps), 0)
 
 
 cdef Sequence input_above(const Stack* stack, rp_rows outputs, Py_ssize_t direction) noexcept nogil:
@@ -134,7 +137,7 @@ cdef Sequence input_above(const Stack* stack, rp_rows outputs, Py_ssize_t direct
     cdef Sequence both = packed_sequence(outputs, stack.directions * stack.outputs)
     if stack.separate:
         return channels(both, direction * stack.outputs, stack.outputs)
-    return summed(stack, outputs) if stack.sums else both
+    return summed(stack, outputs) if stack.adds_directions else both
 
 
 cdef Sequence summed(const Stack* stack, rp_rows outputs) noexcept nogil:
@@ -144,43 +147,43 @@ cdef Sequence summed(const Stack* stack, rp_rows outputs) noexcept nogil:
 
 
 cdef void run_scan(void* context, Py_ssize_t index, int worker) noexcept nogil:
-    cdef const Plan* plan = <Plan*>context
-    cdef const Call* call = plan.call
+    cdef const Schedule* s = <Schedule*>context
+    cdef const Call* call = s.call
     cdef const Stack* stack = call.stack
-    cdef Scan scan = plan.widest
-    scan.bottom, scan.top = plan.bottom, plan.bottom + plan.stride
+    cdef Scan scan = s.widest
+    scan.bottom, scan.top = s.bottom, s.bottom + s.stride
     scan.direction = index & (stack.directions - 1)
-    scan.span = row_group(&call.batch, index >> (stack.directions - 1), plan.groups)
-    scan.scratch = plan.scans + worker * plan.scan_bytes
+    scan.span = row_group(&call.batch, index >> (stack.directions - 1), s.groups)
+    scan.scratch = s.scans + worker * s.scan_bytes
     scan.input = call.x
     if scan.bottom:
-        scan.input = input_above(stack, outputs_of(plan, scan.bottom - 1), scan.direction)
+        scan.input = input_above(stack, outputs_of(s, scan.bottom - 1), scan.direction)
 
     cdef Py_ssize_t width = stack.outputs, first = scan.direction * width
-    cdef bint is_top = scan.top == stack.depth
-    if is_top and not stack.sums:
+    cdef bint is_top = scan.top == stack.levels
+    if is_top and not stack.adds_directions:
         scan.outputs[0] = channels(call.y, first, width)
-    if not is_top or call.record.saved.data or (stack.sums and call.y.view.data):
+    if not is_top or call.record.saved.data or (stack.adds_directions and call.y.view.data):
         scan.outputs[1] = packed_sequence(
-            rp_offset(outputs_of(plan, scan.top - 1), 0, first), width
+            rp_offset(outputs_of(s, scan.top - 1), 0, first), width
         )
 
-    if plan.members > 1:
-        run_team(run_as_member, &scan, plan.members)
+    if s.members > 1:
+        run_team(run_as_member, &scan, s.members)
     else:
         run_alone(&scan, worker)
 
 
 cdef void finish_rows(void* context, Py_ssize_t index, int worker) noexcept nogil:
     """Adds the top layer's directions into y, through the room of a scan's input."""
-    cdef const Plan* plan = <Plan*>context
-    cdef const Call* call = plan.call
+    cdef const Schedule* s = <Schedule*>context
+    cdef const Call* call = s.call
     cdef const Stack* stack = call.stack
-    cdef Arena arena = arena_at(plan.scans + worker * plan.scan_bytes)
-    cdef rp_rows buffer = take_rows(&arena, plan.widest.chunk_rows, stack.outputs)
-    cdef Sequence top = summed(stack, outputs_of(plan, stack.depth - 1))
-    cdef Span span = row_group(&call.batch, index, plan.groups), chunk = span_of(0, 0, 0, 0)
-    while next_chunk(&call.batch, &span, &chunk, plan.widest.chunk_rows, False):
+    cdef Arena arena = arena_at(s.scans + worker * s.scan_bytes)
+    cdef rp_rows buffer = take_rows(&arena, s.widest.chunk_rows, stack.outputs)
+    cdef Sequence top = summed(stack, outputs_of(s, stack.levels - 1))
+    cdef Span span = row_group(&call.batch, index, s.groups), chunk = span_of(0, 0, 0, 0)
+    while next_chunk(&call.batch, &span, &chunk, s.widest.chunk_rows, False):
         move(LOAD, stack.kernels, &call.batch, &top, &chunk, buffer)
         move(STORE, stack.kernels, &call.batch, &call.y, &chunk, buffer)
 
@@ -192,12 +195,12 @@ cdef inline void take_turn(Scan* scan) noexcept nogil:
 
 cdef bint prepare_frame(Frame* frame, const Call* call) noexcept nogil:
     """For a serial call of one step that has its scratch. False if it takes several scans."""
-    cdef Plan plan = plan_for(call)
-    frame.scan = plan.widest
+    cdef Schedule s = schedule_for(call)
+    frame.scan = s.widest
     frame.scan.span, frame.scan.scratch = row_group(&call.batch, 0, 1), call.scratch
-    if plan.groups == 1:
+    if s.groups == 1:
         lay_out_frame(frame)
-    return plan.groups == 1
+    return s.groups == 1
 
 
 cdef bint forward_frame(const Call* call) noexcept nogil:
@@ -213,22 +216,22 @@ cdef Status forward(const Call* call) noexcept nogil:
     cdef const Stack* stack = call.stack
     if call.batch.rows == 0:
         return DONE
-    cdef Plan plan = plan_for(call)
-    cdef double size = lay_out(&plan, NULL)
+    cdef Schedule s = schedule_for(call)
+    cdef double size = lay_out(&s, NULL)
     cdef char* scratch = call.scratch if size <= call.scratch_size else <char*>borrow(size)
     if scratch == NULL:
         return NO_MEMORY
-    lay_out(&plan, scratch)
+    lay_out(&s, scratch)
 
-    take_turn(&plan.widest)
+    take_turn(&s.widest)
     cdef bint stopped = False
-    plan.bottom = 0
-    while plan.bottom < stack.depth and not stopped:
-        parallel_for(run_scan, &plan, plan.groups * stack.directions, plan.threads)
-        plan.bottom += plan.stride
+    s.bottom = 0
+    while s.bottom < stack.levels and not stopped:
+        parallel_for(run_scan, &s, s.groups * stack.directions, s.threads)
+        s.bottom += s.stride
         stopped = call.watch != NULL and call.watch.stopped
-    if stack.sums and call.y.view.data and not stopped:
-        parallel_for(finish_rows, &plan, plan.groups, plan.threads)
+    if stack.adds_directions and call.y.view.data and not stopped:
+        parallel_for(finish_rows, &s, s.groups, s.threads)
     zero_padding(stack.kernels, &call.batch, &call.y)
     if scratch != call.scratch:
         give_back(scratch)

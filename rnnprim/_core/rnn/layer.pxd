@@ -27,9 +27,9 @@ cdef struct Stack:
     rp_activations activations
     const rp_format* fixed  # the data format of static int8, or NULL
     const Layer* layers  # [layer * directions + direction]
-    Py_ssize_t depth, directions
+    Py_ssize_t levels, directions
     bint reverse  # the only direction runs right to left
-    bint sums  # the two directions are added, not put side by side
+    bint adds_directions  # where two meet, they are added and not put side by side
     bint separate  # they meet only above the top layer
     bint attends, narrows
     Py_ssize_t hidden, gate_stride
@@ -39,7 +39,7 @@ cdef struct Stack:
     char turn  # flips at each call of a large network; a hint, so races do no harm
 
 
-cdef inline bint runs_backwards(const Stack* stack, Py_ssize_t direction) noexcept nogil:
+cdef inline bint runs_leftwards(const Stack* stack, Py_ssize_t direction) noexcept nogil:
     return direction == 1 or stack.reverse
 
 

@@ -69,8 +69,9 @@ cdef class Network:
             self.fixed.shift = settings.quantization.data_shift
             stack.fixed = &self.fixed
         stack.directions = settings.directions
-        stack.depth = len(layers) // stack.directions
-        stack.reverse, stack.sums = settings.direction == "right2left", settings.direction == "sum"
+        stack.levels = len(layers) // stack.directions
+        stack.reverse = settings.direction == "right2left"
+        stack.adds_directions = settings.direction == "sum"
         stack.separate = settings.stacking == "separate"
         stack.attends = settings.cell.endswith("augru")
         stack.hidden, stack.state_size = input.columns, recurrent.rows

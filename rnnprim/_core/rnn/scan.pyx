@@ -10,7 +10,7 @@ from libc.string cimport memset
 from rnnprim._core.base.kernels cimport (
     copy_rows, rows_at, rp_gemm, rp_offset, rp_operand, rp_step, rp_view, rp_view_of,
 )
-from rnnprim._core.rnn.layer cimport Layer, bytes_of, runs_backwards
+from rnnprim._core.rnn.layer cimport Layer, bytes_of, runs_leftwards
 from rnnprim._core.rnn.leap cimport NEITHER, Leap, leap
 from rnnprim._core.base.memory cimport Arena, arena_at, take, take_operand, take_rows
 from rnnprim._core.rnn.sequence cimport (
@@ -34,7 +34,7 @@ cdef double lay_out(Buffers* b, Worker* w, const Scan* scan, char* scratch) noex
     cdef Arena arena = arena_at(scratch)
     cdef Py_ssize_t rows = scan.span.rows, states = rows * (scan.top - scan.bottom), index
     cdef Py_ssize_t gates = stack.cell.gates * stack.gate_stride, leaping = 0
-    for index in range(stack.depth):
+    for index in range(stack.levels):
         if may_leap(scan, &stack.layers[index * stack.directions]):
             leaping = scan.chunk_rows
     b.input = take_rows(&arena, scan.chunk_rows, scan.input.view.columns)
@@ -70,7 +70,7 @@ cdef void run_layer(const Buffers* b, Worker* w, Py_ssize_t level, const Span* c
     cdef const Batch* batch = &scan.call.batch
     cdef Py_ssize_t index = level * stack.directions + scan.direction
     cdef const Layer* layer = &stack.layers[index]
-    cdef bint backwards = runs_backwards(stack, scan.direction), leaps = may_leap(scan, layer)
+    cdef bint leftwards = runs_leftwards(stack, scan.direction), leaps = may_leap(scan, layer)
 
     cdef rp_gemm input
     set_product(&input, w, b.z, rows_at(layer.bias, 0),
@@ -92,19 +92,19 @@ cdef void run_layer(const Buffers* b, Worker* w, Py_ssize_t level, const Span* c
         step.c = rp_offset(b.c, (level - scan.bottom) * chunk.rows, 0)
 
     # h is read where the step before left it. It returns to the state when rows end or begin.
-    cdef Py_ssize_t visit, time, live, offset = rows if backwards else 0
-    cdef Py_ssize_t steps = chunk.end - chunk.begin, onwards = -1 if backwards else 1
+    cdef Py_ssize_t visit, time, live, offset = rows if leftwards else 0
+    cdef Py_ssize_t steps = chunk.end - chunk.begin, onwards = -1 if leftwards else 1
     cdef Leap l
     l.done, l.next = NEITHER, 0
     for visit in range(steps):
-        time = chunk.end - 1 - visit if backwards else chunk.begin + visit
+        time = chunk.end - 1 - visit if leftwards else chunk.begin + visit
         live = alive_in(batch, chunk, time)
         if visit and live != step.rows:
             if w.member == 0:
                 copy_rows(stack.kernels, state, step.h, step.rows, stack.outputs)
             step.h = state
             meet(w)
-        if backwards:
+        if leftwards:
             offset -= live
         step.rows, step.z = live, rp_offset(b.z, offset, 0)
         step.out = rp_offset(b.hidden, offset, 0)
@@ -124,7 +124,7 @@ cdef void run_layer(const Buffers* b, Worker* w, Py_ssize_t level, const Span* c
         else:
             run_step(w, layer, &step, &input if scan.retraces else NULL)
         step.h = step.out
-        if not backwards:
+        if not leftwards:
             offset += live
     if w.member == 0:
         copy_rows(stack.kernels, state, step.h, step.rows, stack.outputs)
@@ -159,18 +159,18 @@ cdef void run(Scan* scan, int worker, int member, int size) noexcept nogil:
     """Member 0 moves the data in and out, and decides for all whether to stop."""
     cdef const Call* call = scan.call
     cdef const Stack* stack = call.stack
-    cdef bint backwards = runs_backwards(stack, scan.direction)
+    cdef bint leftwards = runs_leftwards(stack, scan.direction)
     cdef Span chunk = span_of(0, 0, 0, 0)
     cdef Py_ssize_t rows, level, index
     cdef Worker w
     cdef Buffers b
-    b.scan, w.stack, w.member, w.size, w.backwards = scan, stack, member, size, scan.turn
+    b.scan, w.stack, w.member, w.size, w.last_first = scan, stack, member, size, scan.turn
     lay_out(&b, &w, scan, scan.scratch)
     if member == 0:
         move_states(&b, LOAD)
         requantize_state(&b)
     while True:
-        rows = next_chunk(&call.batch, &scan.span, &chunk, scan.chunk_rows, backwards)
+        rows = next_chunk(&call.batch, &scan.span, &chunk, scan.chunk_rows, leftwards)
         if rows == 0:
             break
         if member == 0:
@@ -211,11 +211,11 @@ cdef void run_frame(void* frame, Py_ssize_t index, int worker) noexcept nogil:
     cdef Py_ssize_t level
     b.h = rows_at(<float*>call.first_h.view.data, call.first_h.view.row_stride // 4)
     b.c = rows_at(<float*>call.first_c.view.data, call.first_c.view.row_stride // 4)
-    f.worker.backwards = f.scan.turn
+    f.worker.last_first = f.scan.turn
     requantize_state(b)
     move(LOAD, call.stack.kernels, &call.batch, &call.x, span, b.input)
     if call.stack.attends:
         move(LOAD, call.stack.kernels, &call.batch, &call.attention, span, b.attention)
-    for level in range(call.stack.depth):
+    for level in range(call.stack.levels):
         run_layer(b, &f.worker, level, span, span.rows)
     move(STORE, call.stack.kernels, &call.batch, &call.y, span, b.hidden)

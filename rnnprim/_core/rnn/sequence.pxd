@@ -60,11 +60,12 @@ cdef inline Span span_of(Py_ssize_t begin, Py_ssize_t end, Py_ssize_t first,
     return span
 
 
+cdef void sort_rows(Batch* batch, const Py_ssize_t* lengths, Py_ssize_t* tables) noexcept nogil
 cdef Sequence packed_sequence(rp_rows rows, Py_ssize_t width) noexcept nogil
 cdef Sequence channels(Sequence sequence, Py_ssize_t first, Py_ssize_t count) noexcept nogil
 cdef Span row_group(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil
 cdef Py_ssize_t next_chunk(const Batch* batch, const Span* whole, Span* chunk,
-                           Py_ssize_t capacity, bint backwards) noexcept nogil
+                           Py_ssize_t capacity, bint leftwards) noexcept nogil
 cdef void move(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* sequence,
                const Span* span, rp_rows buffer) noexcept nogil
 cdef void move_state(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* state,

@@ -10,6 +10,36 @@ cdef enum:
 cdef float zeros[ZEROS]
 
 
+cdef inline bint precedes(const Py_ssize_t* lengths, Py_ssize_t a, Py_ssize_t b) noexcept nogil:
+    return lengths[a] > lengths[b] or lengths[a] == lengths[b] and a < b
+
+
+cdef void sort_rows(Batch* batch, const Py_ssize_t* lengths, Py_ssize_t* tables) noexcept nogil:
+    """Gives a batch whose steps and rows are set these lengths, each from 0 to its steps.
+
+    The batch then points into `tables`, which has room for 3 * rows + 1 numbers.
+    """
+    cdef Py_ssize_t rows = batch.rows, gap = rows, row, place, moved
+    cdef Py_ssize_t* order = tables
+    cdef Py_ssize_t* rest = tables + 2 * rows
+    cdef bint ordered = True
+    for row in range(rows):
+        order[row] = row
+    while gap > 1:  # Shell's sort, which needs no memory of its own
+        gap = max(1, gap * 5 // 11)
+        for row in range(gap, rows):
+            place, moved = row, order[row]
+            while place >= gap and precedes(lengths, moved, order[place - gap]):
+                order[place], place, ordered = order[place - gap], place - gap, False
+            order[place] = moved
+    rest[rows] = 0
+    for row in reversed(range(rows)):
+        tables[rows + row] = lengths[order[row]]
+        rest[row] = rest[row + 1] + lengths[order[row]]
+    batch.lengths = NULL if rest[0] == rows * batch.steps else tables + rows
+    batch.order, batch.rest = NULL if ordered else order, rest
+
+
 cdef Sequence packed_sequence(rp_rows rows, Py_ssize_t width) noexcept nogil:
     cdef Sequence sequence
     sequence.view = rp_view_of(rows, 0, width)
@@ -50,24 +80,24 @@ cdef Span row_group(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noe
 
 
 cdef Py_ssize_t next_chunk(const Batch* batch, const Span* whole, Span* chunk,
-                           Py_ssize_t capacity, bint backwards) noexcept nogil:
+                           Py_ssize_t capacity, bint leftwards) noexcept nogil:
     """Advances `chunk`, which starts empty, over as many steps as fit. Returns its live rows."""
     cdef Py_ssize_t edge, steps = 0, total = 0, rows
     if chunk.begin == chunk.end:
-        edge = whole.end if backwards else whole.begin
+        edge = whole.end if leftwards else whole.begin
     else:
-        edge = chunk.begin if backwards else chunk.end
-    cdef Py_ssize_t left = edge - whole.begin if backwards else whole.end - edge
+        edge = chunk.begin if leftwards else chunk.end
+    cdef Py_ssize_t left = edge - whole.begin if leftwards else whole.end - edge
     if batch.lengths == NULL and left:
         steps = left if left * whole.rows <= capacity else capacity // whole.rows
         total = steps * whole.rows
     while steps < left:
-        rows = alive_in(batch, whole, edge - steps - 1 if backwards else edge + steps)
+        rows = alive_in(batch, whole, edge - steps - 1 if leftwards else edge + steps)
         if total + rows > capacity:
             break
         total += rows
         steps += 1
-    if backwards:
+    if leftwards:
         chunk[0] = span_of(edge - steps, edge, whole.first, whole.rows)
     else:
         chunk[0] = span_of(edge, edge + steps, whole.first, whole.rows)

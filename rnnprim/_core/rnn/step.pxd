@@ -19,7 +19,7 @@ cdef struct Worker:
     int member, size  # of the team
     rp_rows middle  # the operand of a cell's second product
     rp_operand narrowed_x, narrowed_h  # this member's own
-    bint backwards  # flips at each step, to start on the weights that are still in cache
+    bint last_first  # flips at each step, to start on the weights that are still in cache
 
 
 cdef inline void meet(const Worker* w) noexcept nogil:
@@ -51,7 +51,7 @@ cdef inline void set_product(rp_gemm* g, const Worker* w, rp_rows c, rp_rows sta
     """Describes c = start + a · b."""
     g.a = operand_of(w.stack.kernels, narrowed, a, b.precision, w.stack.fixed)
     g.b, g.start, g.c, g.rows, g.first, g.last = b, start, c, a.rows, 0, b.columns
-    g.add, g.integer, g.offsets, g.backwards = False, False, w.stack.fixed != NULL, w.backwards
+    g.add, g.integer, g.offsets, g.last_first = False, False, w.stack.fixed != NULL, w.last_first
     g.head = g.tail = g.a_step = 0
 
 

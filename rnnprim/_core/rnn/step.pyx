@@ -17,7 +17,7 @@ cdef void multiply_gate(const Worker* w, rp_gemm* g, Py_ssize_t gate, Py_ssize_t
         return
     cdef Py_ssize_t low = first // block, high = divide_up(last, block)
     for visit in range(high - low):
-        index = high - 1 - visit if w.backwards else low + visit
+        index = high - 1 - visit if w.last_first else low + visit
         end = (index + 1) * block
         g.first, g.last = gate * width + max(first, end - block), gate * width + min(last, end)
         g.head, g.tail, g.add = 0, max(0, g.b.depth - end), False
@@ -34,7 +34,7 @@ cdef void multiply(const Worker* w, rp_gemm* g, Py_ssize_t gates) noexcept nogil
         w.stack.kernels.gemm(g)
         return
     for visit in range(gates):
-        multiply_gate(w, g, gates - 1 - visit if w.backwards else visit,
+        multiply_gate(w, g, gates - 1 - visit if w.last_first else visit,
                       w.stack.gate_stride if gates > 1 else g.b.columns, 0)
 
 
@@ -65,7 +65,7 @@ cdef void run_step(Worker* w, const Layer* layer, rp_step* step, rp_gemm* input)
         multiply(w, &g, early)
     else:
         for visit in range(stack.cell.gates):
-            gate = stack.cell.gates - 1 - visit if w.backwards else visit
+            gate = stack.cell.gates - 1 - visit if w.last_first else visit
             if input:
                 multiply_gate(w, input, gate, width, 0)
             if gate < early:
@@ -92,5 +92,5 @@ cdef void run_step(Worker* w, const Layer* layer, rp_step* step, rp_gemm* input)
         width = layer.weights.projection.columns
     if stack.fixed:
         requantize(w, out, step.rows, width)
-    w.backwards = not w.backwards
+    w.last_first = not w.last_first
     meet(w)

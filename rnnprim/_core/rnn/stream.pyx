@@ -30,7 +30,7 @@ cdef Status advance(Call* call) noexcept nogil:
 cdef tuple padded_state(const Stack* stack, const Shape* shape, Sequence* h, Sequence* c):
     """(h,) or (h, c), of zeros, with rows that the kernels can work on where they are."""
     parts = tuple([
-        np.zeros((stack.depth, shape.rows, row_stride(width)), np.float32)[:, :, :width]
+        np.zeros((stack.levels, shape.rows, row_stride(width)), np.float32)[:, :, :width]
         for width in (stack.outputs, stack.hidden)[: 1 + stack.cell.has_c]
     ])
     read_state(stack, parts if stack.cell.has_c else parts[0], "state", shape, stack.outputs, h, c)

@@ -34,11 +34,11 @@ cdef double lay_out(Recording r, bint keeps_x, char* base) noexcept:
     cdef const Stack* stack = r.stack
     cdef Arena arena = arena_at(base)
     cdef Py_ssize_t rows = rows_before(&r.batch, r.batch.steps)
-    cdef Py_ssize_t scans = stack.depth * stack.directions
+    cdef Py_ssize_t scans = stack.levels * stack.directions
     r.x = take_dense(&arena, rows, stack.layers[0].inputs) if keeps_x else rows_at(NULL, 0)
     r.attention = take_dense(&arena, rows, 1) if stack.attends else rows_at(NULL, 0)
     r.first_h = take_dense(&arena, scans * r.batch.rows, stack.state_size)
-    r.record.outputs = take_dense(&arena, stack.depth * rows, stack.directions * stack.outputs)
+    r.record.outputs = take_dense(&arena, stack.levels * rows, stack.directions * stack.outputs)
     r.record.saved = take_dense(&arena, scans * rows, stack.cell.saved_gates * stack.gate_stride)
     return arena.size
 
@@ -63,7 +63,7 @@ cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, obj
             move(LOAD, stack.kernels, &r.batch, &call.x, &whole, r.x)
             call.x = packed_sequence(r.x, stack.layers[0].inputs)
         move(LOAD, stack.kernels, &r.batch, &call.attention, &whole, r.attention)
-        for index in range(stack.depth * stack.directions):
+        for index in range(stack.levels * stack.directions):
             move_state(LOAD, stack.kernels, &r.batch, &call.first_h, index, &whole,
                        rp_offset(r.first_h, index * whole.rows, 0))
     return r
@@ -90,17 +90,17 @@ cdef dict start_sums(Pass* p, bint by_unit):
     cdef const Stack* stack = p.stack
     cdef Py_ssize_t gates = stack.cell.gates, width = stack.gate_stride, units = stack.hidden
     cdef rp_view vectors
-    input = new_sums(p, p.layer.inputs, gates, width, by_unit, &p.sums.input)
-    recurrent = new_sums(p, stack.state_size, gates, width, by_unit, &p.sums.recurrent)
+    input = new_sums(p, p.layer.inputs, gates, width, by_unit, &p.gradients.input)
+    recurrent = new_sums(p, stack.state_size, gates, width, by_unit, &p.gradients.recurrent)
     sums = {"weights_layer": input[:, :, :units], "weights_iter": recurrent[:, :, :units]}
     sums["bias"] = new_sums(p, 1, gates + stack.cell.keeps_zh, width, False, &vectors)[0, :, :units]
-    p.sums.bias = <float*>vectors.data
+    p.gradients.bias = <float*>vectors.data
     if p.layer.peephole:
         sums["weights_peephole"] = new_sums(p, 1, 3, width, False, &vectors)[0, :, :units]
-        p.sums.peephole = <float*>vectors.data
+        p.gradients.peephole = <float*>vectors.data
     if p.layer.weights.projection:
         width = rp_round_up(stack.outputs, stack.kernels.granule)
-        projection = new_sums(p, units, 1, width, by_unit, &p.sums.projection)
+        projection = new_sums(p, units, 1, width, by_unit, &p.gradients.projection)
         sums["weights_projection"] = projection[:, 0, : stack.outputs]
     return sums
 
@@ -142,7 +142,7 @@ cdef class Recording:
         `by_unit` lays those out in memory as PyTorch does, with the inputs of a unit side by side.
         """
         cdef const Stack* stack = self.stack
-        if stack == NULL or len(transposed) != stack.depth * stack.directions:
+        if stack == NULL or len(transposed) != stack.levels * stack.directions:
             raise ValueError("the matrices are not those of this recording")
         cdef Watch watch = start_watch()
         cdef Pass p
@@ -170,11 +170,11 @@ cdef class Recording:
             p.dattention = rows_at(&scores[0], 1)
 
         cdef Py_ssize_t level, direction, width = stack.directions * stack.outputs
-        cdef Block between = new_block(4.0 * min(stack.depth - 1, 2) * rows * width, True)
+        cdef Block between = new_block(4.0 * min(stack.levels - 1, 2) * rows * width, True)
         cdef rp_rows outputs
         cdef Status status
         sums = [None] * len(transposed)
-        for level in reversed(range(stack.depth)):
+        for level in reversed(range(stack.levels)):
             below = dx
             if level:
                 below = packed_sequence(
@@ -188,8 +188,8 @@ cdef class Recording:
                 p.saved = rp_offset(self.record.saved, p.index * rows, 0)
                 p.first_h = rp_offset(self.first_h, p.index * p.batch.rows, 0)
                 p.outputs = rp_offset(outputs, 0, direction * stack.outputs)
-                p.dy = gradient_for(stack, above, direction, stack.sums and (
-                    level == stack.depth - 1 or not stack.separate
+                p.dy = gradient_for(stack, above, direction, stack.adds_directions and (
+                    level == stack.levels - 1 or not stack.separate
                 ))
                 p.input = input
                 if level:

@@ -1,5 +1,5 @@
 from rnnprim._core.base.kernels cimport rp_type, rp_view
-from rnnprim._core.product.plan cimport Grid, PostOp, Product, Scaling
+from rnnprim._core.product.blocking cimport Grid, PostOp, Product, Scaling
 from rnnprim._core.base.team cimport Status
 
 
@@ -33,18 +33,18 @@ cdef struct Walker:  # moves one view of an Item along the batch axes
     Py_ssize_t groups[MAX_RANK]  # consecutive indices that share a matrix
 
 
-cdef struct Batch:
+cdef struct Broadcast:
     Item first
     int axes, walker_count
     Py_ssize_t shape[MAX_RANK]
     Walker walkers[MAX_WALKERS]  # a, c and b come first, in that order
 
 
-cdef void start_batch(Batch* batch, const Tensor* c, int rank) noexcept nogil
-cdef void attach(Batch* batch, rp_view* view, const Tensor* tensor, const Tensor* whole,
+cdef void start_broadcast(Broadcast* items, const Tensor* c, int rank) noexcept nogil
+cdef void attach(Broadcast* items, rp_view* view, const Tensor* tensor, const Tensor* whole,
                  Rows rows) noexcept nogil
-cdef void attach_grid(Batch* batch, Grid* grid, const Tensor* tensor, const Tensor* whole,
+cdef void attach_grid(Broadcast* items, Grid* grid, const Tensor* tensor, const Tensor* whole,
                       Rows rows) noexcept nogil
-cdef Py_ssize_t count_of(const Batch* batch) noexcept nogil
-cdef void fuse(Batch* batch) noexcept nogil
-cdef Status multiply_batch(const Batch* batch) noexcept nogil
+cdef Py_ssize_t count_of(const Broadcast* items) noexcept nogil
+cdef void fuse(Broadcast* items) noexcept nogil
+cdef Status multiply_all(const Broadcast* items) noexcept nogil

@@ -30,7 +30,7 @@ cdef struct Product:
     rp_view a, b, c
     const rp_matrix* packed  # stands in for b, unless NULL
     bint add  # adds to c, in blocks of the depth that are each summed from zero; floats only
-    bint backwards  # visits the last columns first: the call before left them in cache
+    bint last_first  # visits the last columns first: the call before left them in cache
     bint transposed_ops  # the operands of `post_ops` and `blending` have the shape of cᵀ
     Watch* watch
     rp_view bias  # of c's shape; NULL data is absent
@@ -41,7 +41,7 @@ cdef struct Product:
     const rp_blending* blending  # for an int32 c
 
 
-cdef struct Plan:
+cdef struct Blocking:
     bint swapped  # computes cᵀ = bᵀ · aᵀ, to which the other fields then refer
     bint reads_a, reads_b, writes_c  # the GEMM can use them where they are
     bint widens_b  # to plain f32 rows, which is quicker than packing it
@@ -60,7 +60,7 @@ cdef struct Transposed:  # a product turned over, with what it points to
 
 cdef const Product* transpose(Transposed* to, const Product* product) noexcept nogil
 cdef Py_ssize_t period_of(const Product* product) noexcept nogil
-cdef void make_plan(Plan* plan, const Product* product, int threads) noexcept nogil
+cdef void choose_blocking(Blocking* cuts, const Product* product, int threads) noexcept nogil
 
 
 cdef inline bint has_word_rows(const rp_view* view) noexcept nogil:

@@ -1,6 +1,6 @@
 """Decides how a product runs: which way round, in what blocks, and what is read in place.
 
-A float sum is one chain in order of depth whatever the plan. Sums that are added up from pieces
+A float sum is one chain in order of depth whatever the blocking. Sums that are added up from pieces
 are cut in places that do not depend on the thread count.
 """
 
@@ -95,21 +95,21 @@ cdef bint is_as_good_unpacked(const Product* p) noexcept nogil:
             or size <= NEAR_B and is_spread(&p.b))
 
 
-cdef void choose_places(Plan* plan, const Product* p) noexcept nogil:
+cdef void choose_places(Blocking* cuts, const Product* p) noexcept nogil:
     cdef bint stored_alike = (p.precision == RP_DOT_F32 and p.b.format.type == RP_F32
                               or p.precision == RP_DOT_F16 and p.b.format.type == RP_F16)
-    plan.reads_a = (has_word_rows(&p.a) and not p.a_scaling
+    cuts.reads_a = (has_word_rows(&p.a) and not p.a_scaling
                     and not (rp_narrows(p.precision) and p.a.columns & (p.kernels.granule - 1)))
     cdef rp_view turned = rp_transposed(&p.a)
-    plan.turns_a = (not (plan.reads_a or p.a_scaling or rp_narrows(p.precision))
+    cuts.turns_a = (not (cuts.reads_a or p.a_scaling or rp_narrows(p.precision))
                     and has_word_rows(&turned) and is_spread(&turned)
                     and p.a.rows * p.a.columns <= NEAR_A)
-    plan.reads_a = plan.reads_a or plan.turns_a
-    plan.reads_b = (stored_alike and not p.packed and not p.b_scaling and has_dense_rows(&p.b)
+    cuts.reads_a = cuts.reads_a or cuts.turns_a
+    cuts.reads_b = (stored_alike and not p.packed and not p.b_scaling and has_dense_rows(&p.b)
                     and is_as_good_unpacked(p))
-    plan.widens_b = (p.precision == RP_DOT_F32 and not (p.packed or p.add or plan.reads_b)
+    cuts.widens_b = (p.precision == RP_DOT_F32 and not (p.packed or p.add or cuts.reads_b)
                      and has_dense_rows(&p.b) and p.c.rows <= FEW_ROWS)
-    plan.writes_c = has_word_rows(&p.c) and not (p.blending and p.blending.beta != 0)
+    cuts.writes_c = has_word_rows(&p.c) and not (p.blending and p.blending.beta != 0)
 
 
 cdef double copy_cost(const rp_view* view, double transposing) noexcept nogil:
@@ -122,20 +122,20 @@ cdef double copy_cost(const rp_view* view, double transposing) noexcept nogil:
     return each * view.rows * view.columns
 
 
-cdef double cost_of(const Plan* plan, const Product* p) noexcept nogil:
+cdef double cost_of(const Blocking* cuts, const Product* p) noexcept nogil:
     cdef Py_ssize_t columns = (p.c.columns + p.kernels.granule - 1) & -p.kernels.granule
     cdef double cost = MULTIPLY_COST * p.c.rows * columns * p.a.columns
-    if not plan.reads_a:
+    if not cuts.reads_a:
         cost += copy_cost(&p.a, TRANSPOSE_COST)
-    if not plan.reads_b:  # an int8 b is transposed four elements at a time
+    if not cuts.reads_b:  # an int8 b is transposed four elements at a time
         cost += copy_cost(&p.b, TRANSPOSE_COST / rp_group_depth(p.precision))
-    return cost if plan.writes_c else cost + copy_cost(&p.c, TRANSPOSE_COST)
+    return cost if cuts.writes_c else cost + copy_cost(&p.c, TRANSPOSE_COST)
 
 
-cdef bint may_gain_by_swapping(const Plan* plan, const Product* p) noexcept nogil:
+cdef bint may_gain_by_swapping(const Blocking* cuts, const Product* p) noexcept nogil:
     """f16 rounds only b, and a packed b has no other form."""
     return not (p.packed or p.precision == RP_DOT_F16
-                or plan.writes_c and has_dense_rows(&p.b) and p.b.columns >= RP_PANEL
+                or cuts.writes_c and has_dense_rows(&p.b) and p.b.columns >= RP_PANEL
                 and has_dense_rows(&p.a))
 
 
@@ -148,7 +148,7 @@ cdef inline Py_ssize_t piece(Py_ssize_t size, Py_ssize_t count, Py_ssize_t unit)
     return size if count == 1 else rp_round_up(divide_up(size, count), unit)
 
 
-cdef void choose_blocks(Plan* plan, const Product* p, int threads) noexcept nogil:
+cdef void choose_blocks(Blocking* cuts, const Product* p, int threads) noexcept nogil:
     cdef Py_ssize_t rows = p.c.rows, columns = p.c.columns, depth = p.a.columns
     cdef bint int8 = p.precision == RP_DOT_INT8
     cdef Py_ssize_t deepest = INT8_DEPTH if int8 else FLOAT_DEPTH
@@ -157,17 +157,17 @@ cdef void choose_blocks(Plan* plan, const Product* p, int threads) noexcept nogi
     if p.packed and (int8 or rows <= p.kernels.tile_rows and depth <= BAND_ELEMENTS):
         deepest, widest = depth, STREAMED_COLUMNS  # an int8 row has one scale for its whole depth
         tallest = max(<Py_ssize_t>p.kernels.tile_rows, min(tallest, BAND_ELEMENTS // depth))
-    elif plan.reads_b and depth * columns > NEAR_B:
+    elif cuts.reads_b and depth * columns > NEAR_B:
         deepest, widest = STREAMED_DEPTH, STREAMED_COLUMNS
-    elif plan.widens_b:
+    elif cuts.widens_b:
         deepest, widest = STREAMED_DEPTH, WIDE_COLUMNS
     elif p.c.format.type == RP_S32:  # exact, wherever it is cut
         if 2 * rows <= FEW_ROWS and depth * columns > NEAR_B and has_dense_rows(&p.b):
             deepest, widest = STREAMED_INT8_DEPTH, STREAMED_COLUMNS
-    elif not int8 and (p.packed or rows > MANY_ROWS or rows > BAND_ROWS and not plan.reads_a):
+    elif not int8 and (p.packed or rows > MANY_ROWS or rows > BAND_ROWS and not cuts.reads_a):
         widest = WIDE_COLUMNS
-    plan.period = period_of(p) if int8 else depth
-    plan.depth = piece(plan.period, pieces(plan.period, deepest), RP_PANEL)
+    cuts.period = period_of(p) if int8 else depth
+    cuts.depth = piece(cuts.period, pieces(cuts.period, deepest), RP_PANEL)
 
     cdef Py_ssize_t down = pieces(rows, BLOCK_ROWS), across = pieces(columns, widest)
     # Threads split the longer side, so that they copy the smaller operand twice.
@@ -176,25 +176,25 @@ cdef void choose_blocks(Plan* plan, const Product* p, int threads) noexcept nogi
             down = rp_round_up(down, threads)
         else:
             across = rp_round_up(across, threads)
-    plan.rows = piece(rows, down, p.kernels.tile_rows)
-    plan.columns = piece(columns, across, 4 * RP_PANEL)
-    plan.across = pieces(columns, plan.columns)
-    plan.count = pieces(rows, plan.rows) * plan.across
-    plan.band = piece(plan.rows, pieces(plan.rows, tallest), p.kernels.tile_rows)
+    cuts.rows = piece(rows, down, p.kernels.tile_rows)
+    cuts.columns = piece(columns, across, 4 * RP_PANEL)
+    cuts.across = pieces(columns, cuts.columns)
+    cuts.count = pieces(rows, cuts.rows) * cuts.across
+    cuts.band = piece(cuts.rows, pieces(cuts.rows, tallest), p.kernels.tile_rows)
 
 
-cdef void make_plan(Plan* plan, const Product* p, int threads) noexcept nogil:
+cdef void choose_blocking(Blocking* cuts, const Product* p, int threads) noexcept nogil:
     """c is not empty."""
-    cdef Plan other
+    cdef Blocking other
     cdef Transposed storage
     cdef const Product* turned
-    choose_places(plan, p)
-    plan.swapped = False
-    if may_gain_by_swapping(plan, p):
+    choose_places(cuts, p)
+    cuts.swapped = False
+    if may_gain_by_swapping(cuts, p):
         turned = transpose(&storage, p)
         choose_places(&other, turned)
-        if cost_of(&other, turned) < 0.98 * cost_of(plan, p):
+        if cost_of(&other, turned) < 0.98 * cost_of(cuts, p):
             p = turned
-            choose_places(plan, p)
-            plan.swapped = True
-    choose_blocks(plan, p, threads)
+            choose_places(cuts, p)
+            cuts.swapped = True
+    choose_blocks(cuts, p, threads)
