@@ -32,6 +32,14 @@ def _subgraphs(node: Node) -> list[Any]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def _widened_bfloat16(tensor: Any) -> Array:
+    """onnx 1.17 and 1.18 would give bit patterns, and 1.17 ignores `raw_data`."""
+    bits = np.frombuffer(tensor.raw_data, "<u2") if tensor.raw_data else np.array(tensor.int32_data)
+    words = bits.astype(np.uint32).reshape(tensor.dims)
+    words <<= 16
+    return words.view(np.float32)
+
+
 class TensorReader:
     """Reads tensors, from the model itself or from files in its folder."""
 
@@ -47,10 +55,16 @@ class TensorReader:
             tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
             del data
         try:
+            if tensor.data_type == tensor.BFLOAT16:
+                return _widened_bfloat16(tensor)
             array: Array = onnx.numpy_helper.to_array(tensor)
         except ValueError as error:
             raise ValueError(f"a tensor's data does not fit its shape ({error})") from error
-        return array.astype(np.float32) if tensor.data_type == tensor.BFLOAT16 else array
+        # onnx 1.17 and 1.18 give floats of 8 or 4 bits as integers, in a type with one named field.
+        if array.dtype.names and not array.dtype.names[0].endswith("int4"):
+            kind = tensor.DataType.Name(tensor.data_type)
+            raise ValueError(f"a tensor is {kind}; to read that, install onnx 1.19 or later")
+        return array
 
     def _external(self, tensor: Any) -> bytes:
         entries = {entry.key: entry.value for entry in tensor.external_data}

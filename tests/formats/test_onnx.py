@@ -276,7 +276,7 @@ def test_a_node_in_a_subgraph_finds_weights_outside_it():
     assert_matches_runtime(from_onnx(proto), model(layer()))
 
 
-@pytest.mark.parametrize("dtype", [TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.INT8])
+@pytest.mark.parametrize("dtype", [TensorProto.FLOAT16, TensorProto.INT8])
 def test_narrow_weights_are_widened(dtype):
     node, weights = layer()
     narrow = np.round(weights.pop("aW") * 64)
@@ -287,6 +287,17 @@ def test_narrow_weights_are_widened(dtype):
     scales = {"scale": np.linspace(0.01, 0.02, 12, dtype="f4"), "zero": np.arange(12, dtype="i1")}
     proto = model(widen, (node, weights), q=stored, **scales)
     assert_matches_runtime(from_onnx(proto), proto, atol=2e-5)
+
+
+@pytest.mark.parametrize("field", ["raw_data", "int32_data"])
+def test_bfloat16_weights_are_widened_from_either_field(field):
+    node, weights = layer()
+    exact = np.round(weights.pop("aW") * 64) / 64
+    bits = (exact.view(np.uint32) >> 16).astype("<u2")
+    data = {field: bits.tobytes() if field == "raw_data" else bits.ravel().tolist()}
+    proto = model(op("Cast", ["q"], "aW", to=TensorProto.FLOAT), (node, weights))
+    proto.graph.initializer.add(name="q", dims=bits.shape, data_type=TensorProto.BFLOAT16, **data)
+    assert_matches_runtime(from_onnx(proto), model((node, weights), aW=exact))
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
