@@ -9,6 +9,7 @@
 
 /* MXCSR: all exceptions masked, denormals are zero, flush to zero. */
 #define RP_FLUSHING_MODE 0x9fc0
+#define RP_STATUS_FLAGS 0x3f /* which exceptions have occurred */
 static inline uint64_t rp_get_float_mode(void) { return _mm_getcsr(); }
 static inline void rp_set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
 
@@ -33,3 +34,11 @@ static inline uint64_t rp_get_float_mode(void) { return (uint64_t)fegetround(); 
 static inline void rp_set_float_mode(uint64_t mode) { fesetround((int)mode); }
 
 #endif
+
+#ifndef RP_STATUS_FLAGS
+#define RP_STATUS_FLAGS 0
+#endif
+
+static inline int rp_is_flushing(uint64_t mode) {
+    return (mode & ~(uint64_t)RP_STATUS_FLAGS) == RP_FLUSHING_MODE;
+}

@@ -1,4 +1,4 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 
 # `worker` is below the thread count, and is 0 on the caller's thread.
 ctypedef void (*Task)(void* context, Py_ssize_t index, int worker) noexcept nogil
@@ -10,11 +10,13 @@ cdef enum Status:
 
 cdef struct Watch:  # lets a signal such as Ctrl-C end a call from Python
     bint stopped
-    double due
+    int64_t due
     uint64_t float_mode
+    unsigned long thread
 
 
 cdef int threads_for(double operations) noexcept nogil
+cdef void share_out(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil
 cdef void parallel_for(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil
 cdef void run_team(Member member, void* context, int threads) noexcept nogil
 cdef void barrier() noexcept nogil

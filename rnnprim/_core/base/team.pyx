@@ -1,10 +1,11 @@
-"""Runs work on OpenMP's threads, each in the kernels' floating-point mode.
+"""Runs work on several threads, each in the kernels' floating-point mode.
 
-Every parallel region of the library is here, so this is the only module that links OpenMP.
+Scans and graphs meet at every step, so they use the pool of os/pool.h, which never waits for a late
+thread. Reorders and the blocks of a large product use `prange`, the library's only OpenMP region.
 """
 
 from cython.parallel cimport parallel, prange, threadid
-from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from libc.stdint cimport int64_t
 
 
 cdef extern from "rnnprim/os/openmp.h" nogil:
@@ -14,42 +15,88 @@ cdef extern from "rnnprim/os/openmp.h" nogil:
     int rp_team_size()
     int rp_processors()
     void rp_barrier()
+    void rp_dismiss_openmp()
+
+cdef extern from "rnnprim/os/governor.h" nogil:
+    ctypedef struct rp_demand:
+        pass
+    bint ungoverned "rp_governor.disabled"
+    int64_t rp_now()
+    int64_t rp_time_run()
+    bint rp_threads_rest()
+    void rp_account(int64_t ran, int64_t lost)
+    bint rp_repays(rp_demand* demand, int64_t work, int64_t price, int leak)
+
+cdef extern from "rnnprim/os/pool.h" nogil:
+    bint rp_share_out(Task task, void* context, Py_ssize_t count, int threads)
+    void rp_forget_workers()
+    bint rp_can_start(int count)
 
 cdef extern from "rnnprim/os/float_mode.h" nogil:
     const uint64_t RP_FLUSHING_MODE
+    bint rp_is_flushing(uint64_t mode)
     uint64_t rp_get_float_mode()
     void rp_set_float_mode(uint64_t mode)
 
 cdef extern from "<pthread.h>":
-    int pthread_atfork(void*, void*, void (*child)() noexcept nogil)
+    int pthread_atfork(void (*before)() noexcept nogil, void*, void (*child)() noexcept nogil)
 
 cdef extern from * nogil:
-    """static _Thread_local int caller_limit = INT_MAX;"""
+    """static _Thread_local int caller_limit = INT_MAX, openmp_team = 1;"""
     int caller_limit
+    int openmp_team  # the size of this thread's last region, whose threads OpenMP keeps
 
 cdef extern from "Python.h":
     int PyErr_CheckSignals()  # leaves the exception set, for `check` to raise
+    unsigned long PyThread_get_thread_ident() nogil
 
-# Work for each thread, in f32 operations: about ten times the cost of starting a region.
+# Work for each thread, in f32 operations: about ten times the cost of handing it over.
 cdef double THREAD_OPERATIONS = 1e6
-# Between looks for signals. Each takes the GIL, which a busy interpreter gives up only slowly.
-cdef double WATCH_SECONDS = 0.2
+cdef double OPERATIONS_PER_NANOSECOND = 100  # roughly, of one core
+
+cdef enum:  # times are in nanoseconds
+    # Work repays waking the pool if it takes this long, or fills one part in POOL_LEAK of the time.
+    POOL_PRICE = 250_000
+    POOL_LEAK = 16
+    # OpenMP's threads spin for about this long after a region, which only steady work repays.
+    OPENMP_PRICE = 10_000_000
+    OPENMP_LEAK = 2
+    # Between looks for signals. Each takes the GIL, which a busy interpreter gives up only slowly.
+    WATCH_PERIOD = 200_000_000
 
 HAS_OPENMP = bool(RP_HAS_OPENMP)
 cdef bint forked = False
+cdef rp_demand pool_demand, openmp_demand
+
+
+cdef void before_fork() noexcept nogil:
+    """GNU OpenMP's threads do not survive fork, and a child would wait for them for ever."""
+    global openmp_team
+    if openmp_team > 1:
+        rp_dismiss_openmp()
+        openmp_team = 1
 
 
 cdef void after_fork() noexcept nogil:
-    """GNU OpenMP's threads do not survive fork, and it would wait for them for ever."""
+    """Another library may have left OpenMP a team, so a child keeps to the pool."""
+    global forked
+    forked = True
+    rp_forget_workers()
+
+
+pthread_atfork(before_fork, NULL, after_fork)
+
+
+def mark_forked():
     global forked
     forked = True
 
 
-pthread_atfork(NULL, NULL, after_fork)
-
-
-def mark_forked():
-    after_fork()
+def insist_on_threads(bint insists):
+    """For tests: calls get their threads whether or not those pay. Gives the setting before."""
+    global ungoverned
+    before, ungoverned = ungoverned, insists
+    return before
 
 
 def processors():
@@ -74,31 +121,73 @@ def get_limit():
 
 
 cdef int threads_for(double operations) noexcept nogil:
-    if operations < 2 * THREAD_OPERATIONS or forked or not RP_HAS_OPENMP or rp_in_parallel():
+    """How many threads a call with this much work should use now."""
+    if operations < 2 * THREAD_OPERATIONS:
         return 1
-    return <int>min(<double>min(rnnprim_thread_limit, caller_limit), operations / THREAD_OPERATIONS)
+    cdef int limit = min(rnnprim_thread_limit, caller_limit)
+    cdef int64_t work = <int64_t>min(operations / OPERATIONS_PER_NANOSECOND, <double>POOL_PRICE)
+    if (limit == 1 or rp_in_parallel() or rp_threads_rest()
+            or not rp_repays(&pool_demand, work, POOL_PRICE, POOL_LEAK)):
+        return 1
+    return <int>min(<double>limit, operations / THREAD_OPERATIONS)
 
 
 cdef inline uint64_t enter_kernels() noexcept nogil:
+    """Sets the kernels' floating-point mode, and gives the one to put back."""
     cdef uint64_t mode = rp_get_float_mode()
-    rp_set_float_mode(RP_FLUSHING_MODE)
+    if not rp_is_flushing(mode):
+        rp_set_float_mode(RP_FLUSHING_MODE)
     return mode
 
 
-cdef void run_task(Task task, void* context, Py_ssize_t index, int worker) noexcept nogil:
+cdef inline void leave_kernels(uint64_t mode) noexcept nogil:
+    if not rp_is_flushing(mode):
+        rp_set_float_mode(mode)
+
+
+cdef void share_out(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil:
+    """Runs the tasks on the caller and the pool. No task may wait for another."""
     cdef uint64_t mode = enter_kernels()
+    cdef Py_ssize_t index
+    threads = <int>min(<Py_ssize_t>threads, count)
+    if threads < 2 or rp_threads_rest() or not rp_share_out(task, context, count, threads):
+        for index in range(count):
+            task(context, index, 0)
+    leave_kernels(mode)
+
+
+cdef int64_t run_timed(Task task, void* context, Py_ssize_t index, int worker) noexcept nogil:
+    """Gives the CPU time that the task took."""
+    cdef uint64_t mode = enter_kernels()
+    cdef int64_t start = rp_time_run()
     task(context, index, worker)
-    rp_set_float_mode(mode)
+    leave_kernels(mode)
+    return rp_time_run() - start
+
+
+cdef bint openmp_pays(int threads) noexcept nogil:
+    return (RP_HAS_OPENMP and not forked and not rp_threads_rest()
+            and rp_repays(&openmp_demand, 0, OPENMP_PRICE, OPENMP_LEAK)
+            and (threads <= openmp_team or rp_can_start(threads - openmp_team)))
 
 
 cdef void parallel_for(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil:
+    """Runs the tasks by `prange`, or on the pool where OpenMP is missing, unsafe or too dear."""
+    global openmp_team
+    if threads < 2 or count < 2:
+        share_out(task, context, count, 1)
+        return
     cdef Py_ssize_t index
-    if threads > 1 and count > 1:
+    cdef int64_t start = rp_now(), ran = 0, saved
+    if openmp_pays(threads):
+        openmp_team = threads
         for index in prange(count, num_threads=threads, schedule="static", chunksize=1):
-            run_task(task, context, index, threadid())
+            ran += run_timed(task, context, index, threadid())
+        saved = ran - (rp_now() - start)
+        rp_account(max(saved, 0), max(-saved, 0))
     else:
-        for index in range(count):
-            run_task(task, context, index, 0)
+        share_out(task, context, count, threads)
+    rp_repays(&openmp_demand, rp_now() - start, OPENMP_PRICE, OPENMP_LEAK)
 
 
 cdef void run_member(Member member, void* context, int index, int size) noexcept nogil:
@@ -120,6 +209,7 @@ cdef void barrier() noexcept nogil:
 cdef Watch start_watch() noexcept nogil:
     cdef Watch watch
     watch.stopped, watch.due, watch.float_mode = False, 0, rp_get_float_mode()
+    watch.thread = PyThread_get_thread_ident()
     return watch
 
 
@@ -131,18 +221,16 @@ cdef void look_for_signals(Watch* watch) noexcept with gil:
 
 
 cdef bint interrupted(Watch* watch, int worker) noexcept nogil:
-    """Whether to stop. Worker 0 runs Python's signal handlers now and then; NULL never stops."""
-    cdef timespec clock
-    cdef double now
+    """Whether to stop. The caller runs Python's signal handlers now and then; NULL never stops."""
+    cdef int64_t now
     if watch == NULL:
         return False
-    if worker == 0 and not watch.stopped:
-        clock_gettime(CLOCK_MONOTONIC, &clock)
-        now = clock.tv_sec + 1e-9 * clock.tv_nsec
+    if worker == 0 and not watch.stopped and watch.thread == PyThread_get_thread_ident():
+        now = rp_now()
         if now > watch.due:
             if watch.due:
                 look_for_signals(watch)
-            watch.due = now + WATCH_SECONDS
+            watch.due = now + WATCH_PERIOD
     return watch.stopped
 
 
