@@ -2,6 +2,9 @@ import pytest
 from cases import PRECISIONS
 
 import rnnprim
+from rnnprim._core.base import team
+
+team.insist_on_threads(True)  # or a busy machine would leave the threaded paths untested
 
 
 @pytest.fixture(params=rnnprim.isa.available())

@@ -29,6 +29,7 @@ def threaded():
 rnnprim.set_num_threads(1)
 serial = threaded()
 rnnprim.set_num_threads(4)
+rnnprim._core.base.team.insist_on_threads(True)
 """
 
 
