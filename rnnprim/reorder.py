@@ -220,7 +220,7 @@ class PackedWeights:
     @property
     def compensation(self) -> Array | None:
         """The f32 sums of the int8 values over the inputs; None in other precisions."""
-        return self._channels("sums")
+        return self._channels("column_sums")
 
     def unpack(self) -> Array:
         """The stored values as ldigo or ldio: s8 for int8, and otherwise f32."""
