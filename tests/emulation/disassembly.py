@@ -2,7 +2,7 @@
 
     python tests/emulation/disassembly.py ARCHITECTURE OBJECT
 
-prints the instruction counts of the inner loop of every GEMM tile in a target's object.
+prints the instruction counts of the inner loops of every GEMM tile in a target's object.
 """
 
 import re
@@ -53,8 +53,8 @@ def functions(architecture, path):
     return found
 
 
-def inner_loop(architecture, body):
-    """Of the loops that have multiply-adds and no jump inside, the one with the most, or None."""
+def inner_loops(architecture, body):
+    """The loops that have multiply-adds and no jump inside; first the one with the most."""
     jumps = {}
     for address, text in body:
         if target := re.search(r"\b([0-9a-f]+) <", text):
@@ -69,18 +69,19 @@ def inner_loop(architecture, body):
             )
             if multiply_adds:
                 loops.append(Loop(len(inside), multiply_adds, stores))
-    return max(loops, key=lambda loop: loop.multiply_adds, default=None)
+    return sorted(loops, key=lambda loop: -loop.multiply_adds)
 
 
-def tile_loops(architecture, path):
-    """The inner loop of each tile, by precision, rows and vectors."""
+def tile_loops(architecture, code):
+    """The inner loops of each tile among some functions, by precision, rows and vectors."""
     return {
-        (shape[1].lower(), int(shape[2]), int(shape[3])): inner_loop(architecture, body)
-        for name, _, body in functions(architecture, path)
+        (shape[1].lower(), int(shape[2]), int(shape[3])): inner_loops(architecture, body)
+        for name, _, body in code
         if (shape := re.fullmatch(r"tiles_(\w+)_(\d+)_(\d+)", name))
     }
 
 
 if __name__ == "__main__":
-    for (precision, rows, vectors), loop in sorted(tile_loops(*sys.argv[1:]).items()):
-        print(f"{precision:5}{rows} x {vectors:<3}{loop}")
+    tiles = tile_loops(sys.argv[1], functions(*sys.argv[1:]))
+    for (precision, rows, vectors), loops in sorted(tiles.items()):
+        print(f"{precision:5}{rows} x {vectors:<3}", *loops)
