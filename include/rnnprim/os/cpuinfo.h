@@ -10,6 +10,23 @@ typedef void (*rp_flag_sink)(void *context, const char *flag, int usable);
 #if defined(__x86_64__)
 #include <cpuid.h>
 
+#ifdef __APPLE__
+#include <stdio.h>
+#include <sys/sysctl.h>
+
+/* macOS starts to save a thread's AVX-512 registers at their first use, so XCR0 does not show them
+ * yet. Before Darwin 21.3 (macOS 12.2), a signal could corrupt the mask registers. */
+static bool rp_saves_zmm_on_demand(void) {
+    int present = 0, major = 0, minor = 0;
+    char release[64] = "";
+    size_t size = sizeof present, length = sizeof release - 1;
+    sysctlbyname("hw.optional.avx512f", &present, &size, NULL, 0);
+    sysctlbyname("kern.osrelease", release, &length, NULL, 0);
+    sscanf(release, "%d.%d", &major, &minor);
+    return present && (major > 21 || (major == 21 && minor >= 3));
+}
+#endif
+
 static void rp_probe_cpu(rp_flag_sink found, void *context) {
     struct {
         unsigned a, b, c, d;
@@ -22,6 +39,9 @@ static void rp_probe_cpu(rp_flag_sink found, void *context) {
     unsigned saved = 0, high;
     if (basic.c >> 27 & 1) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(high) : "c"(0));
     bool ymm = (saved & 0x06) == 0x06 && basic.c >> 28 & 1, zmm = ymm && (saved & 0xe0) == 0xe0;
+#ifdef __APPLE__
+    zmm = ymm && rp_saves_zmm_on_demand();
+#endif
 
     found(context, "fma", ymm && basic.c >> 12 & 1);
     found(context, "f16c", ymm && basic.c >> 29 & 1);
