@@ -2,7 +2,7 @@
 #
 #   make build [ISA=avx2]           what has changed, in place; for one ISA and generic, or all
 #   make demo [WAV="a.wav b.wav"]   who sounds like whom, by a pretrained LSTM
-#   make test [ARGS="-k stream"]    the test suite
+#   make test [ARGS="-k stream"]    the test suite, on every core; with SLOW=1, the slow tests too
 #   make test-emulated [ARGS=z14]   IBM Z, Arm and old x86 under QEMU; needs Debian
 #   make lint                       formatting, style and types
 #   make bench [ARGS="f32 int8"]    speed beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
@@ -26,8 +26,10 @@ endif
 demo: build $(VENV)/extra-demo
 	$(BIN)/python docs/examples/speaker.py $(WAV)
 
+# Each core has a process, so NumPy's and PyTorch's own threads would only spin.
 test: build $(VENV)/extra-test
-	$(BIN)/pytest $(ARGS)
+	OPENBLAS_NUM_THREADS=1 MKL_NUM_THREADS=1 $(BIN)/pytest -n logical --maxprocesses 8 \
+	    --dist worksteal $(if $(SLOW),,-m 'not slow') $(ARGS)
 
 test-emulated: build $(VENV)/extra-test
 	PYTHON=$(BIN)/python tests/emulation/run $(ARGS)

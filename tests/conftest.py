@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 from cases import PRECISIONS
 
@@ -24,3 +26,8 @@ def _restore_thread_limit():
     before = rnnprim.get_num_threads()
     yield
     rnnprim.set_num_threads(before)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("linux") and sys.platform != "linux":
+        pytest.skip("needs Linux")

@@ -85,6 +85,7 @@ def test_a_wrong_result_of_ours_has_no_lead(part, machine):
     assert (row["lead"], row["wrong"]) == (None, ["rnnprim"])
 
 
+@pytest.mark.slow
 def test_compare_skips_a_missing_peer_by_name_and_its_results_make_a_chart(tmp_path):
     (tmp_path / "openvino.py").write_text("raise ImportError")
     results, picture = tmp_path / "results.json", tmp_path / "chart.svg"
@@ -113,11 +114,13 @@ def test_a_cliff_is_flagged_and_smooth_growth_is_not():
     assert np.argwhere(scaling.cliffs(seconds, work / seconds)).tolist() == [[1, 2]]
 
 
+@pytest.mark.slow
 def test_scaling_prints_every_part():
     printed = bench("scaling --rounds 1 --hidden 8 16 --batch 1 2 --only vad-step")
     for words in "cliffs:", "two threads over one:", "10 times", "overhead", "first call":
         assert words in printed
 
 
+@pytest.mark.slow
 def test_primitives_check_their_products_and_give_a_mean():
     assert "lead over numpy: geometric mean" in bench("primitives --rounds 1 --shapes small")

@@ -5,10 +5,12 @@ import sys
 
 import dask_scoring
 import numpy as np
+import pytest
 
 import rnnprim
 
 
+@pytest.mark.slow
 def test_a_cluster_gives_the_bits_of_scoring_one_by_one(tmp_path):
     rng = np.random.default_rng(0)
     w, u = rng.uniform(-1, 1, (2, 2, 2, 5, 4, 5))

@@ -10,6 +10,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^( *)```python\s*?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
+FENCE = re.compile(r"^[ >]*(?:```|~~~)+(.*)", re.MULTILINE)
+OTHER_LANGUAGES = {"c", "cython", "sh", "text"}
 LINK = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
 
 
@@ -22,12 +24,36 @@ def program(markdown):
     return code
 
 
+def check_fences(markdown):
+    """Each block is closed, and is either one that `program` finds or in another language."""
+    fences = [fence.strip() for fence in FENCE.findall(markdown)]
+    assert fences[1::2] == [""] * len(fences[::2])
+    unknown = [language for language in fences[::2] if language not in OTHER_LANGUAGES]
+    assert unknown == ["python"] * len(BLOCK.findall(markdown))
+
+
+@pytest.mark.parametrize(
+    "page",
+    ["```py\na\n```", "```\na\n```", "~~~python\na\n~~~", "```python\na\n", " ```python\na\n```"],
+)
+def test_an_example_that_would_not_run_is_noticed(page):
+    with pytest.raises(AssertionError):
+        check_fences(page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_example_is_found(page):
+    check_fences(page.read_text("utf-8"))
+
+
 def test_blocks_keep_their_line_numbers_and_other_languages_are_left_out():
     page = "text\n```python\na = 1\n```\n```text\nb\n```\n- item\n  ```python\n  c = a\n  ```\n"
     assert program(page) == "\n\na = 1\n\n\n\n\n\n\nc = a\n"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if program(page.read_text("utf-8"))], ids=lambda page: page.name
+)
 def test_python_blocks_run(page, tmp_path):
     """Each page has its own process, since it may set threads or start workers."""
     script, folder = tmp_path / f"{page.stem}_page.py", tmp_path / "empty"

@@ -60,6 +60,8 @@ def write(path):
     return sum(value.nbytes for value in state.values())
 
 
+@pytest.mark.slow
+@pytest.mark.linux
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "name",

@@ -10,7 +10,6 @@ import onnxruntime
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from onnxruntime.quantization import QuantType, quantize_dynamic
 from torch import nn
 
 from rnnprim.formats import from_onnx, load, read_tensors
@@ -96,6 +95,8 @@ def test_torchscript_exports_match_pytorch(tmp_path, kind):
         )
 
 
+@pytest.mark.recent
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "options", "shapes"),
     [
@@ -300,9 +301,13 @@ def test_bfloat16_weights_are_widened_from_either_field(field):
     assert_matches_runtime(from_onnx(proto), model((node, weights), aW=exact))
 
 
+@pytest.mark.recent
 @pytest.mark.parametrize("per_channel", [False, True])
-@pytest.mark.parametrize("weight_type", [QuantType.QInt8, QuantType.QUInt8])
+@pytest.mark.parametrize("weight_type", ["QInt8", "QUInt8"])
 def test_a_dynamically_quantized_lstm_is_close_to_its_source(tmp_path, per_channel, weight_type):
+    from onnxruntime.quantization import QuantType, quantize_dynamic
+
+    weight_type = QuantType[weight_type]
     proto, path = model(layer(direction="bidirectional")), tmp_path / "q.onnx"
     quantize_dynamic(
         model(layer(direction="bidirectional")), path, None, per_channel, False, weight_type

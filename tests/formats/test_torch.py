@@ -196,7 +196,7 @@ def test_a_truncated_file_is_refused(write):
         (b"", "the file is empty"),
         (b"version https://git-lfs.github.com/spec/v1\n", "not a PyTorch.*git-lfs"),
         (b"<!DOCTYPE html>", "not a PyTorch.*DOCTYPE"),
-        ((2**40).to_bytes(8, "little") + b"{}", "header too large"),
+        ((2**40).to_bytes(8, "little") + b"{}", "(header too large|HeaderTooLarge)"),
     ],
 )
 def test_a_file_of_the_wrong_kind_is_refused(tmp_path, data, cause):

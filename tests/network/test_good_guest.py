@@ -45,6 +45,7 @@ def run(*parts, succeeds=True, **variables):
     return (result.stdout if succeeds else result.stderr).strip()
 
 
+@pytest.mark.linux
 def test_import_and_a_first_call_start_no_process_and_load_nothing_heavy():
     script = """
         import os, sys
@@ -98,10 +99,12 @@ def test_an_unknown_rnnprim_isa_fails_the_import_and_lists_those_available():
     assert message.endswith("available: " + ", ".join(rnnprim.isa.available()))
 
 
+@pytest.mark.linux
 def test_the_real_cpuinfo_agrees_with_the_probe():
     assert run(SHOW_ISA, RNNPRIM_ISA="cpuinfo") == rnnprim.isa.available()[0]
 
 
+@pytest.mark.linux
 def test_the_default_thread_limit_follows_the_environment():
     show = "import rnnprim; print(rnnprim.get_num_threads())"
     assert run(show, OMP_NUM_THREADS="3") == "3"
@@ -109,6 +112,7 @@ def test_the_default_thread_limit_follows_the_environment():
     assert run(show, OMP_PROC_BIND="true") == run(show)
 
 
+@pytest.mark.linux
 def test_a_small_stream_starts_no_worker_and_large_calls_do():
     script = """
         import os, rnnprim
@@ -152,11 +156,13 @@ def test_a_child_forked_after_threaded_calls_does_not_hang():
     assert run(THREADED, "threaded()", FORK, "print(same_bits(threaded(), serial))") == "True"
 
 
+@pytest.mark.linux
 def test_a_child_may_import_after_its_parent_used_openmp():
     check = "print(same_bits(threaded(), serial))"
     assert run(REGION, "in_region(int, 4)", FORK, THREADED, check) == "True"
 
 
+@pytest.mark.linux
 def test_calls_work_inside_another_region_and_leave_its_threads_their_subnormals():
     script = """
         threaded()
@@ -168,6 +174,7 @@ def test_calls_work_inside_another_region_and_leave_its_threads_their_subnormals
     assert run(REGION, THREADED, script) == "6"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", ["rnnprim, torch", "torch, rnnprim"])
 def test_calls_alternate_with_those_of_pytorch(order):
     script = """

@@ -44,6 +44,7 @@ def growth(work, times):
     return allocated() - before
 
 
+@pytest.mark.linux
 def test_a_million_steps_leave_memory_flat():
     stream, frame = Case("lstm", hidden=4).net.stream(), np.ones(5, np.float32)
     references = sys.getrefcount(frame), sys.getrefcount(frame.dtype)
@@ -51,6 +52,7 @@ def test_a_million_steps_leave_memory_flat():
     assert np.allclose(references, (sys.getrefcount(frame), sys.getrefcount(frame.dtype)), atol=99)
 
 
+@pytest.mark.linux
 def test_ten_thousand_networks_leave_memory_flat():
     case = Case("vanilla_gru")
     x = case.uniform(2, 2, 5)
@@ -64,6 +66,7 @@ def test_ten_thousand_networks_leave_memory_flat():
     assert growth(work, 10_000) < 100_000
 
 
+@pytest.mark.linux
 def test_refused_calls_leave_memory_flat():
     case = Case("lstm")
     x, given = case.inputs(ragged=True)
@@ -75,6 +78,7 @@ def test_refused_calls_leave_memory_flat():
     assert growth(work, 3000) < 40_000
 
 
+@pytest.mark.linux
 @pytest.mark.parametrize(("precision", "size"), [("f32", 4), ("bf16", 2), ("f16", 2), ("int8", 1)])
 def test_a_network_keeps_one_copy_of_its_weights(precision, size):
     before = allocated()

@@ -25,6 +25,8 @@ PACKAGE = Path(rnnprim.__file__).parent
 def compile_library(source, target):
     include = sysconfig.get_paths()["include"]
     compiler = shlex.split(os.environ.get("CC", "cc"))
+    if sys.platform == "darwin":  # Python's symbols are found when the module is loaded
+        compiler += ["-undefined", "dynamic_lookup"]
     subprocess.run([*compiler, "-shared", "-fPIC", "-I", include, source, "-o", target], check=True)
     return target
 
@@ -151,6 +153,7 @@ for case, batch in cases:
 """
 
 
+@pytest.mark.linux
 def test_a_step_allocates_nothing(consumer, tmp_path):
     counter = compile_library(HERE / "count_allocations.c", tmp_path / "counter.so")
     folders = Path(consumer.__file__).parent, HERE.parent, PACKAGE.parent

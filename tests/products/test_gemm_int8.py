@@ -146,6 +146,7 @@ print(len(hoard) < 400)
 """
 
 
+@pytest.mark.linux
 def test_a_failed_allocation_is_reported():
     result = subprocess.run([sys.executable, "-c", STARVED], capture_output=True, text=True)
     assert result.stdout.split() in (["reported", "True"], ["computed", "False"]), result.stderr

@@ -120,6 +120,7 @@ def random_shapes(rng):
 KINDS = {"f32": [np.float32], "floats": FLOATS, "bytes": BYTES, "mixed": FLOATS + BYTES * 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extras", [0, 0.4])
 @pytest.mark.parametrize("kind", KINDS)
 def test_equals_numpy_over_random_shapes_strides_scales_and_groups(isa, kind, extras):

@@ -37,10 +37,12 @@ def test_a_pickled_network(isa):
     assert error(net(X)[0], RESULTS["network"]) < 1e-5
 
 
+@pytest.mark.recent
 def test_a_pickled_stream_goes_on_from_its_state(isa):
     assert error(unpickled("stream")(X), RESULTS["stream"]) < 1e-5
 
 
+@pytest.mark.recent
 @each("name", ["f32", "bf16", "f16", "int8"])
 def test_a_pickled_linear(name, isa):
     layer = unpickled(f"linear_{name}")

@@ -91,6 +91,7 @@ def test_seeded_sizes_around_the_tile_edges(variant, isa):
         assert distance(case, *call, **options) < F32, (sizes, flags, call, options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "variant, inputs, hidden, steps, batch",
     [

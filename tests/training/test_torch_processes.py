@@ -50,6 +50,8 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.linux
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [("torch", "rnnprim"), ("rnnprim", "torch")], ids="-".join)
 def test_threaded_calls_alternate_with_torchs_within_its_thread_limit(order):
     command = [sys.executable, "-c", SHARING_OPENMP.format(*order)]
@@ -64,11 +66,12 @@ def test_torchs_thread_limit_ends_with_the_call():
     assert swap(before) == 99
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel_gives_the_gradients_of_one_process(tmp_path):
     ours, theirs = pair("LSTM", 5, 19, 2, bidirectional=True)
     batches = torch.randn(3, 6, 8, 5)
     torch.save((ours, batches), tmp_path / "given.pt")
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     ranks = [
         subprocess.Popen([sys.executable, "-c", ONE_RANK, rank, tmp_path], env=loopback)
         for rank in "01"
