@@ -11,12 +11,16 @@ permissions:
   contents: read
 
 jobs:
-  # Lint, the sanitizers, Clang and the emulated machines, whose script needs Debian.
+  # Every job of .ci/run, which needs Debian.
   everything:
     runs-on: ubuntu-24.04
     container: debian:12
     steps:
+      - run: apt-get update && apt-get install -y bzip2 ca-certificates curl git
       - uses: actions/checkout@v4
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - run: .ci/run
 
   native:
@@ -30,7 +34,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
-      - run: make test
+      - run: make test SLOW=1
 
   wheels:
     if: github.ref_type == 'tag' || github.event_name == 'workflow_dispatch'
