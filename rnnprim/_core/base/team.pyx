@@ -198,6 +198,9 @@ cdef void run_member(Member member, void* context, int index, int size) noexcept
 
 cdef void run_team(Member member, void* context, int threads) noexcept nogil:
     """Runs `member` once on each thread that OpenMP grants. Two or more may call `barrier`."""
+    if forked:
+        run_member(member, context, 0, 1)
+        return
     with parallel(num_threads=threads):
         run_member(member, context, threadid(), rp_team_size())
 
