@@ -1,14 +1,11 @@
 """From benchdnn's arguments to a list of problems."""
 
-import contextlib
 import difflib
 import itertools
 import math
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import Field, fields, replace
-from pathlib import Path
 from typing import Any
 
 import rnnprim
@@ -32,12 +29,16 @@ LISTS = {
     for option in (*fields(Problem), *fields(Descriptor))
     if option.name in _NESTING
 }
+_WITHOUT_EFFECT = {  # oneDNN's converter of verbose logs writes these, so they are accepted.
+    "--allow-enum-tags-only": ("true", "false", "1", "0"),
+    "--attr-scratchpad": ("library", "user"),
+}
 _FOREIGN = {  # Families of benchdnn's other options, by a pattern for their names.
     "--ctx-.*": "use --threads",
     "--(skip-)?impl|--check-ref-impl": "use --isa",
     "--attr-.*": "the only attribute is --attr-fpmath",
     "-v.*|--verbose|--summary": "the report has one level of detail",
-    "--(allow-enum-tags-only|buffer-prefix|cold-cache|execution-mode|fast-ref|match|mem-check"
+    "--(buffer-prefix|cold-cache|execution-mode|fast-ref|match|mem-check"
     "|memory-kind|mode-modifier|num-streams|repeats-per-prb|start|stream-kind)": "leave it out",
 }
 
@@ -92,16 +93,10 @@ def _unknown(name: str) -> str:
     for pattern, advice in _FOREIGN.items():
         if re.fullmatch(pattern, name):
             return f"benchdnn's option {name!r} has no meaning here: {advice}"
-    close = difflib.get_close_matches(name, [*GLOBALS, *LISTS, "--batch", "--reset"], 1, 0.75)
+    close = difflib.get_close_matches(
+        name, [*GLOBALS, *LISTS, *_WITHOUT_EFFECT, "--batch", "--reset"], 1, 0.75
+    )
     return f"unknown option {name!r}; " + (f"did you mean {close[0]}?" if close else "see --help")
-
-
-def _machine_memory() -> int:
-    """Physical memory, or the container's limit if that is less."""
-    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, ValueError):  # No such file, or "max".
-        size = min(size, int(Path("/sys/fs/cgroup/memory.max").read_bytes()))
-    return size
 
 
 class _State:
@@ -110,7 +105,6 @@ class _State:
     def __init__(self) -> None:
         self.settings = Settings()
         self.lists: dict[str, list[Any]] = {}
-        self.memory = _machine_memory()
 
     def set(self, word: str) -> None:
         name, equals, text = word.partition("=")
@@ -119,10 +113,13 @@ class _State:
                 raise ValueError(f"{name} takes no value, but has {text!r}")
             if name == "--reset":
                 self.lists.clear()
-        elif name not in (*GLOBALS, *LISTS, "--batch"):
+        elif name not in (*GLOBALS, *LISTS, *_WITHOUT_EFFECT, "--batch"):
             raise ValueError(_unknown(name))
         elif not equals or word == "--batch=":
             raise ValueError(f"{name} needs a value, written {name}=VALUE with no spaces")
+        elif name in _WITHOUT_EFFECT:
+            if not {*text.lower().split(",")} <= {"", *_WITHOUT_EFFECT[name]}:
+                raise ValueError(f"{name} is {text!r}; expected {', '.join(_WITHOUT_EFFECT[name])}")
         elif name in GLOBALS:
             option = GLOBALS[name]
             self.settings = replace(self.settings, **{option.name: _value(option, text)})
@@ -138,14 +135,7 @@ class _State:
         for values in itertools.product(*lists.values()):
             options = dict(zip(lists, values, strict=True))
             sizes = {name: size for name in _SIZES if (size := options.pop(name, 0))}
-            problem = Problem(replace(descriptor, **sizes), self.settings, **options)
-            runs = self.settings.mode != "L"
-            if runs and problem._memory > self.memory and not problem.skip_reason:
-                raise ValueError(
-                    f"problem {str(problem.descriptor)!r} needs about {problem._memory / 2**30:.3g}"
-                    f" GiB of memory; this machine has {self.memory / 2**30:.3g} GiB"
-                )
-            yield problem
+            yield Problem(replace(descriptor, **sizes), self.settings, **options)
 
 
 def parse(argv: Sequence[str]) -> list[Problem]:

@@ -3,11 +3,13 @@
 import csv
 import io
 import math
+import os
 import sys
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import rnnprim
 from rnnprim._runtime.progress import progress
@@ -63,6 +65,15 @@ def _machine(settings: Settings) -> Iterator[None]:
         rnnprim.set_num_threads(threads)
 
 
+def _machine_memory() -> int:
+    """Physical memory, or the container's limit if that is less."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # Control groups v2 and v1.
+        with suppress(OSError, ValueError):  # No such file, or "max".
+            size = min(size, int(Path("/sys/fs/cgroup", limit).read_bytes()))
+    return size
+
+
 def _measure(problem: Problem) -> tuple[float, float]:
     """The least and the mean milliseconds of a call, after one call to warm up."""
     call, settings = Case(problem).timed_call(), problem.settings
@@ -92,6 +103,7 @@ class _Report:
             (p.settings.mode, p.settings.perf_template) == ("P", "csv") for p in problems
         )
         self.headed = False
+        self.memory = _machine_memory()
 
     def say(self, line: str) -> None:
         print(line, file=sys.stderr if self.csv else sys.stdout, flush=True)
@@ -99,7 +111,9 @@ class _Report:
     def run(self, problem: Problem) -> None:
         try:
             status, note = self._outcome(problem)
-        except (ValueError, TypeError, MemoryError) as error:  # rnnprim refused a sound problem.
+        except MemoryError:
+            status, note = "skipped", "there is not enough memory"
+        except (ValueError, TypeError) as error:  # rnnprim refused a sound problem.
             status, note = "failed", f"{type(error).__name__}: {error}"
         if status != "passed" or problem.settings.mode != "P":
             note = f" ({note})" if note else ""
@@ -111,6 +125,9 @@ class _Report:
             return "listed", ""
         if problem.skip_reason:
             return "skipped", problem.skip_reason
+        if problem._memory > self.memory:
+            needed, there = (f"{size / 2**30:.3g} GiB" for size in (problem._memory, self.memory))
+            return "skipped", f"it needs about {needed} of memory, and this machine has {there}"
         with _machine(problem.settings):
             if problem.settings.mode == "P":
                 self._timing(problem, *_measure(problem))

@@ -151,9 +151,7 @@ def test_every_repro_line_parses_back_to_its_problem():
         ("sic4 --mode=P", "no problem follows '--mode=P'"),
         ("--batch=absent", "batch file 'absent' is not in ."),
         ("--batch=.", "cannot read batch file '.'"),
-        ("sic4 sic9999999", "GiB of memory"),
-        ("--mode=P t99999999999999mb0sic4", "GiB of memory"),
-        ("--mode=P l99999999999sic1", "GiB of memory"),
+        ("--allow-enum-tags-only=maybe sic4", "expected true, false"),
         pytest.param(
             " ".join(f"--{key}={'1,' * 99}" for key in ("l", "t", "mb")) + " sic4",
             "past 200,000 problems",

@@ -196,3 +196,23 @@ def test_progress_shows_on_a_terminal(capsys, monkeypatch):
 
 def test_help_lists_the_options_with_their_values(bench):
     assert "--prop=FWD_I | FWD_D | BWD_DW" in bench("--help")
+
+
+@pytest.mark.parametrize(
+    "huge", ["sic9999999", "--mode=P t99999999999999mb0sic4", "--mode=P l99999999999sic1"]
+)
+def test_a_problem_too_large_for_the_machine_is_skipped_and_the_rest_run(huge, tmp_path, capsys):
+    (tmp_path / "batch").write_text(f"sic4\n{huge}\n--mode=C sic5\n")
+    assert main([f"--batch={tmp_path / 'batch'}"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[1].startswith("1:SKIPPED (it needs about") and "GiB of memory" in lines[1]
+    assert lines[-1].startswith("tests:3 passed:2 skipped:1 ")
+
+
+def test_a_line_from_onednns_log_converter_runs(capsys):
+    line = (
+        "--rnn --reset --allow-enum-tags-only=0 --engine=cpu --prop=FWD_I --alg=VANILLA_LSTM "
+        "--cfg=f32 --tag=abc:any:abc --attr-scratchpad=user l1t2mb1sic4slc4dhc4dic4"
+    )
+    assert main(line.split()) == 0
+    assert "tests:1 passed:1 " in capsys.readouterr().out
