@@ -7,6 +7,9 @@ import zipfile
 import pytest
 import threadpoolctl
 
+import rnnprim
+from rnnprim._runtime.threads import MAX_THREADS, default_threads
+
 SCRIPT = """
 rnnprim.set_num_threads(3)
 (pool,) = [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "rnnprim"]
@@ -32,6 +35,14 @@ def output(script):
 )
 def test_limits_apply_and_are_put_back_in_either_import_order(imports):
     assert output(imports + SCRIPT) == ["3", "True", "1", "1", "3", "3"]
+
+
+@pytest.mark.parametrize("limit", [-1, 0, 10**4])
+def test_a_limit_that_blas_takes_is_no_error(limit):
+    before = rnnprim.get_num_threads()
+    with threadpoolctl.threadpool_limits(limit, "rnnprim"):
+        assert rnnprim.get_num_threads() == (MAX_THREADS if limit > 0 else default_threads())
+    assert rnnprim.get_num_threads() == before
 
 
 def test_a_zipped_threadpoolctl_serves_too(tmp_path):

@@ -1,6 +1,11 @@
 """Lets threadpoolctl see and set the thread limit, whichever of the two is imported first.
 
-Importing it here would take a third of rnnprim's own import time.
+threadpoolctl has no entry points: it knows a library only once `register` has been called. So if
+it is imported second, something must run at that moment, and each plainer way has a price that
+every user would pay. Importing it here adds a third to rnnprim's import time. A lazy module in
+`sys.modules` still has to be executed before `register` exists. Registering on the first call is
+too late for `with threadpool_limits(1): net(x)`. Hence the finder below, which is installed only
+where threadpoolctl is present and not yet imported, and leaves every other import alone.
 """
 
 import sys
@@ -8,6 +13,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 
 import rnnprim
+
+from .threads import MAX_THREADS, default_threads
 
 _NAME = "threadpoolctl"
 
@@ -28,7 +35,9 @@ def _register() -> None:
             return rnnprim.get_num_threads()
 
         def set_num_threads(self, num_threads: int) -> None:
-            rnnprim.set_num_threads(num_threads)
+            # BLAS takes any number: one below 1 means its default, and a large one its maximum.
+            limit = min(num_threads, MAX_THREADS) if num_threads >= 1 else default_threads()
+            rnnprim.set_num_threads(limit)
 
         def get_version(self) -> str:
             return rnnprim.__version__
