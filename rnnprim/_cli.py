@@ -2,8 +2,10 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
@@ -14,9 +16,17 @@ import rnnprim
 from ._runtime.checks import Array
 from ._storage.files import blame, replace_atomically
 from .formats._files import load, open_model
+from .formats._keras import Undescribed
 from .formats._recipe import pick
 
 _FOREIGN_SUFFIXES = (".pt", ".pth", ".npz", ".onnx", ".keras", ".h5")
+_KERAS_OPTIONS = {  # the keywords of `load`, each with its values, or None for a switch
+    "activation": "tanh, sigmoid, relu, leaky_relu or linear",
+    "recurrent_activation": "sigmoid, hard_sigmoid, hard_sigmoid_0.2 or hard_sigmoid_1/6",
+    "merge_mode": "concat or sum",
+    "reset_after": None,
+    "go_backwards": None,
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -47,7 +57,9 @@ def _dispatch(words: list[str]) -> int:
     except SystemExit as stop:
         return int(stop.code or 0)
     try:
-        args.action(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_: print(f"warning: {text}", file=sys.stderr)
+            args.action(args)
     except BrokenPipeError:
         raise
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
@@ -60,7 +72,23 @@ def _one_line(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     text = " ".join(str(error).splitlines()) or type(error).__name__
-    return text.replace("pick one with name=", "pick one with --name")
+    return _as_options(text.replace("pick one with name=", "pick one with --name"))
+
+
+def _as_options(text: str) -> str:
+    """Messages ask for a keyword as `keyword=`, with no value."""
+    keywords = "|".join([*_KERAS_OPTIONS, "nonlinearity"])
+    return re.sub(rf"\b({keywords})=(?![\w'\"{{])", lambda match: _option(match[1]), text)
+
+
+def _option(keyword: str) -> str:
+    return "--" + keyword.replace("_", "-")
+
+
+def _file_name(text: str) -> str:
+    if not text:  # as from an unset shell variable
+        raise argparse.ArgumentTypeError("the file name is empty")
+    return text
 
 
 def _parser() -> _Parser:
@@ -80,9 +108,15 @@ def _parser() -> _Parser:
     command("bench", None, "check and time problems given in benchdnn's syntax")
 
     for each in (inspect, run, convert):
-        each.add_argument("model", help="an rnnprim, PyTorch, safetensors, npz, ONNX or Keras file")
+        each.add_argument(
+            "model",
+            type=_file_name,
+            help="an rnnprim, PyTorch, safetensors, npz, ONNX or Keras file",
+        )
     for each, output in ((run, "the .npy file for y"), (convert, "the .safetensors file to write")):
-        each.add_argument("-o", "--output", required=True, metavar="FILE", help=output)
+        each.add_argument(
+            "-o", "--output", required=True, type=_file_name, metavar="FILE", help=output
+        )
         each.add_argument("--name", help="the layer, where the model has several")
         each.add_argument(
             "--batch-first",
@@ -92,13 +126,25 @@ def _parser() -> _Parser:
         each.add_argument(
             "--nonlinearity", choices=["tanh", "relu"], help="of a plain RNN in a state dict"
         )
-    run.add_argument("input", help="a .npy file with x")
-    run.add_argument("--lengths", metavar="FILE", help="a .npy file with each row's length")
-    run.add_argument("--attention", metavar="FILE", help="a .npy file with an AUGRU's attention")
+        keras = each.add_argument_group("the arguments of a Keras layer saved by save_weights")
+        for keyword, values in _KERAS_OPTIONS.items():
+            action = "store" if values else argparse.BooleanOptionalAction
+            keras.add_argument(_option(keyword), action=action, help=values)
+    run.add_argument("input", type=_file_name, help="a .npy file with x")
+    run.add_argument(
+        "--lengths", type=_file_name, metavar="FILE", help="a .npy file with each row's length"
+    )
+    run.add_argument(
+        "--attention", type=_file_name, metavar="FILE", help="a .npy file with an AUGRU's attention"
+    )
     choice = convert.add_mutually_exclusive_group()
     choice.add_argument("--precision", help="f32, bf16, f16 or int8, or one per layer: f32,int8")
     choice.add_argument(
-        "--calibrate", nargs="+", metavar="FILE", help="choose precisions on these .npy inputs"
+        "--calibrate",
+        nargs="+",
+        type=_file_name,
+        metavar="FILE",
+        help="choose precisions on these .npy inputs",
     )
     convert.add_argument(
         "--tolerance", type=float, help="the relative error of y that --calibrate allows (0.01)"
@@ -118,7 +164,9 @@ def _inspect(args: argparse.Namespace) -> None:
         for name, read in model.layers.items():
             try:
                 with blame(args.model):
-                    lines.append(f"{name!r}: {read().build(None, None)!r}")
+                    source = read()
+                    shown = source if isinstance(source, Undescribed) else source.build(None, None)
+                    lines.append(f"{name!r}: {_as_options(repr(shown))}")
             except ValueError as error:
                 lines.append(f"{name!r}: cannot be loaded: {_one_line(error)}")
                 refused += 1
@@ -155,7 +203,8 @@ def _convert(args: argparse.Namespace) -> None:
 
 
 def _load(args: argparse.Namespace) -> "rnnprim.RNN":
-    return load(args.model, args.name, batch_first=args.batch_first, nonlinearity=args.nonlinearity)
+    keywords = "batch_first", "nonlinearity", *_KERAS_OPTIONS
+    return load(args.model, args.name, **{key: getattr(args, key) for key in keywords})
 
 
 def _read_array(path: str) -> Array:

@@ -4,6 +4,7 @@ import json
 import math
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any, BinaryIO
 
@@ -35,6 +36,24 @@ ELEMENT_TYPES = [
     ("C64", "ComplexFloatStorage", "c8"),
     (None, "ComplexDoubleStorage", "c16"),
 ]
+
+
+@dataclass(frozen=True)
+class Unreadable:
+    """Stands among `Tensors` for one that is no plain array, so that it is not overlooked."""
+
+    name: str
+    kind: str
+    is_numeric: bool = True
+
+    def __call__(self) -> Array:
+        raise ValueError(f"{self.name} is {self.kind}; save it as a dense float32 tensor")
+
+
+def check_end(stream: IO[bytes], name: str) -> None:
+    """A zip member's checksum is tested only once all of it has been read."""
+    if stream.read(1):
+        raise ValueError(f"{name} is damaged: it is longer than its array")
 
 
 def element_size(code: str) -> int:
@@ -77,8 +96,11 @@ def index_safetensors(file: BinaryIO) -> tuple[Tensors, dict[str, str]]:
         shape = entry["shape"]
         return read_elements(file, codes[entry["dtype"]], math.prod(shape)).reshape(shape)
 
-    known = {name: entry for name, entry in header.items() if entry["dtype"] in codes}
-    return {name: partial(read, entry) for name, entry in known.items()}, metadata
+    tensors: Tensors = {}
+    for name, entry in header.items():
+        unknown = Unreadable(name, f"of the type {entry['dtype']}")
+        tensors[name] = partial(read, entry) if entry["dtype"] in codes else unknown
+    return tensors, metadata
 
 
 def safetensors_pieces(
@@ -103,23 +125,27 @@ def safetensors_pieces(
         yield dense.reshape(-1).view(np.uint8).data
 
 
-def open_npz(archive: zipfile.ZipFile) -> Tensors:
-    """The numeric arrays. Pickled objects, which could run code, are left out."""
+def open_npz(archive: zipfile.ZipFile, members: Mapping[str, zipfile.ZipInfo]) -> Tensors:
+    """Pickled objects, which could run code, are not read."""
 
     def read(member: zipfile.ZipInfo) -> Array:
         with archive.open(member) as stream:
             array: Array = np.lib.format.read_array(stream, allow_pickle=False)
+            check_end(stream, member.filename)
         return array.astype(array.dtype.newbyteorder("="), copy=False)
 
     tensors: Tensors = {}
-    for member in archive.infolist():
+    for path, member in members.items():
         with archive.open(member) as stream:
             if np.lib.format.read_magic(stream) == (1, 0):
                 shape, _, dtype = np.lib.format.read_array_header_1_0(stream)
             else:
                 shape, _, dtype = np.lib.format.read_array_header_2_0(stream)
-        if dtype.kind in "biufc":
-            if math.prod(shape) * dtype.itemsize > member.file_size:
-                raise ValueError(f"{member.filename} claims more data than the file holds")
-            tensors[member.filename.removesuffix(".npy")] = partial(read, member)
+        name = path.removesuffix(".npy")
+        if dtype.kind not in "biufc":
+            tensors[name] = Unreadable(name, f"an array of the type {dtype}", dtype.kind == "V")
+        elif math.prod(shape) * dtype.itemsize > member.file_size:
+            raise ValueError(f"{member.filename} claims more data than the file holds")
+        else:
+            tensors[name] = partial(read, member)
     return tensors

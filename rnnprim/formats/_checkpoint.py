@@ -18,10 +18,17 @@ from typing import Any, BinaryIO, NamedTuple
 import numpy as np
 
 from .._runtime.checks import Array
-from .._storage.tensors import ELEMENT_TYPES, Tensors, element_size, read_elements
-from ._guards import Budget, check_nesting
+from .._storage.tensors import (
+    ELEMENT_TYPES,
+    Tensors,
+    Unreadable,
+    check_end,
+    element_size,
+    read_elements,
+)
+from ._guards import Budget, Members, check_nesting
 from ._pickle import Call, Global, read_pickle
-from ._torch import RECORDED, Attributes
+from ._torch import OWN_CLASS, RECORDED, Attributes, is_own_class
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 
@@ -44,9 +51,9 @@ class _Storage(NamedTuple):
 
 
 def open_zip_checkpoint(
-    archive: zipfile.ZipFile, folder: str, budget: Budget
+    archive: zipfile.ZipFile, listed: Members, folder: str, budget: Budget
 ) -> tuple[Tensors, Attributes]:
-    members = {member.filename.removeprefix(folder): member for member in archive.infolist()}
+    members = {name.removeprefix(folder): member for name, member in listed.items()}
     for member in members.values():
         if member.CRC == 0:  # PyTorch can be told to write no checksums
             del member.CRC
@@ -60,7 +67,9 @@ def open_zip_checkpoint(
             raise ValueError(f"storage {storage.key!r} claims more data than the file holds")
         with archive.open(member) as stream:
             byte_order = "<" if order == b"little" else ">"
-            return read_elements(stream, _CODES[storage.kind], storage.length, byte_order)
+            array = read_elements(stream, _CODES[storage.kind], storage.length, byte_order)
+            check_end(stream, f"storage {storage.key!r}")
+        return array
 
     contents = _Contents(read, budget)
     return contents.index(read_pickle(io.BytesIO(archive.read(members["data.pkl"])), contents.note))
@@ -132,6 +141,8 @@ class _Contents:
                 if name in tensors:
                     raise ValueError(f"two tensors are named {name!r}")
                 tensors[name] = partial(self._tensor, name, *arguments)
+            elif kind := _other_tensor(value):
+                tensors.setdefault(name, Unreadable(name, kind))
         return tensors, attributes
 
     def _walk(
@@ -143,9 +154,7 @@ class _Contents:
         check_nesting(len(parents))
         if isinstance(node, Call):
             yield path, node
-            if isinstance(node.state, dict) and "_parameters" in node.state:
-                settings = [key for key in RECORDED if isinstance(node.state.get(key), str | bool)]
-                yield from (((*path, key), node.state[key]) for key in settings)
+            yield from (((*path, key), value) for key, value in _settings(node))
         for key, child in _children(node):
             self._budget.spend(_ITEM_COST, "the checkpoint's index")
             if isinstance(child, Call | dict | list):
@@ -177,6 +186,29 @@ def _is_list_of(kind: type, value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, kind) for item in value)
 
 
+def _settings(call: Call) -> Iterator[tuple[str, str | int]]:
+    """What a pickled or scripted module records besides its tensors."""
+    match call:
+        case Call(Global(module, name), state=dict(state)):
+            if "_parameters" in state or module.startswith("__torch__"):
+                plain = [key for key in RECORDED if isinstance(state.get(key), str | int)]
+                yield from ((key, state[key]) for key in plain)
+                if is_own_class(module):
+                    yield OWN_CLASS, f"{module}.{name}"
+
+
+def _other_tensor(call: Call) -> str | None:
+    """What `call` makes, if that is a tensor or an array which is not read."""
+    match call.function:
+        case Global("torch", "ScriptObject") | Global(name="_rebuild_qtensor"):
+            return "quantized"
+        case Global(name=name) if name.startswith("_rebuild_"):
+            return "a sparse, quantized, 8-bit or otherwise special tensor"
+        case Global(module, "_reconstruct" | "_frombuffer") if module.startswith("numpy"):
+            return "an array that NumPy pickled"
+    return None
+
+
 def _children(node: Any) -> Iterator[tuple[str | None, Any]]:
     """What a container holds, by key. A key of None adds nothing to the name."""
     match node:
@@ -186,6 +218,11 @@ def _children(node: Any) -> Iterator[tuple[str | None, Any]]:
             yield from ((str(index), item) for index, item in enumerate(node))
         case Call(state={"_parameters": _} as module):
             yield from ((None, module.get(key)) for key in ("_parameters", "_buffers", "_modules"))
+            for key, value in module.items():  # a quantized module's weights are attributes
+                if isinstance(value, Call) and value.function == Global("torch", "ScriptObject"):
+                    yield key, value
+        case Call(Global("torch._dynamo.eval_frame", "OptimizedModule"), [module, *_]):
+            yield "_orig_mod", module
         case Call(function=Global(name="OrderedDict"), arguments=[list(pairs)]):  # from Python 2
             for pair in pairs:
                 match pair:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from .._runtime.checks import Array
 from .._storage.files import StrPath, blame, check_path
-from .._storage.tensors import Tensors, open_npz, open_safetensors
-from . import _keras, _native, _onnx, _torch
+from .._storage.tensors import Tensors, Unreadable, open_npz, open_safetensors
+from . import _keras, _keras_files, _native, _onnx, _torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
 from ._guards import Budget, open_zip
-from ._recipe import Catalog, check_arguments, pick
+from ._recipe import Catalog, check_arguments, pick, some
 
 if TYPE_CHECKING:
     from rnnprim import RNN
@@ -30,18 +32,40 @@ def load(
     *,
     batch_first: bool | None = None,
     nonlinearity: str | None = None,
+    activation: str | None = None,
+    recurrent_activation: str | None = None,
+    reset_after: bool | None = None,
+    go_backwards: bool | None = None,
+    merge_mode: str | None = None,
 ) -> RNN:
     """The network in an rnnprim, PyTorch, safetensors, npz, ONNX or Keras file.
 
     `name` picks one where the file has several: a key prefix, or a node's or layer's name.
     `batch_first` replaces the layout that the file records, if any. `nonlinearity`, "tanh" or
-    "relu", is for a plain RNN in a state dict. No code from the file is run.
+    "relu", is for a plain RNN in a state dict. The other keywords are the arguments of a Keras
+    layer, for a file that has only its weights. No code from the file is run.
     """
     check_arguments(batch_first, name=name, nonlinearity=nonlinearity)
+    given = _keras.given_settings(
+        activation=activation,
+        recurrent_activation=recurrent_activation,
+        reset_after=reset_after,
+        go_backwards=go_backwards,
+        merge_mode=merge_mode,
+    )
     with open_model(path) as model:
         source = model.layers[pick(model.layers, name, path)]()
     del model  # a parsed ONNX file is as large as its weights
     with blame(path):
+        if isinstance(source, _keras.Undescribed):
+            source = source.describe(
+                {"activation": nonlinearity} | given if nonlinearity else given
+            )
+        elif given:
+            raise ValueError(
+                f"{min(given)}= is for a Keras layer that was saved without its settings; leave "
+                "it out for this one"
+            )
         return source.build(batch_first, nonlinearity)
 
 
@@ -50,14 +74,32 @@ def read_tensors(path: StrPath) -> dict[str, Array]:
     with open_model(path) as model:
         if model.tensors is None:
             raise ValueError("read_tensors reads PyTorch, safetensors and npz files only")
-        return {name: read() for name, read in model.tensors.items()}
+        tensors = model.tensors.items()
+        return {name: read() for name, read in tensors if not isinstance(read, Unreadable)}
 
 
 @contextmanager
 def open_model(path: StrPath) -> Iterator[Model]:
     check_path(path)
+    if os.path.isfile(os.path.join(path, _keras_files.WEIGHTS)):
+        with blame(path), ExitStack() as files:
+            yield Model(_keras_files.open_folder(Path(path), files))
+        return
+    if _is_tensorflows(os.fspath(path)):
+        raise ValueError(
+            f"{path} is in TensorFlow's own format, which only TensorFlow reads; open it there, "
+            "and save it under a name that ends in .keras or .h5"
+        )
     with open(path, "rb") as file, blame(path), ExitStack() as files:
         yield _read(file, Budget(os.fstat(file.fileno()).st_size), files)
+
+
+def _is_tensorflows(path: str) -> bool:
+    """Whether it is a SavedModel's folder or graph, or a checkpoint's stem, index or data."""
+    stem = re.sub(r"\.index$|\.data-\d+-of-\d+$", "", path)
+    is_checkpoint = os.path.isfile(f"{stem}.index") and (stem != path or not os.path.exists(path))
+    graph = path if os.path.basename(path) == "saved_model.pb" else f"{path}/saved_model.pb"
+    return is_checkpoint or os.path.isfile(graph)
 
 
 def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
@@ -70,7 +112,7 @@ def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
     if head.startswith(b"\x80") and LEGACY_MAGIC in head:
         return _named_arrays(*open_legacy_checkpoint(file, budget))
     if head.startswith(b"\x89HDF"):
-        return Model(_keras.open_h5(file, budget, files))
+        return Model(_keras_files.open_h5(file, budget, files))
     if head[6:9] == b"\0\0{":  # a 64-bit length, then JSON
         tensors, metadata = open_safetensors(file)
         return Model(_native.catalog(tensors, metadata) or _torch.catalog(tensors, {}), tensors)
@@ -82,17 +124,24 @@ def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
 
 
 def _read_zip(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
-    archive = open_zip(file, budget)
-    names = archive.namelist()
-    for name in names:
+    archive, members = open_zip(file, budget)
+    for name in members:
         if name.partition("/")[2] == "data.pkl":
             folder = name.removesuffix("data.pkl")
-            return _named_arrays(*open_zip_checkpoint(archive, folder, budget))
-    if "model.weights.h5" in names:
-        return Model(_keras.open_keras(archive, budget, files))
-    if all(name.endswith(".npy") for name in names):
-        return _named_arrays(open_npz(archive), {})
-    raise ValueError(f"this zip archive is no PyTorch, npz or Keras file: it holds {names[:5]}")
+            return _named_arrays(*open_zip_checkpoint(archive, members, folder, budget))
+    stores = [name for name in members if name.rpartition("/")[2] == _keras_files.WEIGHTS]
+    if len(stores) == 1 or _keras_files.WEIGHTS in stores:  # zipped by hand, it has a folder
+        folder = min(stores, key=len).removesuffix(_keras_files.WEIGHTS)
+        inside = {name[len(folder) :]: m for name, m in members.items() if name.startswith(folder)}
+        return Model(_keras_files.open_archive(archive, inside, budget, files))
+    if all(name.endswith(".npy") for name in members):
+        return _named_arrays(open_npz(archive, members), {})
+    if any("/data/weights/" in name for name in members):
+        raise ValueError("it is a program from torch.export; save the model's state_dict() instead")
+    raise ValueError(
+        f"this zip archive is no PyTorch, npz or Keras file: it holds {some(list(members))}. If "
+        "one of these is the model, unpack it first"
+    )
 
 
 def _named_arrays(tensors: Tensors, attributes: _torch.Attributes) -> Model:

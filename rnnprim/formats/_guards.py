@@ -9,6 +9,10 @@ from typing import Any, BinaryIO
 MAX_NESTING = 100  # real files nest about ten deep; Python's stack holds a thousand frames
 MAX_EXPANSION = 100  # trained weights barely compress, and are seldom tied more than twice
 FREE_BYTES = 16 << 20  # lets a small file hold mostly zeros
+_ZIP_TAIL = 22 + 0xFFFF  # a zip's closing record, and the longest comment
+
+Members = dict[str, zipfile.ZipInfo]
+"""The files of an archive by name, with forward slashes whichever system packed it."""
 
 
 class Budget:
@@ -35,13 +39,27 @@ def check_nesting(depth: int) -> None:
         raise ValueError(f"its contents are nested more than {MAX_NESTING} deep")
 
 
-def open_zip(file: BinaryIO, budget: Budget) -> zipfile.ZipFile:
+def open_zip(file: BinaryIO, budget: Budget) -> tuple[zipfile.ZipFile, Members]:
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:
         raise ValueError(f"the zip archive is truncated or damaged ({error})") from error
-    budget.spend(sum(member.file_size for member in archive.infolist()), "the zip directory")
-    return archive
+    listed = archive.infolist()
+    budget.spend(sum(member.file_size for member in listed), "the zip directory")
+    # One wrong length in the directory hides the entries after it, and zipfile does not count
+    # them. The closing record has the count at byte 10, or 0xFFFF if that is too small.
+    file.seek(max(0, file.seek(0, 2) - _ZIP_TAIL))
+    count = int.from_bytes(file.read().rpartition(b"PK\x05\x06")[2][6:8], "little")
+    if count not in (len(listed) & 0xFFFF, 0xFFFF):
+        raise ValueError(f"the zip archive is damaged: it lists {len(listed)} of {count} members")
+    members: Members = {}
+    for member in listed:
+        name = member.filename.replace("\\", "/")
+        if name in members:
+            raise ValueError(f"the zip archive has two members named {name!r}")
+        if member.file_size or not name.endswith("/"):
+            members[name] = member
+    return archive, members
 
 
 @contextmanager

@@ -1,30 +1,26 @@
-"""Keras's SimpleRNN, GRU, LSTM, RNN and Bidirectional: live, in `.keras` and in `.h5`."""
+"""Keras's SimpleRNN, GRU, LSTM, RNN and Bidirectional: from a layer's settings to a recipe."""
 
 from __future__ import annotations
 
-import json
-import re
-import shutil
 import sys
-import tempfile
-import zipfile
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from functools import partial
-from typing import IO, TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._runtime.checks import Array
-from ._guards import Budget, check_nesting, require, within
-from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight
+from .._runtime.checks import Array, flag
+from ._guards import within
+from ._recipe import Recipe, Weights, check_arguments, check_weight, some
 
 if TYPE_CHECKING:
     from rnnprim import RNN
 
-Layer = dict[str, Any]  # as Keras serializes it: "class_name" and "config"
+Layer = dict[str, Any]  # as Keras serializes it: "class_name", "config" and perhaps "module"
+Cell = dict[str, Array]  # its weights by name
+Halves = list[list[Cell]]  # by direction, then from the bottom up
 
+ROLES = "kernel", "recurrent_kernel", "bias"
+_PACKAGES = "keras", "tf_keras", "keras_core", "tensorflow"
 _CELLS = {"SimpleRNN": ("rnn", 1), "GRU": ("vanilla_gru", 3), "LSTM": ("lstm", 4)}
 _ACTIVATIONS = {  # activation, alpha
     "tanh": ("tanh", 0.0),
@@ -33,6 +29,8 @@ _ACTIVATIONS = {  # activation, alpha
     "leaky_relu": ("relu", 0.2),
     "linear": ("relu", 1.0),
 }
+_HARD_SIGMOIDS = "hard_sigmoid_0.2", "hard_sigmoid_1/6"
+_CUDNN = {"activation": "tanh", "recurrent_activation": "sigmoid", "use_bias": True}
 
 
 def from_keras(layer: Any, *, batch_first: bool | None = None) -> RNN:
@@ -43,139 +41,76 @@ def from_keras(layer: Any, *, batch_first: bool | None = None) -> RNN:
             f"layer is a {type(layer).__name__}; expected a Keras recurrent layer, such as "
             "model.get_layer(name) (rnnprim.load reads files)"
         )
-    package = sys.modules[type(layer).__module__.partition(".")[0]]
-    version = getattr(package, "__version__", "2")
+    _check_origin(type(layer))
+    version = getattr(sys.modules[type(layer).__module__.partition(".")[0]], "__version__", "2")
     described = {"class_name": type(layer).__name__, "config": layer.get_config()}
-    weights = [np.asarray(array, np.float32) for array in layer.get_weights()]
-    recipe = _recipe(described, version, lambda: weights)
-    return recipe.build(batch_first, None)
+    return recipe(described, version, lambda: _live_weights(layer)).build(batch_first, None)
 
 
-def open_keras(archive: zipfile.ZipFile, budget: Budget, files: ExitStack) -> Catalog:
-    """A `.keras` file, whose weights lie in groups named after the layers' classes."""
-    # HDF5 seeks, which a zip member does slowly.
-    copy = files.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    with archive.open("model.weights.h5") as member:
-        shutil.copyfileobj(member, copy)
-    store = files.enter_context(require("h5py", "keras").File(copy, "r"))
-
-    def weights(layer: Layer, _: tuple[str, ...], group: str) -> list[Array]:
-        halves = ["/forward_layer", "/backward_layer"] if _is_bidirectional(layer) else [""]
-        paths = [
-            f"{group}{half}/{cell}/vars"
-            for half, inner in zip(halves, _directions(layer), strict=True)
-            for cell, _ in _cells(inner)
-        ]
-        names = [f"{path}/{i}" for path in paths for i in range(len(_member(store, path)))]
-        return [_dataset(store, name, budget) for name in names]
-
-    version = json.loads(archive.read("metadata.json"))["keras_version"]
-    return _catalog(json.loads(archive.read("config.json")), version, weights)
+def _live_weights(layer: Any) -> Halves:
+    is_two_way = hasattr(layer, "forward_layer")
+    halves = []
+    for half in [layer.forward_layer, layer.backward_layer] if is_two_way else [layer]:
+        _check_origin(type(half), type(half.cell))
+        cells = []
+        for cell in getattr(half.cell, "cells", [half.cell]):
+            functions = (getattr(cell, key, None) for key in ("activation", "recurrent_activation"))
+            _check_origin(type(cell), *filter(None, functions))
+            if not cell.weights:
+                raise ValueError("it has no weights; is it built?")
+            roles = {id(getattr(cell, role, None)): role for role in ROLES}
+            names = (roles.get(id(weight), f"own {weight.name}") for weight in cell.weights)
+            arrays = (np.asarray(array, np.float32) for array in cell.get_weights())
+            cells.append(dict(zip(names, arrays, strict=True)))
+        halves.append(cells)
+    return halves
 
 
-def open_h5(file: IO[bytes], budget: Budget, files: ExitStack) -> Catalog:
-    """An `.h5` file, whose weights lie in one group per layer of the outermost model."""
-    store = files.enter_context(require("h5py", "keras").File(file, "r"))
-    if "model_config" not in store.attrs:
+def _check_origin(*classes_or_functions: Any) -> None:
+    for item in classes_or_functions:
+        _check_module(getattr(item, "__name__", repr(item)), getattr(item, "__module__", None))
+
+
+def _check_module(name: str, module: object) -> None:
+    if str(module).partition(".")[0] not in _PACKAGES:
         raise ValueError(
-            "the file has no Keras model configuration, and weights alone do not give a layer's "
-            "activations or direction; save it with model.save(), not save_weights()"
+            f"{name} comes from {module or 'the code of the model'}, not from Keras, so it may "
+            "compute anything; if it does what a Keras layer does, copy its weights into that one"
         )
 
-    def weights(_: Layer, path: tuple[str, ...], __: str) -> list[Array]:
-        group = _member(store, f"model_weights/{path[0]}")
-        names = np.asarray(group.attrs["weight_names"]).astype(str).tolist()
-        names = [name for name in names if len(path) == 1 or f"/{path[-1]}/" in f"/{name}"]
-        names.sort(key=lambda name: "/backward_" in name)  # a frozen half is listed last
-        return [_dataset(group, name, budget) for name in names]
 
-    version = np.asarray(store.attrs["keras_version"]).astype(str).item()
-    return _catalog(json.loads(store.attrs["model_config"]), version, weights)
-
-
-def _member(group: Any, path: str) -> Any:
-    """`group[path]`, by no link that could lead to another file."""
-    for name in path.split("/"):
-        if not isinstance(group.get(name, getlink=True), require("h5py", "keras").HardLink):
-            raise ValueError(f"{path!r} is missing, or is a link")
-        group = group[name]
-    return group
-
-
-def _dataset(group: Any, path: str, budget: Budget) -> Array:
-    dataset = _member(group, path)
-    if dataset.external or dataset.is_virtual:
-        raise ValueError(f"{path!r} keeps its data in another file")
-    budget.spend(dataset.nbytes, repr(path))
-    array: Array = dataset[...]
-    if dataset.attrs.get("dtype") == "bfloat16":
-        return (array.view("<u2").astype(np.uint32) << 16).view(np.float32)
-    return array
-
-
-def _catalog(model: Layer, version: str, weights: Callable[..., list[Array]]) -> Catalog:
-    layers: Catalog = {}
-    for layer, path, group in _walk(model, (), ""):
-        read = partial(weights, layer, path, group.lstrip("/"))
-        add_layer(layers, ".".join(path), partial(_recipe, layer, version, read))
-    return layers
-
-
-def _walk(
-    layer: Layer, path: tuple[str, ...], group: str
-) -> Iterator[tuple[Layer, tuple[str, ...], str]]:
-    """The recurrent layers, each with the names that lead to it and its group in `.keras`."""
-    check_nesting(len(path))
-    config = layer["config"]
-    if isinstance(config, list):  # a Sequential from before Keras 2.2.3
-        config = {"layers": config}
-    if layer["class_name"] in ("Sequential", "Functional", "Model"):
-        children = [(f"layers/{name}", child) for name, child in _groups(config["layers"])]
-    elif layer["class_name"] == "TimeDistributed":
-        children = [("layer", config["layer"])]
-    else:
-        children = []
-        if path and re.search("LSTM|GRU|RNN|Bidirectional", layer["class_name"]):
-            yield layer, path, group
-    for name, child in children:
-        label = child["config"].get("name", name) if isinstance(child["config"], dict) else name
-        yield from _walk(child, (*path, label), f"{group}/{name}")
-
-
-def _groups(layers: list[Layer]) -> Iterator[tuple[str, Layer]]:
-    """`.keras` names the members of a list by class and count: lstm, simple_rnn, lstm_1."""
-    counts: Counter[str] = Counter()
-    for layer in layers:
-        name = re.sub("(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer["class_name"]).lower()
-        yield f"{name}_{counts[name]}" if counts[name] else name, layer
-        counts[name] += 1
-
-
-def _is_bidirectional(layer: Layer) -> bool:
-    return bool(layer["class_name"] == "Bidirectional")
-
-
-def _directions(layer: Layer) -> list[Layer]:
-    if not _is_bidirectional(layer):
+def halves_of(layer: Layer) -> list[Layer]:
+    """The layer of each direction."""
+    if layer["class_name"] != "Bidirectional":
         return [layer]
     config = layer["config"]
     return [config["layer"], config.get("backward_layer") or config["layer"]]
 
 
-def _cells(layer: Layer) -> list[tuple[str, Layer]]:
-    """The cells of one direction from the bottom up, each with its group in `.keras`."""
-    cell = layer["config"]["cell"] if layer["class_name"] == "RNN" else layer
-    if cell["class_name"] == "StackedRNNCells":
-        return [(f"cell/cells/{name}", item) for name, item in _groups(cell["config"]["cells"])]
-    return [("cell", cell)]
+def cells_of(half: Layer) -> list[Layer]:
+    """The cells of one direction, from the bottom up."""
+    cell = cell_of(half)
+    return list(cell["config"]["cells"]) if cell["class_name"] == "StackedRNNCells" else [cell]
+
+
+def cell_of(half: Layer) -> Layer:
+    """The one cell or the stack of cells. A layer such as LSTM stands for its own cell."""
+    cell: Layer = half["config"]["cell"] if half["class_name"] == "RNN" else half
+    return cell
 
 
 def _cell_settings(cell: Layer, version: str) -> dict[str, Any]:
     kind, config = cell["class_name"].removesuffix("Cell"), cell["config"]
+    if kind in ("CuDNNLSTM", "CuDNNGRU"):
+        kind = kind.removeprefix("CuDNN")
+        config = config | _CUDNN | {"reset_after": kind == "GRU"}
     if kind not in _CELLS:
         raise ValueError(f"{cell['class_name']} is not supported; expected one of {list(_CELLS)}")
-    slope = "0.2" if version.startswith(("1.", "2")) else "1/6"  # Keras 3 redefined it
-    gates = {"sigmoid": "logistic", "hard_sigmoid": f"hard_sigmoid_{slope}"}
+    if "output_dim" in config:
+        raise ValueError("Keras 1 saved it, with other weights; open and save it with Keras 2")
+    gates = {"sigmoid": "logistic"} | {name: name for name in _HARD_SIGMOIDS}
+    if version:  # Keras 3 changed the slope
+        gates["hard_sigmoid"] = _HARD_SIGMOIDS[not version.startswith(("1.", "2"))]
 
     def look_up(key: str, table: dict[str, Any]) -> Any:
         if str(config[key]) not in table:
@@ -196,8 +131,8 @@ def _cell_settings(cell: Layer, version: str) -> dict[str, Any]:
 
 
 def _direction(layer: Layer) -> str:
-    backwards = _directions(layer)[0]["config"].get("go_backwards")
-    if not _is_bidirectional(layer):
+    backwards = halves_of(layer)[0]["config"].get("go_backwards")
+    if layer["class_name"] != "Bidirectional":
         return "right2left" if backwards else "left2right"
     merge_mode: str = layer["config"]["merge_mode"]
     if merge_mode not in ("concat", "sum"):
@@ -207,10 +142,14 @@ def _direction(layer: Layer) -> str:
     return merge_mode
 
 
-def _recipe(layer: Layer, version: str, read: Callable[[], list[Array]]) -> Recipe:
+def recipe(layer: Layer, version: str, read: Callable[[], Halves]) -> Recipe:
+    """`version` is that of the Keras that saved the layer, or empty."""
     with within(f"layer {layer['config'].get('name')!r}"):
-        halves = _directions(layer)
-        cells = [_cell_settings(cell, version) for half in halves for _, cell in _cells(half)]
+        halves = halves_of(layer)
+        described = [cell for half in halves for cell in cells_of(half)]
+        for part in (layer, *halves, *map(cell_of, halves), *described):
+            _check_module(part["class_name"], part.get("module", "keras"))
+        cells = [_cell_settings(cell, version) for cell in described]
         settings = dict(cells[0])
         if differing := [key for key in settings if any(c[key] != settings[key] for c in cells)]:
             raise ValueError(f"its cells differ in {', '.join(differing)}")
@@ -221,24 +160,118 @@ def _recipe(layer: Layer, version: str, read: Callable[[], list[Array]]) -> Reci
         if depth > 1 and len(halves) == 2:  # each half is a whole stack
             settings["stacking"] = "separate"
 
-        arrays, each = read(), 3 if use_bias else 2
-        if len(arrays) != each * len(cells):
-            raise ValueError(f"it has {len(arrays)} weights, not {each * len(cells)}; is it built?")
-        weights = [
-            _weights(cell, gates * units, units, *arrays[start : start + each])
-            for start in range(0, len(arrays), each)
+        stored = read()
+        if (found := list(map(len, stored))) != [depth] * len(halves):
+            raise ValueError(f"its directions have the weights of {found} cells, not {depth} each")
+        layers = [
+            [_weights(cell, gates, units, use_bias, half.pop(0)) for half in stored]
+            for _ in range(depth)
         ]
-        arrays.clear()
-    return Recipe(cell, tuple(range(gates)), [weights[i::depth] for i in range(depth)], settings)
+    return Recipe(cell, tuple(range(gates)), layers, settings)
 
 
-def _weights(
-    cell: str, rows: int, units: int, kernel: Array, recurrent: Array, bias: Array | None = None
-) -> Weights:
-    if bias is not None and cell == "lbr_gru":
+def _weights(cell: str, gates: int, units: int, use_bias: bool, stored: Cell) -> Weights:
+    roles, rows = ROLES[: 3 if use_bias else 2], gates * units
+    if missing := [role for role in roles if role not in stored]:
+        raise ValueError(f"its {missing[0]} is missing")
+    if others := [name for name in stored if name not in roles]:
+        raise ValueError(f"its cell also has the weights {some(others)}, so it is another cell")
+    kernel = check_weight("kernel", stored["kernel"], (None, rows))
+    recurrent = check_weight("recurrent_kernel", stored["recurrent_kernel"], (units, rows))
+    bias = stored.get("bias")
+    if bias is None:
+        return Weights(kernel.T, recurrent.T)
+    if cell in ("lstm", "lbr_gru") and bias.shape == (2 * rows,):
+        # The CuDNN layers have two biases, and each gate's block holds an (H, I) matrix.
+        kernel, recurrent = (
+            np.concatenate([block.reshape(units, -1) for block in np.hsplit(matrix, gates)]).T
+            for matrix in (kernel, recurrent)
+        )
+        bias = check_weight("bias", bias, (2 * rows,)).reshape(2, rows)
+    elif cell == "lbr_gru":
         check_weight("bias", bias, (2, rows))
-    elif bias is not None:
+    else:
         bias = np.stack([check_weight("bias", bias, (rows,)), np.zeros_like(bias)])
-    check_weight("kernel", kernel, (None, rows))
-    check_weight("recurrent_kernel", recurrent, (units, rows))
     return Weights(kernel.T, recurrent.T, bias)
+
+
+class Undescribed(NamedTuple):
+    """A layer of which a file has only the weights. Their shapes tell some of its settings."""
+
+    name: str
+    version: str
+    halves: Halves
+
+    def __repr__(self) -> str:
+        kind, config = self._inferred()
+        stack = f"{len(self.halves[0])}-layer " * (len(self.halves[0]) > 1)
+        inputs = len(self.halves[0][0]["kernel"])
+        needed, optional = self._keywords()
+        return (
+            f"{'bidirectional ' * (len(self.halves) - 1)}{stack}{kind} of {config['units']} units "
+            f"on {inputs} inputs, without its settings; it needs {_spelt(needed)}, and takes "
+            f"{_spelt(optional)} unless that is Keras's default"
+        )
+
+    def _inferred(self) -> tuple[str, dict[str, Any]]:
+        first = self.halves[0][0]
+        for role in ROLES[:2]:
+            if role not in first:
+                raise ValueError(f"layer {self.name!r}: its {role} is missing")
+        shape = first["recurrent_kernel"].shape
+        kinds = [kind for kind, (_, gates) in _CELLS.items() if shape[1:] == (gates * shape[0],)]
+        if not kinds:
+            raise ValueError(
+                f"layer {self.name!r}: recurrent_kernel has shape {shape}, which is not that of a "
+                "SimpleRNN, GRU or LSTM"
+            )
+        config: dict[str, Any] = {"units": shape[0], "use_bias": "bias" in first}
+        if kinds[0] == "GRU" and "bias" in first:
+            config["reset_after"] = first["bias"].size == 2 * shape[1]
+        return kinds[0], config
+
+    def _keywords(self) -> tuple[list[str], list[str]]:
+        kind, config = self._inferred()
+        needed = ["activation", *["recurrent_activation"] * (kind != "SimpleRNN")]
+        needed += ["reset_after"] * (kind == "GRU" and "reset_after" not in config)
+        return needed, ["merge_mode" if len(self.halves) == 2 else "go_backwards"]
+
+    def describe(self, given: Mapping[str, Any]) -> Recipe:
+        """The recipe, with the settings that the caller knows, under Keras's names for them."""
+        kind, config = self._inferred()
+        needed, optional = self._keywords()
+        if not given.keys() >= set(needed):
+            raise ValueError(
+                f"the file has only the weights of layer {self.name!r}, not what model.save() "
+                f"adds for Keras's own layers. They are a {self!r}. Keras's default activations "
+                "are tanh and, for the gates, sigmoid (hard_sigmoid before Keras 2.3)"
+            )
+        neutral = config | {"go_backwards": False}
+        for key, value in given.items():
+            if key not in needed + optional and value != neutral.get(key):
+                raise ValueError(f"{key}={value!r} does not apply to {self.name!r}, a {self!r}")
+        cells = [{"class_name": kind, "config": config | dict(given)}] * len(self.halves[0])
+        stack = {"class_name": "StackedRNNCells", "config": {"cells": cells}}
+        layer: Layer = {"class_name": "RNN", "config": {"name": self.name, "cell": stack, **given}}
+        if len(self.halves) == 2:
+            outer = {"name": self.name, "layer": layer, "merge_mode": "concat", **given}
+            layer = {"class_name": "Bidirectional", "config": outer}
+        return recipe(layer, self.version, lambda: self.halves)
+
+    def build(self, batch_first: bool | None, nonlinearity: str | None) -> RNN:
+        return self.describe({}).build(batch_first, nonlinearity)
+
+
+def _spelt(keywords: list[str]) -> str:
+    return " and ".join(f"{keyword}=" for keyword in keywords)
+
+
+def given_settings(**settings: Any) -> dict[str, Any]:
+    """Those of the loader's Keras keywords that are not None, with their types checked."""
+    given = {key: value for key, value in settings.items() if value is not None}
+    for key, value in given.items():
+        if key in ("go_backwards", "reset_after"):
+            given[key] = flag(key, value)
+        else:
+            check_arguments(None, **{key: value})
+    return given

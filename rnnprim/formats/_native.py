@@ -30,4 +30,6 @@ def catalog(tensors: Tensors, metadata: dict[str, str]) -> Catalog | None:
     """The file's one network, or None if `save` did not write it."""
     if not saved.is_saved(metadata):
         return None
-    return {"": lambda: _Saved(*saved.read(tensors, metadata))}
+    layers = Catalog()
+    layers[""] = lambda: _Saved(*saved.read(tensors, metadata))
+    return layers

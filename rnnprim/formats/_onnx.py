@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -10,8 +12,8 @@ import numpy as np
 
 from .._runtime.checks import Array
 from ._guards import Budget, require, within
-from ._onnx_graph import Graph, Node, TensorReader, attributes, dequantize
-from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick
+from ._onnx_graph import Graph, Node, TensorReader, attributes, dequantize, operator_of
+from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick, some
 
 if TYPE_CHECKING:
     from rnnprim import RNN
@@ -55,8 +57,9 @@ def open_onnx(file: BinaryIO, budget: Budget) -> Catalog:
 def _catalog(model: Any, read: TensorReader) -> Catalog:
     if any(node.op_type in _OPERATORS for function in model.functions for node in function.node):
         raise ValueError("a recurrent node is inside a function; inline it with onnx.inliner first")
-    layers: Catalog = {}
-    for graph in Graph(model.graph, read).with_subgraphs():
+    graphs = Graph(model.graph, read).with_subgraphs()
+    layers = Catalog(_why_none([node for graph in graphs for node in graph.nodes]))
+    for graph in graphs:
         chained: set[str] = set()
         for node in filter(_is_recurrent, graph.nodes):
             if chained.isdisjoint(node.output):
@@ -64,6 +67,17 @@ def _catalog(model: Any, read: TensorReader) -> Catalog:
                 chained.update(name for link in chain for name in link.output if name)
                 add_layer(layers, _name(node), partial(_recipe, graph, chain))
     return layers
+
+
+def _why_none(nodes: list[Node]) -> str:
+    counts = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes)
+    if foreign := [name for name in counts if re.search("RNN|GRU|LSTM", name)]:
+        return f"it has {some(foreign)}, but not ONNX's own RNN, GRU or LSTM; export it with those"
+    return (
+        f"it has no RNN, GRU or LSTM node, but {some([name for name, _ in counts.most_common()])}. "
+        "If a cell is spelt out in these, load the checkpoint that it was exported from, or "
+        "export it from PyTorch with dynamo=False"
+    )
 
 
 def _is_recurrent(node: Node) -> bool:
@@ -121,10 +135,11 @@ def _reader(graph: Graph, node: Node, sizes: dict[str, int]) -> Node | None:
             return user if axes == x_axes else None
         probes[name] = np.broadcast_to(False, [sizes[axis] for axis in axes])
         name = user.output[0]
-        if user.op_type == "Transpose":
+        operator = operator_of(user)
+        if operator == "Transpose":
             order = attributes(user).get("perm", range(len(axes))[::-1])
             axes = "".join(axes[axis] for axis in order)
-        elif user.op_type in ("Reshape", "Squeeze") and (sizes["D"] == 1 or "DH" in axes):
+        elif operator in ("Reshape", "Squeeze") and (sizes["D"] == 1 or "DH" in axes):
             axes = axes.replace("D", "")
             sizes |= {"D": 1, "H": sizes["D"] * sizes["H"]}
             try:
@@ -132,7 +147,7 @@ def _reader(graph: Graph, node: Node, sizes: dict[str, int]) -> Node | None:
                     break
             except ValueError:
                 break
-        elif user.op_type not in ("Identity", "Dropout"):
+        elif operator not in ("Identity", "Dropout"):
             break
     return None
 
@@ -201,6 +216,9 @@ def _activations(operator: str, options: dict[str, Any], directions: int) -> dic
 
 def _check_run_time_inputs(graph: Graph, node: Node) -> None:
     """A network holds weights only, so the caller must be the one who supplies the rest."""
+    most = {"RNN": 6, "GRU": 6, "LSTM": 8}.get(node.op_type, len(_INPUTS))
+    if extra := [name for name in node.input[most:] if name]:
+        raise ValueError(f"{node.op_type} takes {most} inputs, so {some(extra)} would be dropped")
     for role, name in _inputs(node).items():
         if role.startswith("initial") and graph.holds_nonzero_constant(name):
             raise ValueError(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -20,12 +19,20 @@ _MOVERS = {
     *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape"),
     *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
+_ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 _STEP_COST = 256  # bytes of budget per node visited, which bounds graphs that share their inputs
 
 
 def attributes(node: Node) -> dict[str, Any]:
     value = require("onnx", "onnx").helper.get_attribute_value
     return {attribute.name: value(attribute) for attribute in node.attribute}
+
+
+def operator_of(node: Node) -> str:
+    """Another domain's operator keeps its domain, since it may share only a name with ONNX's."""
+    is_standard = node.domain in ("", "ai.onnx")
+    is_standard |= (node.domain, node.op_type) == ("com.microsoft", "DequantizeLinear")
+    return str(node.op_type) if is_standard else f"{node.domain}.{node.op_type}"
 
 
 def _subgraphs(node: Node) -> list[Any]:
@@ -147,13 +154,13 @@ class Graph:
             self._read.budget.spend(value.nbytes, repr(name))
             return value
         options = attributes(source)
-        if source.op_type == "Constant":
+        if operator_of(source) == "Constant":
             (value,) = options.values()
             value = self._read(value) if "value" in options else np.array(value)
             self._read.budget.spend(value.nbytes, repr(name))
             return value
         inputs = [self.constant(i, given, depth + 1) if i else None for i in source.input]
-        return _evaluate(source.op_type, inputs, options)
+        return _evaluate(operator_of(source), inputs, options)
 
     def ancestors(self, name: str, only_moved: bool = False) -> Iterator[tuple[str, Any]]:
         """The values whose elements go into `name`, or only move into it, and their sources."""
@@ -201,7 +208,7 @@ def dequantize(values: Array, scale: Array, zero_point: Array) -> Array:
 
 
 def _evaluate(operator: str, inputs: list[Any], options: dict[str, Any]) -> Array:
-    """The operators with which exporters arrange weights and work out shapes.
+    """The operators with which exporters arrange, prune and normalize weights, and get shapes.
 
     None gives more elements than it takes, so a model cannot inflate itself here.
     """
@@ -243,8 +250,16 @@ def _evaluate(operator: str, inputs: list[Any], options: dict[str, Any]) -> Arra
             return np.array(data.shape[options.get("start") : options.get("end")])
         case "Gather" if data.ndim == 1:
             return np.asarray(data[inputs[1]])
-        case "Mul" if math.prod(value.size for value in inputs) == 1:
-            return np.asarray(data * inputs[1])
+        case "Mul" | "Add" | "Sub" | "Div" if np.broadcast(*inputs).size <= max(
+            map(np.size, inputs)
+        ):
+            if operator != "Div" or data.dtype.kind == "f":
+                with np.errstate(all="ignore"):  # RNN refuses what is not finite
+                    return np.asarray(_ARITHMETIC[operator](*inputs))
+        case "ReduceL2" if not options.get("noop_with_empty_axes"):
+            axes, keep = tuple(argument(1, "axes", ())) or None, bool(options.get("keepdims", 1))
+            squares = np.square(data, dtype=np.float64).sum(axes, keepdims=keep)
+            return np.asarray(np.sqrt(squares), data.dtype)
         case "DequantizeLinear" if not options.get("block_size"):
             axis = options.get("axis", 1) % data.ndim
             shape = [-1 if i == axis else 1 for i in range(data.ndim)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -16,14 +16,21 @@ if TYPE_CHECKING:
     from rnnprim import RNN
 
 
+# What torch.compile, DataParallel, activation checkpointing and FSDP add to a module's name.
+_WRAPPERS = {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
 class Source(Protocol):
     """A network that has been read, and does not need its file."""
 
     def build(self, batch_first: bool | None, nonlinearity: str | None) -> RNN: ...
 
 
-Catalog = dict[str, Callable[[], Source]]
-"""The recurrent layers of a model by name. Only the one that is called gets read."""
+class Catalog(dict[str, Callable[[], Source]]):
+    """The recurrent layers of a model by name. Only the one that is called gets read."""
+
+    def __init__(self, why_none: str = "") -> None:
+        self.why_none = why_none  # for when it is empty: what the model has, and what to do
 
 
 class Weights(NamedTuple):
@@ -121,15 +128,28 @@ def add_layer(layers: Catalog, name: str, read: Callable[[], Source]) -> None:
     layers[name] = read
 
 
-def pick(names: Collection[str], name: str | None, source: object, keyword: str = "name") -> str:
-    """The one of `names` that is `name`, or ends with it after a dot."""
+def some(names: Sequence[str], most: int = 6) -> str:
+    """The first few of `names`, for a message."""
+    return ", ".join([*(f"{name!r:.200}" for name in names[:most]), *["..."] * (len(names) > most)])
+
+
+def pick(names: Catalog, name: str | None, source: object, keyword: str = "name") -> str:
+    """The one of `names` that is `name`, or ends with it after a dot, perhaps but for wrappers."""
+
+    def bare(dotted: str) -> str:
+        return "".join(f".{part}" for part in dotted.split(".") if part not in _WRAPPERS)
+
     if not names:
-        raise ValueError(f"{source} holds no recurrent layer")
+        raise ValueError(f"{source} holds no recurrent layer: {names.why_none}")
     matches = list(names)
     if name is not None:
         stem = name.rstrip("._/")
-        exact = [known for known in (name, stem) if known in names]
-        matches = exact[:1] or [known for known in names if known.endswith(f".{stem}")]
+        matches = (
+            [known for known in (name, stem) if known in names][:1]
+            or [known for known in names if known.endswith(f".{stem}")]
+            or [known for known in names if bare(known) == bare(stem)]
+            or [known for known in names if bare(stem) and bare(known).endswith(bare(stem))]
+        )
     if len(matches) == 1:
         return matches[0]
     listing = ", ".join(map(repr, matches or names))

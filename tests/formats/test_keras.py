@@ -156,12 +156,6 @@ def test_a_weight_that_the_file_does_not_hold_is_refused(h5, tmp_path, fault):
         load(h5)
 
 
-def test_a_file_of_weights_alone_is_refused(tmp_path):
-    model_of(layers.LSTM(2)).save_weights(tmp_path / "m.weights.h5")
-    with pytest.raises(ValueError, match=r"model\.save\(\)"):
-        load(tmp_path / "m.weights.h5")
-
-
 @pytest.mark.parametrize("form", ["keras", "h5"])
 def test_a_truncated_file_is_refused(tmp_path, form):
     path = tmp_path / f"m.{form}"

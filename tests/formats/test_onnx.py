@@ -407,3 +407,22 @@ def test_without_onnx_the_error_names_the_extra(external, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"rnnprim\[onnx\]"):
         load(path)
+
+
+def test_an_operator_of_another_domain_is_not_taken_for_onnxs():
+    node, weights = layer()
+    weights["stored"] = weights.pop("aW")
+    with pytest.raises(ValueError, match=r"W: it is computed by a own\.Identity node"):
+        from_onnx(model(op("Identity", ["stored"], "aW", domain="own"), (node, weights)))
+    with pytest.raises(ValueError, match=r"it has 'own\.LSTM', but not ONNX's own"):
+        from_onnx(model(layer(domain="own")))
+
+
+def test_an_input_that_the_operator_does_not_have_is_refused():
+    with pytest.raises(ValueError, match="GRU takes 6 inputs, so 'aP' would be dropped"):
+        from_onnx(model(layer("GRU", extra=["", "", "", "aP"])))
+
+
+def test_a_spelt_out_cell_is_refused_with_its_operators():
+    with pytest.raises(ValueError, match=r"but 'MatMul', 'Tanh'.*dynamo=False"):
+        from_onnx(model(op("MatMul", ["x", "x"], "z"), op("Tanh", ["z"], "y")))
