@@ -234,6 +234,27 @@ def test_older_and_windows_archives(lstm, group, folder):
     assert_matches(load("m.keras"), lstm)
 
 
+@each("suffixes", [("", "_2", "_4"), ("", "_1", "_2")])
+def test_keras_2_13_counts_each_layer_with_weights_twice(lstm, suffixes):
+    old = "_layer_checkpoint_dependencies"
+    with h5py.File(data := io.BytesIO(), "w") as file:
+        file.create_group(f"{old}/sequential/vars")  # a model without weights counts once
+        for suffix, gain in zip(suffixes, (2, 3, 1), strict=True):
+            for index, array in enumerate(lstm.get_weights()):
+                file[f"{old}/sequential_1/{old}/lstm{suffix}/cell/vars/{index}"] = gain * array
+    inner = sequential(*(described(lstm, name) for name in "abc"), name="inner")
+    with zipfile.ZipFile("m.keras", "w") as archive:
+        archive.writestr("config.json", json.dumps(sequential(sequential(), inner)))
+        archive.writestr("model.weights.h5", data.getvalue())
+    assert_matches(load("m.keras", "c"), lstm)
+
+
+def test_weights_alone_pair_a_backward_layer_of_another_name(lstm):
+    weights = named("both/forward_lstm/lstm_cell/", lstm.get_weights())
+    weights |= named("both/backward_lstm_1/lstm_cell/", [0 * w for w in lstm.get_weights()])
+    assert_matches(load(write_scoped("both", weights), **USUAL, merge_mode="sum"), lstm)
+
+
 def test_weights_of_an_unknown_keras_need_the_slope_of_hard_sigmoid(lstm, tmp_path):
     (tmp_path / "m.h5").write_bytes(numbered("layers\\lstm\\cell", lstm.get_weights()))
     with pytest.raises(ValueError, match=r"hard_sigmoid_0\.2"):
