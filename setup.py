@@ -240,7 +240,7 @@ class BuildExtensions(build_ext):
                 module.extra_compile_args = [*module.extra_compile_args, *flags]
                 module.extra_link_args = link
                 return
-        self.warn("the compiler has no OpenMP: rnnprim will run on one thread")
+        self.warn("the compiler has no OpenMP: rnnprim will use only its own threads")
 
     def buildable_targets(self) -> dict[str, list[str]]:
         architecture = sysconfig.get_platform().rpartition("-")[2].replace("arm64", "aarch64")

@@ -99,7 +99,7 @@ def report() -> str:
         "available": _listed(),
         "built": ", ".join(target.name for target in _targets.BUILT),
         "py-cpuinfo": second_opinion,
-        "threads": f"{_team.get_limit()}" if _team.HAS_OPENMP else "1 (built without OpenMP)",
+        "threads": f"{_team.get_limit()}{'' if _team.HAS_OPENMP else ' (built without OpenMP)'}",
     }
     return "\n".join(f"{label + ':':12}{value}" for label, value in lines.items())
 

@@ -11,7 +11,6 @@ import cases
 import pytest
 
 import rnnprim
-from rnnprim._core.base.team import HAS_OPENMP
 
 # `threaded()` runs a call that is split by rows, and one whose team meets at barriers.
 THREADED = """
@@ -128,7 +127,7 @@ def test_a_small_stream_starts_no_worker_and_large_calls_do():
         case.net(case.uniform(20, 64, 128))
         print(len(os.listdir("/proc/self/task")) - before)
     """
-    assert run(script).split() == ["0", "2" if HAS_OPENMP else "0"]
+    assert run(script).split() == ["0", "2"]
 
 
 @pytest.mark.parametrize("granted", ["1", "3"])
