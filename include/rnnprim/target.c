@@ -1,13 +1,5 @@
-/* The only kernel source. setup.py compiles it once for each ISA, with RP_TARGET set to its name.
- */
-#define TEXT(x) #x
-#define QUOTE(x) TEXT(x)
-#define JOIN(a, b) a##b
-#define TABLE(name) JOIN(rp_target_, name)
-
-/* clang-format off */
-#include QUOTE(isa/RP_TARGET.h)
-/* clang-format on */
+/* The kernels of layers, products and reorders, and the table that exports them. */
+#include "target.h"
 
 #include "cells/gru.h"
 #include "cells/lbr_gru.h"
@@ -19,11 +11,14 @@
 #include "dots/pack.h"
 #include "convert/s8_layouts.h"
 
-const rp_kernels TABLE(RP_TARGET) = {
+extern const struct rp_graph_kernels NAMED(rp_graph_);
+
+const rp_kernels NAMED(rp_target_) = {
     .name = QUOTE(RP_TARGET),
     .flags = ISA_FLAGS,
     .granule = GRANULE,
     .tile_rows = TILE_ROWS,
+    .graph = &NAMED(rp_graph_),
     .convert = convert,
     .accumulate = accumulate,
     .requantize = requantize,

@@ -16,6 +16,7 @@
 /* Both give their second operand when either is NaN. */
 #define at_most(x, limit) ((vec)_mm256_min_ps(limit, x))
 #define at_least(x, limit) ((vec)_mm256_max_ps(limit, x))
+#define square_root(x) ((vec)_mm256_sqrt_ps(x))
 #define larger(a, b) ((ivec)_mm256_max_epi32((__m256i)(a), (__m256i)(b)))
 
 /* These keep the sum in its register. GCC would move it to an operand's, and then copy or spill. */
@@ -29,6 +30,12 @@ INLINE vec add_product(vec sum, vec a, vec b) {
 INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {
     __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
     return sum;
+}
+
+#define load_part load_part
+INLINE vec load_part(const char *p, ptrdiff_t count, vec rest) {
+    const ivec mask = (ivec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count;
+    return _mm256_blendv_ps(rest, _mm256_maskload_ps((const void *)p, (__m256i)mask), (vec)mask);
 }
 
 #define load_f16(p) ((vec)_mm256_cvtph_ps(_mm_loadu_si128((const void *)(p))))

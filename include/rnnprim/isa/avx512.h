@@ -16,6 +16,9 @@
 /* Both give their second operand when either is NaN. */
 #define at_most(x, limit) ((vec)_mm512_min_ps(limit, x))
 #define at_least(x, limit) ((vec)_mm512_max_ps(limit, x))
+#define square_root(x) ((vec)_mm512_sqrt_ps(x))
+#define load_part(p, count, rest) ((vec)_mm512_mask_loadu_ps(rest, (1 << (count)) - 1, p))
+#define store_part(p, v, count) _mm512_mask_storeu_ps(p, (1 << (count)) - 1, v)
 #define larger(a, b) ((ivec)_mm512_max_epi32((__m512i)(a), (__m512i)(b)))
 
 /* These keep the sum in its register. GCC would move it to an operand's, and then spill. */

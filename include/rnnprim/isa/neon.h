@@ -15,6 +15,7 @@
 /* Both give NaN when either operand is NaN. */
 #define at_most(x, limit) ((vec)vminq_f32(x, limit))
 #define at_least(x, limit) ((vec)vmaxq_f32(x, limit))
+#define square_root(x) ((vec)vsqrtq_f32(x))
 #define larger(a, b) ((ivec)vmaxq_s32(a, b))
 
 /* The first int16 of every lane, then the second. A tile sorts each operand once. */

@@ -7,6 +7,8 @@
 #undef ISA_FLAGS
 #define ISA_FLAGS "vx vxe"
 
+#define square_root(x) ((vec)__builtin_s390_vfsqsb(x))
+
 /* Mode 1 is Java's minimum and maximum, which give NaN when either operand is NaN. */
 #define at_most(x, limit) ((vec)__builtin_s390_vfminsb(x, limit, 1))
 #define at_least(x, limit) ((vec)__builtin_s390_vfmaxsb(x, limit, 1))

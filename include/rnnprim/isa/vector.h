@@ -40,6 +40,28 @@ INLINE vec first_lanes(vec v, ptrdiff_t count) {
     return (vec)((ivec)v & ((ivec)load(index) < splat_int((int32_t)min(count, LANES))));
 }
 
+#ifndef load_part /* Fewer than LANES floats, touching no others. `rest` fills the other lanes. */
+INLINE vec load_part(const char *p, ptrdiff_t count, vec rest) {
+    UNROLL
+    for (int i = 0; i < LANES - 1; i++) {
+        float value = rest[i];
+        if (i < count) memcpy(&value, p + 4 * i, sizeof value);
+        rest[i] = value;
+    }
+    return rest;
+}
+#endif
+
+#ifndef store_part /* in pieces of a half, a quarter and so on */
+INLINE void store_part(void *p, vec v, ptrdiff_t count) {
+    UNROLL
+    for (int piece = LANES / 2; piece > 0; piece /= 2) {
+        const ptrdiff_t done = 4 * (count & -2 * piece);
+        if (count & piece) memcpy((char *)p + done, (char *)&v + done, 4 * piece);
+    }
+}
+#endif
+
 #ifndef to_float
 INLINE vec to_float(ivec v) { return __builtin_convertvector(v, vec); }
 #endif

@@ -95,6 +95,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         const char* name
         const char* flags
         int granule, tile_rows
+        const void* graph
         void (*convert)(const rp_view* to, const rp_view* source) noexcept nogil
         void (*accumulate)(const rp_view* to, const rp_view* source) noexcept nogil
         void (*requantize)(const rp_view* values, const rp_format* format) noexcept nogil

@@ -4,6 +4,11 @@ from libc.stdint cimport int64_t, uint64_t
 ctypedef void (*Task)(void* context, Py_ssize_t index, int worker) noexcept nogil
 ctypedef void (*Member)(void* context, int member, int size) noexcept nogil
 
+cdef enum:
+    # A call with fewer f32 operations than this keeps the GIL. It takes some tens of microseconds,
+    # and getting the GIL back from a busy thread would take milliseconds.
+    BRIEF_WORK = 4_000_000
+
 cdef enum Status:
     DONE, NO_MEMORY, INTERRUPTED
 
@@ -21,6 +26,7 @@ cdef void parallel_for(Task task, void* context, Py_ssize_t count, int threads) 
 cdef void run_team(Member member, void* context, int threads) noexcept nogil
 cdef void barrier() noexcept nogil
 
+cdef int64_t now() noexcept nogil
 cdef Watch start_watch() noexcept nogil
 cdef bint interrupted(Watch* watch, int worker) noexcept nogil
 cdef int check(Status status) except -1

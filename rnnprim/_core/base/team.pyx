@@ -209,6 +209,11 @@ cdef void barrier() noexcept nogil:
     rp_barrier()
 
 
+cdef int64_t now() noexcept nogil:
+    """In nanoseconds."""
+    return rp_now()
+
+
 cdef Watch start_watch() noexcept nogil:
     cdef Watch watch
     watch.stopped, watch.due, watch.float_mode = False, 0, rp_get_float_mode()
@@ -225,15 +230,15 @@ cdef void look_for_signals(Watch* watch) noexcept with gil:
 
 cdef bint interrupted(Watch* watch, int worker) noexcept nogil:
     """Whether to stop. The caller runs Python's signal handlers now and then; NULL never stops."""
-    cdef int64_t now
+    cdef int64_t time
     if watch == NULL:
         return False
     if worker == 0 and not watch.stopped and watch.thread == PyThread_get_thread_ident():
-        now = rp_now()
-        if now > watch.due:
+        time = rp_now()
+        if time > watch.due:
             if watch.due:
                 look_for_signals(watch)
-            watch.due = now + WATCH_PERIOD
+            watch.due = time + WATCH_PERIOD
     return watch.stopped
 
 

@@ -1,0 +1,79 @@
+/* The table of graph kernels that each target exports, and the types of their arguments. */
+#pragma once
+
+#include "../kernels.h"
+
+/* The operations of a vector program, under NumPy's names where it has them. A comparison gives 0
+ * or 1. `multiply_add` rounds twice, so that fusing two operations into it changes no bit. */
+/* clang-format off */
+#define RP_OPERATIONS(X) \
+    X(load) X(copy) X(add) X(subtract) X(multiply) X(divide) X(multiply_add) X(maximum) \
+    X(minimum) X(less) X(less_equal) X(equal) X(where) X(absolute) X(floor) X(rint) X(sqrt) \
+    X(exp) X(log) X(tanh) X(logistic) X(erf)
+#define RP_OPERATION_NUMBER(name) RP_DO_##name,
+#define RP_OPERATION_NAME(name) #name " "
+enum { RP_OPERATIONS(RP_OPERATION_NUMBER) };
+#define RP_OPERATION_NAMES RP_OPERATIONS(RP_OPERATION_NAME)
+/* clang-format on */
+
+enum {
+    RP_MAX_AXES = 64,
+    RP_REGISTERS = 64,          /* of a vector program; each holds a tile */
+    RP_REGISTER_FLOATS = 16384, /* in all of them together */
+};
+
+/* Where an f32 array is. A run has a table of bases: the arena, the inputs and outputs, and the
+ * current step of each loop's sequences. */
+typedef struct {
+    ptrdiff_t base, offset;
+    ptrdiff_t roomy;     /* a vector may be read from any element on, even the last */
+    ptrdiff_t strides[]; /* bytes, for each axis of the walk */
+} rp_place;
+
+/* Arrays that a step goes through together. It takes the last two axes as a matrix. */
+typedef struct {
+    ptrdiff_t rank; /* 2 or more */
+    const ptrdiff_t *shape, *places;
+} rp_walk;
+
+/* register[out] = operation(register[a], ...), which also goes to the place `store` unless that is
+ * -1. A load reads the place `a`, and one that stores has no register. */
+typedef struct {
+    int32_t operation, out, a, b, c, store;
+} rp_instruction;
+
+/* A vector program, run over tiles of the walk's matrices. */
+typedef struct {
+    rp_walk walk;
+    const rp_instruction *code;
+    ptrdiff_t length, tile_rows, tile_columns;
+} rp_map;
+
+typedef struct rp_graph_kernels {
+    /* Tiles first to last, counted along the columns, then the rows, then the other axes. */
+    void (*map)(const rp_map *, const rp_kernels *, const uintptr_t *bases, ptrdiff_t first,
+                ptrdiff_t last);
+    /* Folds each row of `from`, whose rows or columns are dense, into one of the floats at `to`. */
+    void (*reduce)(int operation, float *to, const rp_view *from);
+} rp_graph_kernels;
+
+static inline const rp_place *rp_place_of(const rp_walk *walk, ptrdiff_t number) {
+    return (const rp_place *)(walk->places + number * (3 + walk->rank));
+}
+
+/* The index along each outer axis of the walk's matrix with this number. */
+static inline void rp_unravel(const rp_walk *walk, size_t number, ptrdiff_t *index) {
+    for (ptrdiff_t axis = walk->rank - 3; axis > 0; number /= walk->shape[axis--])
+        index[axis] = number % walk->shape[axis];
+    index[0] = number;
+}
+
+static inline rp_view rp_matrix_at(const rp_walk *walk, ptrdiff_t number, const uintptr_t *bases,
+                                   const ptrdiff_t *index) {
+    const rp_place *place = rp_place_of(walk, number);
+    const ptrdiff_t row = walk->rank - 2, *strides = place->strides;
+    uintptr_t address = bases[place->base] + place->offset;
+    for (ptrdiff_t axis = 0; axis < row; axis++) address += index[axis] * strides[axis];
+    return (rp_view){(char *)address, walk->shape[row], walk->shape[row + 1],
+                     strides[row],    strides[row + 1], {RP_F32, 1, 0}};
+}

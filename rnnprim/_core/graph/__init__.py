@@ -1,0 +1,1 @@
+"""The native steps of a graph, and the program that runs them."""

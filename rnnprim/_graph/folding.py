@@ -1,0 +1,58 @@
+"""The values of constant tensors, computed by NumPy."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from .._runtime.checks import Array
+from .tensor import VIEWS, Tensor, ancestors
+
+MAX_FOLDED = 2**28  # elements of one folded array
+
+# The interpreter's operations that NumPy does not have under the same name.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "logistic": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "erf": np.vectorize(math.erf, [np.float32]),
+}
+
+
+def _select(tensor: Tensor, x: Array) -> Array:
+    axis, start, steps = tensor.params
+    strides = *x.strides[:axis], *(step * x.strides[axis] for step in steps), *x.strides[axis + 1 :]
+    return as_strided(x[(slice(None),) * axis + (slice(start, None),)], tensor.shape, strides)
+
+
+def _map(tensor: Tensor, *args: Array) -> Any:
+    function = OPERATIONS.get(tensor.params) or getattr(np, tensor.params)
+    return function(*args)
+
+
+_KINDS: dict[str, Callable[..., Any]] = {
+    "constant": lambda tensor: tensor.params,
+    "reshape": lambda tensor, x: x.reshape(tensor.shape),
+    "permute": lambda tensor, x: x.transpose(tensor.params),
+    "expand": lambda tensor, x: np.broadcast_to(x, tensor.shape),
+    "select": _select,
+    "concat": lambda tensor, *parts: np.concatenate(parts, tensor.params),
+    "map": _map,
+    "reduce": lambda tensor, x: getattr(np, tensor.params).reduce(x, -1),
+    "product": lambda _, a, b, start=0: a @ b + start,
+}
+
+
+def value_of(result: Tensor) -> Array:
+    values: dict[Tensor, Array] = {}
+    with np.errstate(all="ignore"):
+        for tensor in ancestors([result]):
+            if tensor.size > MAX_FOLDED and tensor.kind not in {"constant", *VIEWS} - {"reshape"}:
+                raise ValueError(
+                    f"a constant of shape {tensor.shape} is past the limit of {MAX_FOLDED} elements"
+                )
+            value = _KINDS[tensor.kind](tensor, *(values[arg] for arg in tensor.args))
+            values[tensor] = np.asarray(value, tensor.dtype)
+    return values[result]

@@ -1,0 +1,209 @@
+"""NumPy's functions that rearrange and index, stated in the primitives."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from . import primitives, views
+from .folding import value_of
+from .tensor import Shape, Tensor, constant
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_MOST_RUNS = 8  # constant indices that form up to this many even runs become slices
+
+
+def offers(*functions: Any) -> Callable[[_Function], _Function]:
+    """Makes a function what these of NumPy do on tensors."""
+
+    def register(function: _Function) -> _Function:
+        Tensor.functions |= dict.fromkeys(functions, function)
+        return function
+
+    return register
+
+
+def _integers(values: Any) -> Shape:
+    many = isinstance(values, Iterable) and getattr(values, "shape", None) != ()
+    return tuple(map(operator.index, values if many else [values]))
+
+
+def axes_of(given: Any, rank: int) -> Shape:
+    axes = _integers(given)
+    if not all(-rank <= axis < rank for axis in axes) or len({a % rank for a in axes}) < len(axes):
+        raise ValueError(f"axes {list(axes)} do not fit an array of {rank} axes")
+    return tuple(axis % rank for axis in axes)
+
+
+@offers(np.reshape)
+def _reshape(x: Tensor, given: Any) -> Tensor:
+    shape = _integers(given)
+    if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0:
+        shape = tuple(x.size // rest if size == -1 else size for size in shape)
+    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+        raise ValueError(f"an array of shape {x.shape} cannot take the shape {_integers(given)}")
+    return views.reshape(x, shape)
+
+
+@offers(np.transpose)
+def _transpose(x: Tensor, axes: Any = None) -> Tensor:
+    order = axes_of(reversed(range(x.ndim)) if axes is None else axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"axes {list(order)} do not fit an array of {x.ndim} axes")
+    return views.permute(x, order)
+
+
+@offers(np.swapaxes)
+def _swapaxes(x: Tensor, first: int, second: int) -> Tensor:
+    order = list(range(x.ndim))
+    (first,), (second,) = axes_of(first, x.ndim), axes_of(second, x.ndim)
+    order[first], order[second] = second, first
+    return views.permute(x, order)
+
+
+@offers(np.moveaxis)
+def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
+    moved = dict(zip(axes_of(destination, x.ndim), axes_of(source, x.ndim), strict=True))
+    others = (axis for axis in range(x.ndim) if axis not in moved.values())
+    return views.permute(x, [moved[a] if a in moved else next(others) for a in range(x.ndim)])
+
+
+@offers(np.expand_dims)
+def _expand_dims(x: Tensor, axis: Any) -> Tensor:
+    rank, sizes = x.ndim + len(_integers(axis)), iter(x.shape)
+    axes = axes_of(axis, rank)
+    return views.reshape(x, tuple(1 if index in axes else next(sizes) for index in range(rank)))
+
+
+@offers(np.squeeze)
+def _squeeze(x: Tensor, axis: Any = None) -> Tensor:
+    if axis is None:
+        return views.reshape(x, views.solid(x.shape))
+    axes = axes_of(axis, x.ndim)
+    if any(x.shape[index] != 1 for index in axes):
+        raise ValueError(f"axes {list(axes)} of shape {x.shape} do not each have one element")
+    return views.reshape(x, tuple(size for i, size in enumerate(x.shape) if i not in axes))
+
+
+@offers(np.broadcast_to)
+def _broadcast_to(x: Tensor, given: Any) -> Tensor:
+    if primitives.broadcast(x.shape, shape := _integers(given)) != shape:
+        raise ValueError(f"an array of shape {x.shape} cannot be broadcast to {shape}")
+    return views.expand(x, shape)
+
+
+@offers("getitem")
+def _getitem(x: Tensor, index: Any) -> Tensor:
+    """Integers, slices, None and an ellipsis. Arrays of indices go through `np.take`."""
+    items = list(index) if isinstance(index, tuple) else [index]
+    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    if spare < 0:
+        raise ValueError(f"an array of shape {x.shape} has too few axes for {index}")
+    axis = 0
+    for item in items:
+        if item is None:
+            x = _expand_dims(x, axis)
+        elif isinstance(item, slice):
+            span = range(x.shape[axis])[item]
+            x = views.select(x, axis, span.start if span else 0, (span.step,), (len(span),))
+        elif item is not ...:
+            x, axis = _take(x, np.array(operator.index(item)), axis), axis - 1
+        axis += spare if item is ... else 1
+    return x
+
+
+@offers(np.flip)
+def _flip(x: Tensor, axis: Any) -> Tensor:
+    axes = axes_of(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if index in axes else 1) for index in range(x.ndim))]
+
+
+@offers(sliding_window_view)
+def _windows(x: Tensor, window_shape: Any, axis: Any) -> Tensor:
+    for size, index in zip(_integers(window_shape), axes_of(axis, x.ndim), strict=True):
+        if not 0 < size <= x.shape[index]:
+            raise ValueError(f"a window of {size} does not fit an axis of {x.shape[index]}")
+        windows = views.select(x, index, 0, (1, 1), (x.shape[index] - size + 1, size))
+        x = _moveaxis(windows, index + 1, -1)
+    return x
+
+
+@offers(np.concatenate)
+def _concatenate(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+    parts = [constant(array) for array in arrays]
+    (axis,) = axes_of(axis, parts[0].ndim)
+    if len({(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in parts}) > 1:
+        shapes = ", ".join(str(each.shape) for each in parts[:8])
+        raise ValueError(f"arrays of shapes {shapes} cannot be joined along axis {axis}")
+    dtype = np.result_type(*{each.dtype for each in parts})
+    return views.concat([each.astype(dtype) for each in parts], axis)
+
+
+@offers(np.stack)
+def _stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+    return _concatenate([_expand_dims(constant(array), axis) for array in arrays], axis)
+
+
+@offers(np.take)
+def _take(x: Any, indices: Any, axis: int) -> Tensor:
+    x = constant(x)
+    (axis,) = axes_of(axis, x.ndim)
+    size = x.shape[axis]
+    if isinstance(indices, Tensor) and indices.is_constant:
+        indices = value_of(indices)
+    if not isinstance(indices, Tensor):
+        indices = primitives.checked(np.asarray(indices, np.int64), -size, size - 1, "an index")
+        indices = np.where(indices < 0, indices + size, indices)
+        if indices.size and (sliced := _take_by_slices(x, indices, axis)) is not None:
+            return sliced
+    taken = primitives.take(_moveaxis(x, axis, 0), indices := constant(indices))
+    return _moveaxis(taken, range(indices.ndim), range(axis, axis + indices.ndim))
+
+
+def _take_by_slices(x: Tensor, indices: Any, axis: int) -> Tensor | None:
+    differences = [np.diff(indices, axis=index) for index in range(indices.ndim)]
+    steps = tuple(int(each.flat[0]) if each.size else 1 for each in differences)
+    if all((each == step).all() for each, step in zip(differences, steps, strict=True)):
+        return views.select(x, axis, int(indices.flat[0]), steps, indices.shape)
+    if indices.ndim > 1:
+        return None
+    parts: list[Tensor] = []
+    first = 0
+    while first < len(indices):
+        if len(parts) == _MOST_RUNS:
+            return None
+        rest = differences[0][first:]
+        step = int(rest[0]) if len(rest) else 1
+        count = 1 + int(np.argmax(np.append(rest != step, True)))
+        parts.append(views.select(x, axis, int(indices[first]), (step,), (count,)))
+        first += count
+    return views.concat(parts, axis)
+
+
+@offers(np.pad)
+def _pad(x: Tensor, widths: Any, mode: Any = "constant", constant_values: Any = 0) -> Tensor:
+    """`widths` has a pair for each axis. The constant is one value, which may be a tensor."""
+    filler = views.reshape(constant(constant_values), ()).astype(x.dtype)
+    for axis, (before, after) in enumerate(map(_integers, widths)):
+        if min(before, after) < 0:
+            raise ValueError(f"a padding of {min(before, after)} is negative")
+        if mode == "constant":
+            shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in (before, after)]
+            ends = [views.expand(filler, shape) for shape in shapes]
+        elif before or after:
+            places = np.pad(np.arange(x.shape[axis]), (before, after), mode)
+            ends = [
+                _take(x, each, axis) for each in (places[:before], places[len(places) - after :])
+            ]
+        else:
+            continue
+        x = views.concat([ends[0], x, ends[1]], axis)
+    return x
+
+
+Tensor.functions |= {np.shape: lambda x: x.shape, np.ndim: lambda x: x.ndim}

@@ -1,0 +1,319 @@
+"""Loops, and the rewrite that leaves in one only what the state needs.
+
+What does not depend on the state moves before the loop, and what the state does not depend on moves
+after it, for a chunk of steps at once. So products with the input, and weight gradients, become
+large products with no rule about either.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from . import views
+from .batching import can_batch, with_steps
+from .primitives import elementwise, full, outputs_of, product, reduce
+from .rewrite import simplify
+from .tensor import (
+    F32,
+    VIEWS,
+    Tensor,
+    ancestors,
+    constant,
+    descendants,
+    node,
+    placeholder,
+    substitute,
+    with_args,
+)
+
+# Up to this size, an elementwise step costs mostly its start, which a chunk pays only once.
+_SMALL_FLOATS = 2048
+# A chunk's arrays should stay in L2, yet have enough rows to pay for fetching a matrix.
+_CHUNK_FLOATS, _CHUNK_ROWS = 1 << 14, 256
+
+Tensors = list[Tensor]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Body:
+    """Each input stands for the loop's argument in that position: the states, then a row of each
+    sequence, then what stays the same. The results are the new states, then the outputs."""
+
+    inputs: Tensors
+    results: Tensors
+    states: int
+    sequences: int
+    steps: int
+    reverse: bool
+    conditional: bool
+
+
+def _varying(inputs: Tensors, results: Tensors) -> Tensors:
+    """The inputs, and what the results compute from them, in order."""
+    oldest, given = min((each.serial for each in inputs), default=np.inf), set(inputs)
+    tensors = ancestors(results, lambda tensor: tensor in given or tensor.serial < oldest)
+    varying = descendants(inputs, tensors)
+    return [tensor for tensor in tensors if tensor in varying]
+
+
+def _plain(
+    inputs: Tensors, results: Tensors, states: Tensors, sequences: Tensors, *settings: Any
+) -> Tensors:
+    """A loop that runs its whole body at each step. Gives the last states, then the outputs."""
+    varying, given = _varying(inputs, results), set(inputs)
+    read = [*results, *(arg for tensor in varying if tensor not in given for arg in tensor.args)]
+    given.update(varying)
+    fixed = [
+        tensor for tensor in dict.fromkeys(read) if not (tensor in given or tensor.is_constant)
+    ]
+    body = Body([*inputs, *fixed], results, len(states), len(sequences), *settings)
+    forms = [(state.shape, state.dtype) for state in states]
+    forms += [((body.steps, *each.shape), each.dtype) for each in results[len(states) :]]
+    return outputs_of(node("loop", body, [*states, *sequences, *fixed], (), F32), forms)
+
+
+def loop(
+    body: Callable[[Tensors, Tensors], tuple[Sequence[Any], Sequence[Any], Sequence[Any]]],
+    states: Sequence[Any],
+    sequences: Sequence[Any],
+    steps: int,
+    *,
+    reverse: bool = False,
+    conditional: bool = False,
+) -> tuple[Tensors, Tensors, Tensors]:
+    """The last states, each output stacked over the steps, and each term summed over them.
+
+    `body(states, items)` gives the new states, the outputs and the terms of one step. It is called
+    once, and may read any other tensor. Row t of a sequence or of a stack belongs to step t, in
+    either direction. A `conditional` loop ends early once its first state, a scalar, is false.
+    """
+    first, sequences = [*map(constant, states)], [*map(constant, sequences)]
+    if any(each.shape[:1] != (steps,) for each in sequences):
+        shapes = ", ".join(str(each.shape) for each in sequences)
+        raise ValueError(f"sequences of shapes {shapes} do not each have {steps} steps")
+    if conditional and first[0].size != 1:
+        raise ValueError(f"a loop's condition has shape {first[0].shape}; expected one value")
+    old = [placeholder("", state.shape, state.dtype) for state in first]
+    items = [placeholder("", each.shape[1:], each.dtype) for each in sequences]
+    start = min((each.serial for each in old + items), default=np.inf)
+    new, outputs, terms = ([*map(constant, part)] for part in body(list(old), list(items)))
+    if (shapes_now := [each.shape for each in new]) != (before := [each.shape for each in old]):
+        raise ValueError(f"a loop's states change their shapes from {before} to {shapes_now}")
+    if steps <= 0:
+        stacked = [full((0, *each.shape), 0, each.dtype) for each in outputs]
+        return first, stacked, [full(term.shape, 0) for term in terms]
+
+    summands = terms if conditional else _summands(terms, set(_varying(old + items, terms)))
+    results = simplify([*new, *outputs, *summands], old, lambda tensor: tensor.serial < start)
+    step = _Step(old, items, _prepare_products(old, items, results), len(outputs), conditional)
+    finals, stacked = step.run(
+        [*first, *(full(s.shape, 0) for s in summands)], sequences, steps, reverse
+    )
+    totals = finals[len(first) :]
+    if not conditional:
+        totals = substitute(terms, dict(zip(summands, totals, strict=True)))
+    return finals[: len(first)], stacked, totals
+
+
+def _summands(terms: Tensors, varying: set[Tensor]) -> Tensors:
+    """What has to be summed at each step. The terms are linear in these, so they follow once."""
+
+    def is_linear(tensor: Tensor) -> bool:
+        changing = sum(arg in varying for arg in tensor.args)
+        if tensor.kind == "map" and tensor.params == "multiply":
+            return changing == 1 and tensor.size == max(a.size for a in tensor.args if a in varying)
+        is_sum = tensor.kind == "map" and tensor.params in ("add", "subtract")
+        is_move = tensor.kind in VIEWS or tensor.kind == "concat"
+        return changing == len(tensor.args) and (is_sum or is_move)
+
+    found = ancestors(terms, lambda tensor: not is_linear(tensor))
+    summands = [t for t in found if not is_linear(t) and (t in varying or t in set(terms))]
+    # A term that never changes may also be a factor in another, and then keeps its own sum.
+    return terms if any(t not in varying for t in summands) else summands
+
+
+def _prepare_products(old: Tensors, items: Tensors, results: Tensors) -> Tensors:
+    """Packs each fixed b outside, and cuts a product of which the state needs only some columns."""
+    varying = _varying(old + items, results)
+    changes, needed = set(varying), set(_varying(old + items, results[: len(old)]))
+    readers: dict[Tensor, Tensors] = {result: [result] for result in results}
+    for tensor in varying:
+        for arg in tensor.args:
+            readers.setdefault(arg, []).append(tensor)
+
+    def is_cut(whole: Tensor) -> bool:
+        if whole.kind != "product" or len(whole.args) > 2 or whole not in needed:
+            return False
+        parts, form = readers[whole], (whole.ndim - 1, (1,))
+        are_columns = all(part.kind == "select" and part.params[::2] == form for part in parts)
+        return are_columns and not needed.issuperset(parts)
+
+    new: dict[Tensor, Tensor] = {}
+    for tensor in varying:
+        made = with_args(tensor, [new.get(arg, arg) for arg in tensor.args])
+        whole = tensor.args[0] if tensor.kind == "select" and is_cut(tensor.args[0]) else tensor
+        if whole.kind == "product":
+            a, b, *start = (new.get(arg, arg) for arg in whole.args)
+            if whole is not tensor:
+                b = views.part(b, b.ndim - 1, tensor.params[1], tensor.params[1] + tensor.shape[-1])
+            if not (b.is_constant or whole.args[1] in changes):
+                b = node("pack", None, [b], b.shape, F32)
+            made = node("product", whole.params, [a, b, *start], tensor.shape, F32)
+            made.origin = whole.origin
+        new[tensor] = made
+    return [new.get(result, result) for result in results]
+
+
+class _Step:
+    """A loop's body, divided into what runs before a chunk of steps, in each step, and after."""
+
+    def __init__(
+        self, old: Tensors, items: Tensors, results: Tensors, outputs: int, conditional: bool
+    ) -> None:
+        self.old, self.items, self.conditional = old, items, conditional
+        self.new, self.outputs = results[: len(old)], results[len(old) : len(old) + outputs]
+        self.summands = results[len(old) + outputs :]
+        self.varying = _varying(old + items, results)
+        self.before: set[Tensor] = set()
+        self.after: set[Tensor] = set()
+        if not conditional:
+            self._divide()
+
+    def _divide(self) -> None:
+        changes, early = set(self.varying), set(self.items)
+        for tensor in self.varying:
+            sources = [arg for arg in tensor.args if arg in changes]
+            if sources and early.issuperset(sources) and can_batch(tensor, changes):
+                early.add(tensor)
+        pinned = [tensor for tensor in self.varying if not can_batch(tensor, changes)]
+        inside = set(_varying(self.old + self.items, [*self.new, *pinned]))
+        late = [tensor for tensor in self.varying if tensor not in inside and tensor not in early]
+        computed = [t for t in self.varying if t.kind not in VIEWS and t.kind != "product"]
+        if all(tensor.size <= _SMALL_FLOATS for tensor in computed):
+            self.before, self.after = early, set(late)
+            return
+        # Large elementwise work is better left where it fuses, and needs no room for a chunk.
+        products = [tensor for tensor in [*early, *late] if tensor.kind == "product"]
+        operands = [_source(arg) for tensor in products for arg in tensor.args]
+        self.before = set(_varying(self.items, [t for t in products + operands if t in early]))
+        stacked = {
+            _source(arg) for tensor in products if tensor not in early for arg in tensor.args
+        }
+        sums = [t for t in late if t.kind == "reduce" and _source(t.args[0]) in stacked]
+        self.after = descendants([t for t in products + sums if t not in early], late)
+
+    def _chunk_steps(self, steps: int) -> int:
+        moved = [t for t in self.before | self.after if t.kind not in VIEWS and t.kind != "input"]
+        if not moved:
+            return steps
+        largest, rows = 1, _CHUNK_ROWS
+        for tensor in moved:
+            is_gradient = tensor in set(self.summands) and tensor.kind == "product"
+            largest = max(
+                largest, *(each.size for each in (tensor.args if is_gradient else [tensor]))
+            )
+            if tensor.kind == "product":
+                a = tensor.args[0]
+                rows = min(rows, a.shape[-1] if is_gradient else a.shape[-2])
+        wanted = max(_CHUNK_FLOATS // largest, -(-_CHUNK_ROWS // max(rows, 1)))
+        fewest = max(round(steps / wanted), 1)
+        # An even cut needs one body, and an uneven one a second for the rest.
+        counts = [n for n in (fewest, fewest + 1, fewest - 1, fewest + 2) if n and steps % n == 0]
+        return steps // counts[0] if counts else -(-steps // fewest)
+
+    def run(
+        self, states: Tensors, sequences: Tensors, steps: int, reverse: bool
+    ) -> tuple[Tensors, Tensors]:
+        """The running sums travel as further states."""
+        size = self._chunk_steps(steps)
+        count, rest = divmod(steps, size)
+        low = rest if reverse else 0
+        main = [views.part(each, 0, low, low + count * size) for each in sequences]
+        if count == 1:
+            states, stacked = self._chunk(states, main, size, reverse)
+        else:
+            old = [placeholder("", each.shape, each.dtype) for each in states]
+            main = [views.reshape(each, (count, size, *each.shape[1:])) for each in main]
+            items = [placeholder("", each.shape[1:], each.dtype) for each in main]
+            new, outputs = self._chunk(old, items, size, reverse)
+            results = _plain(old + items, new + outputs, states, main, count, reverse, False)
+            states, stacked = results[: len(old)], results[len(old) :]
+            stacked = [views.reshape(each, (count * size, *each.shape[2:])) for each in stacked]
+        if rest:
+            low = 0 if reverse else steps - rest
+            tails = [views.part(each, 0, low, low + rest) for each in sequences]
+            states, tails = self._chunk(states, tails, rest, reverse)
+            pairs = zip(stacked, tails, strict=True)
+            stacked = [views.concat(pair[::-1] if reverse else pair, 0) for pair in pairs]
+        return states, stacked
+
+    def _chunk(
+        self, states: Tensors, sequences: Tensors, steps: int, reverse: bool
+    ) -> tuple[Tensors, Tensors]:
+        changes, moved = set(self.varying), self.before | self.after
+        stacks = dict(zip(self.items, sequences, strict=True))
+
+        def stack(tensors: Tensors) -> None:
+            for tensor in ancestors(tensors, lambda t: t in stacks or t not in changes):
+                if tensor in changes and tensor not in stacks:
+                    stacks[tensor] = with_steps(tensor, stacks, steps)
+
+        def is_moved(tensor: Tensor) -> bool:
+            return tensor in moved or (tensor.kind in VIEWS and not self.conditional)
+
+        totals = dict(zip(self.summands, states[len(self.old) :], strict=True))
+        later = [each for each in totals if each in moved]
+        within = [each for each in totals if each not in moved]
+        wanted = ancestors([*self.outputs, *later], lambda t: t not in changes or not is_moved(t))
+        kept = [t for t in wanted if t in changes and not is_moved(t) and t not in stacks]
+        kept += [output for output in self.outputs if output not in changes]
+        sums = [placeholder("", each.shape) for each in within]
+        results = [*self.new, *(a + b for a, b in zip(sums, within, strict=True)), *kept]
+
+        def is_given(tensor: Tensor) -> bool:
+            return tensor in stacks or (tensor in self.before and tensor.kind not in VIEWS)
+
+        oldest = min((each.serial for each in self.old + self.items), default=np.inf)
+        read = ancestors(results, lambda tensor: is_given(tensor) or tensor.serial < oldest)
+        stack(items := [tensor for tensor in read if is_given(tensor)])
+        first = [*states[: len(self.old)], *(totals[each] for each in within)]
+        settings = [stacks[item] for item in items], steps, reverse, self.conditional
+        results = _plain([*self.old, *sums, *items], results, first, *settings)
+        totals.update(zip(within, results[len(self.old) :], strict=False))
+        stacks.update(zip(kept, results[len(first) :], strict=True))
+
+        for summand in later:
+            a, b, *start = (*summand.args, summand, summand)[: max(len(summand.args), 2)]
+            if summand.kind == "product" and not start and changes.issuperset([a, b]):
+                stack([a, b])
+                totals[summand] = _product_over_steps(stacks[a], stacks[b], totals[summand])
+            else:
+                stack([summand])
+                total = reduce(
+                    "add", views.permute(stacks[summand], [*range(1, summand.ndim + 1), 0])
+                )
+                totals[summand] = elementwise("add", F32, totals[summand], total)
+        stack(self.outputs)
+        finals = [*results[: len(self.old)], *(totals[each] for each in self.summands)]
+        return finals, [stacks[output] for output in self.outputs]
+
+
+def _source(tensor: Tensor) -> Tensor:
+    while tensor.kind in VIEWS:
+        tensor = tensor.args[0]
+    return tensor
+
+
+def _product_over_steps(a: Any, b: Any, start: Tensor) -> Tensor:
+    """start + the sum of a[t] @ b[t], as one product whose depth runs over the steps too."""
+    a, b = np.moveaxis(a, 0, -2), np.moveaxis(b, 0, -3)
+    depth = b.shape[-3] * b.shape[-2]
+    a, b = (
+        views.reshape(a, (*a.shape[:-2], depth)),
+        views.reshape(b, (*b.shape[:-3], depth, b.shape[-1])),
+    )
+    return product(a, b, start)

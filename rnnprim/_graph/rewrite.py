@@ -1,0 +1,136 @@
+"""Rewrites that move sums and constant factors into the product before them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from . import views
+from .folding import value_of
+from .primitives import elementwise, product
+from .tensor import F32, Tensor, ancestors, constant, origin, with_args
+
+
+def simplify(
+    results: Sequence[Tensor],
+    states: Iterable[Tensor] = (),
+    stop: Callable[[Tensor], bool] = lambda _: False,
+) -> list[Tensor]:
+    """Equal results in fewer steps, not looking past `stop`.
+
+    In a loop's body, no product comes to depend on the `states` that did not before.
+    """
+    tensors = ancestors(results, lambda tensor: tensor.is_constant or stop(tensor))
+    uses = Counter([*results, *(arg for tensor in tensors for arg in tensor.args)])
+    rewriter, new = _Rewriter(set(states)), {}
+    for tensor in tensors:
+        new[tensor] = tensor
+        if not (tensor.is_constant or stop(tensor)):
+            new[tensor] = made = rewriter.visit(with_args(tensor, [new[a] for a in tensor.args]))
+            if uses[tensor] == 1:
+                rewriter.unshared.add(made)
+            else:
+                rewriter.unshared.discard(made)
+    return [new[result] for result in results]
+
+
+class _Rewriter:
+    def __init__(self, late: set[Tensor]) -> None:
+        self.late = late  # what depends on a loop's state
+        self.unshared: set[Tensor] = set()  # what has one reader
+
+    def note(self, tensor: Tensor) -> Tensor:
+        if not self.late.isdisjoint(tensor.args):
+            self.late.add(tensor)
+        self.unshared.add(tensor)
+        return tensor
+
+    def visit(self, tensor: Tensor) -> Tensor:
+        if tensor.kind == "product":
+            return self.split(tensor)
+        if tensor.kind == "map" and tensor.dtype is F32 and len(tensor.args) == 2:
+            operation, (first, second) = tensor.params, tensor.args
+            if second.is_constant and operation == "subtract":
+                operation, second = "add", -second
+            if operation in ("add", "multiply"):
+                pair = sorted([first, second], key=lambda each: (each in self.late, each.serial))
+                for whole, other in pair[::-1], pair:
+                    fits = whole.shape == tensor.shape
+                    if fits and (made := self.absorb(operation, whole, other)) is not None:
+                        return made
+        return self.note(tensor)
+
+    def split(self, tensor: Tensor) -> Tensor:
+        """[x h] · b = x · b[:k] + h · b[k:], so that the first half can leave the loop."""
+        joined, b, *start = tensor.args
+        is_joined = joined.kind == "concat" and joined.params == joined.ndim - 1
+        if not is_joined or len({part in self.late for part in joined.args}) < 2 or b in self.late:
+            return self.note(tensor)
+        ends = np.cumsum([part.shape[-1] for part in joined.args]).tolist()
+        with origin(tensor.origin):
+            for part, end in sorted(
+                zip(joined.args, ends, strict=True), key=lambda p: p[0] in self.late
+            ):
+                rows = views.part(b, b.ndim - 2, end - part.shape[-1], end)
+                start = [self.note(product(part, rows, next(iter(start), None), tensor.params))]
+        return start[0]
+
+    def absorb(self, operation: str, whole: Tensor, other: Tensor) -> Tensor | None:
+        """`whole` plus or times `other`, if it is a product, or a view of one, that can take it."""
+        if whole not in self.unshared or (other in self.late and whole not in self.late):
+            return None
+        if whole.kind == "product":
+            with origin(whole.origin):
+                return self.into_product(operation, whole, other)
+        if whole.kind not in ("permute", "reshape") or not _leads_to_product(whole):
+            return None
+        source, turned = whole.args[0], views.with_rank(other, whole.ndim)
+        if whole.kind == "permute":
+            turned = views.permute(turned, np.argsort(whole.params).tolist())
+        elif other.shape == whole.shape:
+            turned = views.reshape(other, source.shape)
+        elif views.solid(whole.shape) == views.solid(source.shape):
+            sizes = (
+                size for size, full in zip(turned.shape, whole.shape, strict=True) if full != 1
+            )
+            turned = views.reshape(other, tuple(n if n == 1 else next(sizes) for n in source.shape))
+        elif whole.shape[-1:] == source.shape[-1:] == turned.shape[-1:] == (other.size,):
+            turned = views.reshape(other, (other.size,))
+        else:
+            return None
+        if other in self.late:
+            self.late.add(turned)
+        made = self.absorb(operation, source, turned)
+        return None if made is None else self.note(with_args(whole, [made]))
+
+    def into_product(self, operation: str, whole: Tensor, other: Tensor) -> Tensor | None:
+        a, b, *starts = whole.args
+        start = starts[0] if starts else None
+        if operation == "multiply":
+            is_scale = other.is_constant and other.shape[-2:-1] in ((), (1,))
+            is_scale = is_scale and other.size * b.size // b.shape[-1] <= b.size
+            if not (is_scale and b.is_constant and (start is None or start.is_constant)):
+                return None
+            other = (
+                views.reshape(other, other.shape[-1:]) if other.size in other.shape[-1:] else other
+            )
+            if other.ndim > 1 or not np.isfinite(value_of(other)).all():
+                return None
+            b, start = b * other, None if start is None else start * other
+        elif start is None:
+            start = other
+        elif start.is_constant and other.is_constant:
+            start = elementwise("add", F32, start, other)
+        elif other.shape != whole.shape or (start := self.absorb("add", other, start)) is None:
+            return None
+        return self.note(product(a, constant(b), start, whole.params))
+
+
+def _leads_to_product(view: Tensor) -> bool:
+    """Through three views at most, which bounds the recursion."""
+    for _ in range(3):
+        if view.kind in ("permute", "reshape"):
+            view = view.args[0]
+    return view.kind == "product"

@@ -1,0 +1,258 @@
+"""A function gives NumPy's results when the engine runs it, whatever it fuses or lays out."""
+
+import threading
+
+import numpy as np
+import pytest
+from cases import Case, error, guarded, same_bits
+from numpy.lib.stride_tricks import sliding_window_view
+
+import rnnprim
+from rnnprim import _graph as graph
+from rnnprim._graph.function import MAX_PLANS
+
+each = pytest.mark.parametrize
+
+
+def noise(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def compiled(function, *arrays):
+    return graph.Function(function, {f"x{i}": array.dtype for i, array in enumerate(arrays)})
+
+
+def run(function, *arrays):
+    return compiled(function, *arrays)(guarded(list(arrays)))
+
+
+def steps(function, *arrays):
+    return [name.split()[0] for name, _, _ in compiled(function, *arrays).profile(arrays)]
+
+
+def check(function, *arrays, bound=2e-6):
+    wide = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+    got, want = run(function, *arrays), [np.asarray(value) for value in function(*wide)]
+    assert [a.dtype.kind for a in got] == [a.dtype.kind for a in want]
+    assert error(got, want) <= bound
+
+
+SPECIAL = [0, -0.0, 1, -1, 0.5, 1.5, -2.5, 2**23 + 1, 1e30, -1e30, np.inf, -np.inf, np.nan, 88.7]
+VALUES = np.concatenate([SPECIAL, np.linspace(-80, 80, 2001), np.geomspace(1e-30, 9, 999)])
+UNARY = "exp log sqrt tanh floor ceil trunc rint abs sign negative log1p expm1 isnan isinf"
+
+
+@each("function", [*(getattr(np, name) for name in UNARY.split()), graph.erf, graph.logistic])
+def test_functions_of_one_argument_are_accurate_everywhere(function, isa):
+    x = VALUES.astype(np.float32)
+    with np.errstate(all="ignore"):
+        want = function(x.astype(np.float64)).astype(np.float32)
+    rtol = 8e-6 if function is graph.logistic else 1e-6
+    np.testing.assert_allclose(run(lambda x: [function(x)], x)[0], want, rtol, 1e-37)
+
+
+@each("name", ["maximum", "minimum", "less", "greater_equal", "not_equal", "power", "logical_xor"])
+def test_functions_of_two_arguments_treat_special_values_as_numpy_does(name, isa):
+    x, function = np.float32([0, 1, -1, 0.5, 3, -2, np.inf, np.nan]), getattr(np, name)
+    with np.errstate(all="ignore"):
+        want = function(x[:, None], x)
+    np.testing.assert_allclose(run(lambda x: [function(x[:, None], x)], x)[0], want, 2e-6)
+
+
+def test_integer_arithmetic_is_exact(isa):
+    x = np.array([-(2**24) + 1, -7, -6, -1, 0, 5, 6, 2**24 - 9])[:, None]
+    y = np.array([-3, -1, 2, 3, 7])
+    check(lambda x, y: [x // 2 // y, x % y, np.fmod(x, y), y ** np.abs(y), y.astype(bool)], x, y)
+
+
+def test_integers_past_the_limit_are_refused_and_never_rounded():
+    with pytest.raises(ValueError, match="input 'x0' holds 16777216"):
+        run(lambda x: [x], np.array([2**24]))
+    with pytest.raises(ValueError, match="computed from input 'x0' is 25000000"):
+        run(lambda x: [x * x], np.array([5000]))
+    with pytest.raises(ValueError, match="is 400; expected 0 to 255"):
+        run(lambda x: [x + x], np.uint8([200]))
+    with pytest.raises(ValueError, match="constant integer of 1099511627776"):
+        run(lambda x: [np.minimum(x, 2**40)], np.array([5]))
+
+
+@each("length", [1, 3, 16, 17, 40, 300])
+def test_a_reduction_has_the_same_bits_in_every_layout_and_batch(length, isa):
+    x = noise(37, length)
+    folds = np.sum, np.max, np.min, np.mean, np.argmax, lambda x, axis: np.prod(1 + x / 8, axis)
+    check(along := lambda x: [fold(x, 1) for fold in folds], x)
+    across = run(lambda x: [fold(x, 0) for fold in folds], x.T.copy())
+    assert same_bits(across, run(along, x))
+    assert same_bits([part[5:6] for part in across], run(along, x[5:6]))
+
+
+def random_step(rng, x, others):
+    """One operation that suits x, as a function, so that it can be applied twice."""
+    axis, size = (axis := rng.integers(x.ndim)), x.shape[axis]
+    order, indices = rng.permutation(x.ndim), rng.integers(-size, size, rng.integers(1, 12))
+    weights = noise(x.shape[-1], rng.choice([1, 5, 16, 48])) / np.float32(x.shape[-1] ** 0.5)
+    bias, window = noise(size, *[1] * (x.ndim - axis - 1)), rng.integers(1, min(size, 3) + 1)
+    twin = rng.choice([index for index, other in enumerate(others) if other.shape == x.shape])
+    span = (slice(None),) * axis + (slice(rng.integers(size), None, rng.choice([1, 1, 2, -1])),)
+    widths = [(window, 1) if index == axis else (0, 0) for index in range(x.ndim)]
+    operations = [
+        lambda x, _: x.transpose(order),
+        lambda x, _: x[span],
+        lambda x, _: np.expand_dims(x, axis) if x.ndim < 5 else x.reshape(-1, x.shape[-1]),
+        lambda x, _: x.reshape(size, -1),
+        lambda x, _: np.take(x, indices, axis),
+        lambda x, _: np.pad(x, widths, "reflect" if size % 2 else "constant"),
+        lambda x, _: np.max(sliding_window_view(x, window, axis), -1),
+        lambda x, _: x - np.mean(x, axis, keepdims=True) / 2,
+        lambda x, _: x @ weights,
+        lambda x, _: x @ weights * weights[0] + weights[-1],
+        lambda x, _: x * bias,
+        lambda x, _: x + bias,
+        lambda x, _: np.tanh(x),
+        lambda x, values: x * np.tanh(values[twin]) + x,
+        lambda x, values: x + values[twin],
+        lambda x, values: np.concatenate([x, values[twin][span], x], axis),
+        lambda x, values: np.stack([values[twin], x], axis),
+        lambda x, values: x @ values[twin].swapaxes(-1, -2) / x.shape[-1],
+    ]
+    return operations[rng.integers(len(operations))]
+
+
+@each("seed", range(8))
+def test_random_graphs(seed, isa):
+    rng = np.random.default_rng(seed)
+    for _ in range(8):
+        values, recipe = [noise(*rng.choice([1, 2, 3, 16, 21], rng.integers(2, 4)))], []
+        while len(recipe) < 14:
+            source = max(len(values) - rng.geometric(0.7), 0)
+            operation = random_step(rng, values[source], values)
+            if (result := operation(values[source], values)).size < 20_000:
+                values.append(result)
+                recipe.append((operation, source))
+
+        def function(x, recipe=recipe, wanted=(-1, -2, rng.integers(14))):  # noqa: B008
+            values = [x]
+            for operation, source in recipe:
+                values.append(operation(values[source], values))
+            return [values[index] for index in wanted]
+
+        check(function, values[0], bound=3e-5)
+
+
+def test_a_long_chain_with_many_operands_fits_the_registers(isa):
+    def function(x):
+        terms = [np.tanh(x[i : i + 40] * (i + 1.0)) for i in range(150)]
+        return [sum(terms) + sum(term * term for term in terms)]
+
+    check(function, noise(200))
+
+
+def test_layouts_follow_the_products_so_that_convolutions_need_no_copy():
+    def convolve(x, weights):
+        windows = sliding_window_view(np.pad(x, [(0, 0), (1, 1)]), 3, 1).transpose(1, 2, 0)
+        normalized = (windows.reshape(len(windows), -1) @ weights).T * noise(16, 1) + noise(16, 1)
+        return np.maximum(normalized, 0)
+
+    def function(x):
+        return [convolve(convolve(np.tanh(x.T), noise(24, 16)), noise(48, 16)).T]
+
+    check(function, x := noise(20, 8))
+    zeros = ["copy"] * 2
+    assert steps(function, x) == ["map", *zeros, "product", "map", *zeros, "product", "map"]
+
+
+@each("rows", [1, 7, 200])
+def test_narrow_products_equal_those_of_linear(rows, precision, isa):
+    x, weights = noise(rows, 37), noise(37, 21)
+    want = rnnprim.Linear(weights.T).astype(precision)(x)
+    assert same_bits(run(lambda x: [graph.matmul(x, weights, precision)], x), want)
+
+
+def test_results_do_not_depend_on_the_threads(precision):
+    def function(x):
+        y = np.tanh(graph.matmul(x, noise(600, 530), precision))
+        return [y - np.mean(y, -1, keepdims=True), y[:2] @ x[:530]]
+
+    results = []
+    for threads in 1, 2, 3:
+        rnnprim.set_num_threads(threads)
+        results.append(run(function, noise(601, 600)))
+    assert same_bits(results[1:], results[:1] * 2)
+
+
+def test_indices_are_checked_and_name_their_input():
+    table, indices = noise(5, 3), np.array([[4, -5], [0, 2]])
+    check(function := lambda table, indices: [np.take(table, indices, 0)], table, indices)
+    for wrong in 5, -6:
+        with pytest.raises(ValueError, match=f"index from input 'x1' is {wrong}; expected -5 to 4"):
+            run(function, table, np.array([0, wrong]))
+
+
+@each("operation", ["add", "multiply", "maximum", "minimum"])
+def test_scatter_applies_repeated_indices_in_order(operation):
+    want, indices, updates = noise(4, 3), np.array([1, -1, 1]), noise(3, 3)
+    (got,) = run(lambda *given: [graph.scatter(*given, operation)], want, indices, updates)
+    getattr(np, operation).at(want, indices, updates)
+    assert same_bits(got, want)
+
+
+def test_argsort_is_stable_with_nan_last():
+    x = np.round(noise(70, 3))
+    x[::9] = np.nan
+    check(lambda x: [np.argsort(x, 0, kind="stable")], x, bound=0)
+
+
+def test_empty_arrays_pass_through():
+    check(lambda x: [x + 1, np.sum(x, 0), x.T @ x, np.pad(x, [(1, 1), (0, 0)])], noise(0, 3))
+
+
+@each("cell", ["lstm", "vanilla_gru"])
+def test_a_recurrent_step_has_the_networks_bits(cell, isa):
+    case = Case(cell, layers=2, direction="concat")
+    x, given = case.inputs(5, 4, ragged=True)
+    state = list(given["state"]) if cell == "lstm" else [given["state"]]
+
+    def function(x, lengths, *state):
+        return graph.recurrent(case.net, x.swapaxes(0, 1), state, lengths)
+
+    got = run(function, x.swapaxes(0, 1).copy(), given["lengths"], *state)
+    assert same_bits(got, case.net(x, **given))
+    with pytest.raises(ValueError, match="length from input 'x1' is 6"):
+        run(function, x.swapaxes(0, 1).copy(), np.array([1, 6, 0, 0]), *state)
+
+
+def test_each_value_that_a_plan_relies_on_gets_a_plan_of_its_own():
+    traced = []
+
+    def function(x, index):
+        count = int(graph.known(np.sum(x > 0)))
+        traced.append(count)
+        return [np.take(x[:count], index, 0) if graph.known(index < count) else -x[:count]]
+
+    call = compiled(function, noise(3), np.array(0))
+    for _ in range(2):
+        assert call([[1, 2, -3], 1])[0].tolist() == 2
+        assert call([[1, 2, 3], 2])[0].tolist() == 3
+        assert call([[1, 2, -3], 2])[0].tolist() == [-1, -2]
+    assert traced == [2, 3, 2]
+
+
+def test_plans_are_bounded_and_share_their_weights():
+    weights = noise(40, 40)
+    call = compiled(lambda x: [x @ (graph.constant(weights).T * 2)], weights)
+    kept = {id(call.program([noise(n, 40)]).plan.kept[0]) for n in range(1, MAX_PLANS + 9)}
+    assert (len(kept), len(call._programs)) == (1, MAX_PLANS)
+
+
+def test_threads_may_share_a_function():
+    call, results = compiled(lambda x: [np.tanh(x @ noise(300, 300))], noise(1)), {}
+
+    def work(rows):
+        results[rows] = [call([noise(rows, 300)]) for _ in range(20)]
+
+    threads = [threading.Thread(target=work, args=[rows]) for rows in (1, 40, 41, 90)]
+    for action in threading.Thread.start, threading.Thread.join:
+        for thread in threads:
+            action(thread)
+    assert all(same_bits(got, [call([noise(n, 300)])] * 20) for n, got in results.items())
+    assert len(results) == 4
