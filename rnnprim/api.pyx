@@ -5,18 +5,18 @@ from libc.string cimport memcpy, memset
 
 from rnnprim._core.base cimport team
 from rnnprim._core.rnn cimport network as networks, stream as streams
-from rnnprim._core.rnn.arguments cimport output_width
-from rnnprim._core.base.arrays cimport plain_format
-from rnnprim._core.rnn.forward cimport forward
+from rnnprim._core.base.arrays cimport overlap, plain_format
 from rnnprim._core.base.kernels cimport (
-    RP_BF16, RP_F16, RP_F32, RP_S8, RP_S32, RP_U8, rp_size_of, rp_transposed, rp_type, rp_view,
+    RP_BF16, RP_F16, RP_F32, RP_S32, RP_S8, RP_U8, rp_size_of, rp_transposed, rp_type, rp_view,
 )
-from rnnprim._core.rnn.layer cimport Stack
+from rnnprim._core.base.targets cimport active_kernels
 from rnnprim._core.product.product cimport IntegerProduct, multiply_floats, multiply_integers
 from rnnprim._core.product.reorder cimport convert_matrix
+from rnnprim._core.rnn.arguments cimport output_width
+from rnnprim._core.rnn.forward cimport forward
+from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.rnn.scan cimport Call
 from rnnprim._core.rnn.sequence cimport Sequence
-from rnnprim._core.base.targets cimport active_kernels
 
 __all__ = []
 
@@ -91,7 +91,7 @@ cdef Py_ssize_t row_size(const Stack* stack, int which) noexcept nogil:
         return output_width(stack)
     if which == STATE_SIZE:
         return stack.levels * stack.directions * (stack.outputs + stack.cell.has_c * stack.hidden)
-    return stack.attends if which == ATTENTION_SIZE else <Py_ssize_t>BAD_VALUE
+    return stack.cell.attends if which == ATTENTION_SIZE else <Py_ssize_t>BAD_VALUE
 
 
 cdef Py_ssize_t network_size(const Network* network, int which) noexcept nogil:
@@ -103,12 +103,6 @@ cdef Py_ssize_t stream_size(const Stream* stream, int which) noexcept nogil:
         return NULL_POINTER
     cdef Py_ssize_t size = row_size(call_of(stream).stack, which)
     return size if size < 0 else size * call_of(stream).batch.rows
-
-
-cdef bint overlap(const void* a, Py_ssize_t a_bytes, const void* b,
-                  Py_ssize_t b_bytes) noexcept nogil:
-    return (a != NULL and b != NULL and a_bytes > 0 and b_bytes > 0
-            and <size_t>a < <size_t>b + b_bytes and <size_t>b < <size_t>a + a_bytes)
 
 
 cdef bint has_size(Py_ssize_t size, double expected) noexcept nogil:
@@ -137,9 +131,9 @@ cdef int bind(Call* call, Py_ssize_t steps, const float* x, Py_ssize_t x_size, f
         return BAD_SIZE
     if y and not has_size(y_size, count * output_width(stack)):
         return BAD_SIZE
-    if stack.attends and count and attention == NULL:
+    if stack.cell.attends and count and attention == NULL:
         return NULL_POINTER
-    if attention and not stack.attends:
+    if attention and not stack.cell.attends:
         return BAD_VALUE
     if overlap(y, 4 * y_size, x, 4 * x_size) or overlap(y, 4 * y_size, attention, 4 * steps * rows):
         return OVERLAP

@@ -13,6 +13,7 @@ import typing as _typing
 
 import numpy as _np
 
+from ._core.rnn.layer import CELLS as _CELLS
 from ._core.rnn.postgemm import Kind as _Kind
 from ._core.rnn.postgemm import Slot as _Slot
 from ._core.rnn.postgemm import Stages as _Stages
@@ -100,7 +101,6 @@ def _read_quantization(
 
 class _Cell:
     _NAME: str
-    _SAVED_GATES: int
 
     def __init__(
         self,
@@ -135,7 +135,7 @@ class _Cell:
         if quantization is not None:
             data, scales, shifts = _read_quantization(quantization, 2, gates, units)
             offsets -= shifts
-        if self._NAME != "lbr_gru":  # the others take both products in z
+        if not _CELLS[self._NAME].keeps_zh:  # the others take both products in z
             offsets = offsets.sum(axis=0, keepdims=True)
         with _np.errstate(over="ignore"):
             self._stages = _Stages(
@@ -154,12 +154,12 @@ class _Cell:
     @property
     def saved_size(self) -> int:
         """The width of `saved`, whose contents are private."""
-        return self._SAVED_GATES * self._units
+        return _CELLS[self._NAME].saved_gates * self._units
 
     def _saved(self, saved: object, kind: _Kind = _Kind.EXACT) -> _Port:
         if self._quantized:
             raise ValueError("saved serves backward, which a quantized cell does not have")
-        return _port("saved", saved, _Slot.SAVED, kind, self._SAVED_GATES)
+        return _port("saved", saved, _Slot.SAVED, kind, _CELLS[self._NAME].saved_gates)
 
     def _forward(
         self, inputs: list[_Port], outputs: list[_Port], saved: Array | None, index: int = 0
@@ -188,7 +188,7 @@ def _dattention(attention: ArrayLike | None) -> list[_Port]:
 class RNN(_Cell):
     """h' = activation(z + bias), with z = x·W + h·U."""
 
-    _NAME, _SAVED_GATES = "rnn", 1
+    _NAME = "rnn"
 
     def forward(
         self, z: ArrayLike, *, saved: Array | None = None, out: Array | None = None
@@ -205,7 +205,7 @@ class RNN(_Cell):
 class LSTM(_Cell):
     """The gates input, forget, candidate and output of z = x·W + h·U. `peephole` is (3, units)."""
 
-    _NAME, _SAVED_GATES = "lstm", 5
+    _NAME = "lstm"
 
     def __init__(
         self,
@@ -244,7 +244,7 @@ class LSTM(_Cell):
 class VanillaGRU(_Cell):
     """The GRU whose reset gate r comes before a second product; with `attention`, the AUGRU."""
 
-    _NAME, _SAVED_GATES = "vanilla_gru", 3
+    _NAME = "vanilla_gru"
 
     def forward_gates(
         self, z: ArrayLike, h: ArrayLike, *, saved: Array | None = None
@@ -308,7 +308,7 @@ class VanillaGRU(_Cell):
 class LbrGRU(_Cell):
     """The GRU of PyTorch and Keras, with four bias rows; with `attention`, its AUGRU."""
 
-    _NAME, _SAVED_GATES = "lbr_gru", 4
+    _NAME = "lbr_gru"
 
     def forward(
         self,

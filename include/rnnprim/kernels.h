@@ -7,8 +7,31 @@
 
 typedef enum { RP_F32, RP_BF16, RP_F16, RP_U8, RP_S8, RP_S32 } rp_type;
 
-/* How weights are stored and products are formed: see dot.h. */
-typedef enum { RP_DOT_F32, RP_DOT_BF16, RP_DOT_F16, RP_DOT_INT8 } rp_precision;
+/* What the loops need to know of a precision. dots/NAME.h has its arithmetic. */
+typedef struct {
+    const char *name;
+    rp_type type;   /* of a stored weight */
+    int group;      /* a panel holds this many consecutive weights of a column side by side */
+    bool narrows;   /* the left operand has to pass through `narrow` */
+    bool scaled;    /* sums are int32, with a scale for each row of a and each column of b */
+    bool has_zeros; /* it takes zero points, so that b has `column_sums` and `excess` */
+    float overflow; /* the least magnitude that a weight cannot have; 0 if there is none */
+    int max_depth;  /* of a product whose sums are to be exact; 0 if there is no limit */
+} rp_dot;
+
+/* clang-format off */
+#define RP_DOTS(X) \
+    X(F32, f32, .type = RP_F32, .group = 1) \
+    X(BF16, bf16, .type = RP_BF16, .group = 2, .narrows = true, .overflow = 0x1.ffp127f) \
+    X(F16, f16, .type = RP_F16, .group = 1, .overflow = 65520) \
+    X(INT8, int8, .type = RP_S8, .group = 4, .narrows = true, .scaled = true, .has_zeros = true, \
+      .max_depth = (1 << 17) - 1)
+
+#define RP_DOT_NUMBER(NAME, ...) RP_DOT_##NAME,
+#define RP_DOT_ROW(NAME, lower, ...) {.name = #lower, __VA_ARGS__},
+typedef enum { RP_DOTS(RP_DOT_NUMBER) RP_PRECISIONS } rp_precision;
+static const rp_dot rp_dots[] = {RP_DOTS(RP_DOT_ROW)};
+/* clang-format on */
 
 /* An element type. The 8-bit ones hold q = round(value * multiplier + shift), saturated. */
 typedef struct {
@@ -40,7 +63,7 @@ typedef struct {
     ptrdiff_t depth, columns; /* columns: whole granules */
     char *data;
     ptrdiff_t panel_stride, group_stride; /* bytes; other strides let plain rows serve unpacked */
-    /* int8 only, one for each column */
+    /* One for each column, where the precision has them. */
     float *scales;        /* the value of one step */
     int32_t *column_sums; /* of the stored values */
     int32_t *excess;      /* what the ISA's encoding adds to a sum */
@@ -57,7 +80,7 @@ typedef struct {
     int32_t *column_sums; /* of each column, padded to whole panels and blocks */
 } rp_s8_matrix;
 
-/* What an int8 product needs to know of one row of its left operand. */
+/* What a scaled product needs to know of one row of its left operand. */
 typedef struct {
     float scale;  /* the value of one step */
     float offset; /* added to each stored value, when the result is f32 */
@@ -68,7 +91,7 @@ typedef struct {
 /* The left operand of a product: f32 rows, or what `narrow` made of them. */
 typedef struct {
     rp_rows rows;
-    rp_row_terms *terms; /* int8 only */
+    rp_row_terms *terms; /* in a scaled precision */
 } rp_operand;
 
 /* c[:, first:last] = start[:, first:last] + a · b[:, first:last], summed in order of depth. */
@@ -84,7 +107,7 @@ typedef struct {
     bool add;              /* sum from zero and add that to c; ignores `start` */
     bool last_first;       /* visit the last panels first: the call before left them in cache */
     bool offsets;          /* int8: apply offsets and zero points */
-    bool integer;          /* int8: c holds int32, and scales are ignored */
+    bool integer;          /* scaled: c holds int32, and scales are ignored */
 } rp_gemm;
 
 typedef enum { RP_LOGISTIC, RP_TANH, RP_RELU, RP_HARD_SIGMOID, RP_LINEAR } rp_function;
@@ -110,8 +133,7 @@ typedef struct {
 
 /* One time step of some rows. Gate g of a row starts at g * gate_stride. NULL rows are absent. */
 typedef struct {
-    ptrdiff_t rows, first, last; /* units first to last, in whole granules */
-    ptrdiff_t gate_stride;
+    ptrdiff_t rows, gate_stride;
     const rp_activations *activations;
     float *peephole;
     rp_rows attention;
@@ -126,16 +148,22 @@ typedef struct {
     rp_rows dattention;
 } rp_step;
 
-typedef void (*rp_stage)(const rp_step *);
+/* The elementwise work between two products, for units first to last, in whole granules. */
+typedef void (*rp_stage)(const rp_step *, ptrdiff_t first, ptrdiff_t last);
 
-typedef enum { RP_RNN, RP_LSTM, RP_GRU, RP_LBR_GRU, RP_CELLS } rp_cell_kind;
-
+/* A cell as data. A step forms the recurrent product of all but the late gates and runs
+ * forward[0]. Then, if there are late gates, it forms their product and runs forward[1]. */
 typedef struct {
+    const char *name;
+    const rp_activations *usual; /* the user's choices replace the logistic and tanh in these */
     int gates;
     int late_gates;  /* the last gates, whose recurrent product reads the first stage's output */
     int saved_gates; /* gate-sized pieces in a row of `saved` */
+    int peepholes;   /* vectors with a weight for each unit, which a layer may have */
     bool has_c;      /* carries the state c */
-    bool keeps_zh;   /* the recurrent product goes to zh and is not added to z */
+    bool attends;    /* takes one more number for each step and row */
+    bool projects;   /* a layer may multiply the new h by one more matrix */
+    bool keeps_zh;   /* the recurrent product goes to zh, and its last gate has a bias of its own */
     bool reads_h;    /* h reaches the new h directly too, not only through the products */
     rp_stage forward[2], backward[2];
 } rp_cell;
@@ -156,11 +184,10 @@ typedef struct {
     float (*write_s8)(const rp_s8_matrix *to, const rp_view *from, const float *multipliers);
     /* quads.h */
     void (*find_largest)(float *largest, const rp_view *from);
-    /* pack.h */
+    /* dots/ */
     float (*pack)(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
                   const float *multipliers);
     void (*unpack)(const rp_view *to, const rp_matrix *from, ptrdiff_t column);
-    /* narrow.h */
     void (*narrow)(const rp_operand *to, const rp_view *from, rp_precision precision,
                    const rp_format *fixed);
     void (*encode)(const rp_operand *to, const rp_view *bytes);
@@ -171,7 +198,7 @@ typedef struct {
     void (*apply)(const rp_view *values, rp_function function);
     void (*blend)(const rp_view *c, const rp_view *sums, const rp_blending *blending);
     /* cells/ */
-    const rp_cell *cells[RP_CELLS];
+    const rp_cell *const *cells; /* ends with NULL */
 } rp_kernels;
 
 static inline ptrdiff_t rp_round_up(ptrdiff_t n, ptrdiff_t unit) {
@@ -182,26 +209,16 @@ static inline ptrdiff_t rp_size_of(rp_type type) {
     return type == RP_F32 || type == RP_S32 ? 4 : type == RP_BF16 || type == RP_F16 ? 2 : 1;
 }
 
-/* A panel stores a group of this many consecutive steps along the depth side by side. */
-static inline ptrdiff_t rp_group_depth(rp_precision precision) {
-    return precision == RP_DOT_INT8 ? 4 : precision == RP_DOT_BF16 ? 2 : 1;
-}
-
 /* Bytes that one column takes in one group. */
 static inline ptrdiff_t rp_group_bytes(rp_precision precision) {
-    return precision == RP_DOT_F16 ? 2 : 4;
+    return rp_dots[precision].group * rp_size_of(rp_dots[precision].type);
 }
 
 /* Where the group that holds (row, column) of a packed matrix is. */
 static inline char *rp_group_at(const rp_matrix *m, size_t row, size_t column) {
-    ptrdiff_t group = row >> __builtin_ctz(rp_group_depth(m->precision));
+    ptrdiff_t group = row >> __builtin_ctz(rp_dots[m->precision].group);
     return m->data + (ptrdiff_t)(column / RP_PANEL) * m->panel_stride + group * m->group_stride +
            column % RP_PANEL * rp_group_bytes(m->precision);
-}
-
-/* Whether a left operand has to pass through `narrow`. */
-static inline bool rp_narrows(rp_precision precision) {
-    return precision == RP_DOT_BF16 || precision == RP_DOT_INT8;
 }
 
 /* The part of `view` that starts at (row, column). */

@@ -7,11 +7,14 @@
 #include "cells/rnn.h"
 #include "gemm/epilogue.h"
 #include "gemm/gemm.h"
-#include "dots/narrow.h"
 #include "dots/pack.h"
 #include "convert/s8_layouts.h"
 
 extern const struct rp_graph_kernels NAMED(rp_graph_);
+
+static const rp_cell *const cells[] = {
+    &rnn_cell, &lstm_cell, &gru_cell, &lbr_gru_cell, &augru_cell, &lbr_augru_cell, NULL,
+};
 
 const rp_kernels NAMED(rp_target_) = {
     .name = QUOTE(RP_TARGET),
@@ -33,8 +36,5 @@ const rp_kernels NAMED(rp_target_) = {
     .combine = combine,
     .apply = apply,
     .blend = blend,
-    .cells = {[RP_RNN] = &rnn_cell,
-              [RP_LSTM] = &lstm_cell,
-              [RP_GRU] = &gru_cell,
-              [RP_LBR_GRU] = &lbr_gru_cell},
+    .cells = cells,
 };

@@ -12,7 +12,7 @@ from .._core.base import targets
 from .._core.base.arrays import BF16, as_array
 from .._core.product.linear import PackedLinear
 from .._runtime.checks import Array, choice, floats
-from ..isa import _target
+from .._runtime.isas import target_named
 from .packing import STORED_TYPES, pack_parts, unpack_parts
 from .settings import PRECISIONS
 
@@ -104,7 +104,7 @@ class Linear(PackedLinear):
     def to_isa(self, name: str) -> Linear:
         """A layer with the same stored weights, packed for another ISA."""
         stored = self._unpack(self._precision)
-        return self._blank()._pack(*stored, self._bias, self._precision, _target(name))
+        return self._blank()._pack(*stored, self._bias, self._precision, target_named(name))
 
     def __repr__(self) -> str:
         return (
@@ -122,7 +122,7 @@ class Linear(PackedLinear):
         """The arrays may have either byte order. They are packed for the active ISA."""
         values, scales, bias, precision = state
         values = values.astype(values.dtype.newbyteorder("="), copy=False)
-        values = values.view(BF16) if precision == "bf16" else values
+        values = values.view(BF16) if values.dtype == np.uint16 else values
         bias = None if bias is None else floats("bias", bias)
         self._pack(values, scales, bias, precision, targets.active())
 

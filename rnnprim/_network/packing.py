@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.base.arrays import BF16
+from .._core.base.arrays import DTYPES
 from .._core.base.targets import Target
-from .._core.product.matrix import Matrix
+from .._core.product.matrix import DOTS, Matrix
 from .._core.product.reorder import find_largest
 from .._runtime.checks import Array, floats
 from .quantization import dynamic_multipliers
@@ -17,19 +17,12 @@ from .settings import Settings
 from .weights import LayerWeights
 
 MATRICES = ("weights_layer", "weights_iter", "weights_projection")
-STORED_TYPES: dict[str, np.dtype[np.generic]] = {
-    "f32": np.dtype(np.float32),
-    "bf16": BF16,
-    "f16": np.dtype(np.float16),
-    "int8": np.dtype(np.int8),
-}
-MAX_INT8_DEPTH = 2**17 - 1  # so that a sum of products of 128 and 128 fits int32
-_OVERFLOW = {"bf16": 2.0**128 - 2.0**119, "f16": 65520.0}  # the least that rounds to infinity
+STORED_TYPES = {name: DTYPES[dot.type] for name, dot in DOTS.items()}
 
 Matrices = tuple[Matrix, Matrix, Matrix | None, Matrix | None]  # input, recurrent, late, projection
 
 
-class Cell(NamedTuple):
+class PackedCell(NamedTuple):
     """One direction of one layer."""
 
     matrices: Matrices
@@ -43,7 +36,7 @@ def largest_magnitudes(name: str, weights: Array, precision: str) -> Array:
     peak = float(largest.max())
     if not np.isfinite(peak):
         raise ValueError(f"{name} holds {peak}; {precision} needs finite weights")
-    if peak >= _OVERFLOW.get(precision, np.inf):
+    if peak >= (DOTS[precision].overflow or np.inf):
         raise ValueError(
             f"{name} holds a weight of magnitude {peak:g}, which overflows {precision}"
         )
@@ -62,17 +55,20 @@ def pack_parts(
 ) -> list[Matrix]:
     """Packs (inputs, gates, units) weights, as one matrix for each part's count of gates.
 
-    For int8, weights with `scales` are s8 already. Others are quantized with `multipliers`, by
-    default those that fill each channel's range. Both are (gates, units).
+    In a scaled precision, weights with `scales` are integers already. Others are quantized with
+    `multipliers`, by default those that fill each channel's range. Both are (gates, units).
     """
-    if precision == "int8" and len(weights) > MAX_INT8_DEPTH:
-        raise ValueError(f"{name} has {len(weights)} inputs; int8 takes at most {MAX_INT8_DEPTH}")
+    dot = DOTS[precision]
+    if 0 < dot.max_depth < len(weights):
+        raise ValueError(
+            f"{name} has {len(weights)} inputs; {precision} takes at most {dot.max_depth}"
+        )
     if scales is not None:
         multipliers = None
-    elif precision != "f32":
+    elif STORED_TYPES[precision] != np.float32:
         if weights.itemsize == 1:
             weights = floats(name, weights)
-        if precision == "int8":
+        if dot.scaled:
             if multipliers is None:
                 multipliers = dynamic_multipliers(largest_magnitudes(name, weights, precision))
             scales = np.float32(1) / multipliers
@@ -104,7 +100,7 @@ def unpack_parts(matrices: Sequence[Matrix], out: Array) -> Array | None:
 
 def pack_layer(
     settings: Settings, layer: int, weights: LayerWeights, precision: str, target: Target
-) -> list[Cell]:
+) -> list[PackedCell]:
     """A cell for each direction. An entry "NAME.scales" says that NAME is s8 already."""
     fixed = settings.quantization
 
@@ -127,7 +123,7 @@ def pack_layer(
         if name not in weights:
             return None
         values = floats(name, weights[name][direction])
-        if precision != "f32" and not np.isfinite(values).all():
+        if STORED_TYPES[precision] != np.float32 and not np.isfinite(values).all():
             raise ValueError(f"{name}[{layer}] is not finite; {precision} needs finite weights")
         return values
 
@@ -138,18 +134,18 @@ def pack_layer(
         recurrent, *late = pack("weights_iter", d, early, settings.gates - early)
         projection = pack("weights_projection", d, 1) if "weights_projection" in weights else []
         matrices = input_, recurrent, next(iter(late), None), next(iter(projection), None)
-        cells.append(Cell(matrices, vectors("bias", d), vectors("weights_peephole", d)))
+        cells.append(PackedCell(matrices, vectors("bias", d), vectors("weights_peephole", d)))
     return cells
 
 
-def _parts(cell: Cell, name: str) -> list[Matrix]:
+def _parts(cell: PackedCell, name: str) -> list[Matrix]:
     input_, recurrent, late, projection = cell.matrices
     groups: list[list[Matrix | None]] = [[input_], [recurrent, late], [projection]]
     parts = groups[MATRICES.index(name)]
     return [matrix for matrix in parts if matrix is not None]
 
 
-def unpack_layer(cells: Sequence[Cell], precision: str | None = None) -> LayerWeights:
+def unpack_layer(cells: Sequence[PackedCell], precision: str | None = None) -> LayerWeights:
     """The weight arguments as f32 or, given the layer's precision, as they are stored."""
     weights: LayerWeights = {}
     for name in MATRICES:

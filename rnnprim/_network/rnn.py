@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core.base import targets
+from .._core.product.matrix import DOTS
+from .._core.rnn.layer import CELLS
 from .._core.rnn.network import Network
 from .._core.rnn.stream import Stream
 from .._runtime.checks import Array, choice, integer
-from ..isa import _target
+from .._runtime.isas import target_named
 from . import snapshot as _snapshot
-from .packing import Cell, pack_layer, transposed, unpack_layer
+from .packing import PackedCell, pack_layer, transposed, unpack_layer
 from .quantization import Quantization
 from .settings import PRECISIONS, Settings, checked
 from .training import State, Tape
@@ -74,7 +76,7 @@ class RNN(Network):
     def _pack(
         self,
         settings: Settings,
-        layers: Iterable[LayerWeights | list[Cell]],
+        layers: Iterable[LayerWeights | list[PackedCell]],
         precisions: Sequence[str],
         target: targets.Target,
     ) -> RNN:
@@ -191,13 +193,13 @@ class RNN(Network):
         attention: ArrayLike | None = None,
     ) -> tuple[Array, State, Tape]:
         """Gives the y and state of a call, and the tape whose `backward` gives the gradients."""
-        if "int8" in self._precisions:
+        if scaled := [name for name in self._precisions if DOTS[name].scaled]:
             raise ValueError(
                 f"forward_train needs f32, bf16 or f16, but precision is {self.precision!r}: "
-                "there is no int8 training"
+                f"there is no {scaled[0]} training"
             )
         y, final, recording = self._run(x, state, lengths=lengths, attention=attention, trains=True)
-        parts = (state or (None, None)) if self.cell == "lstm" else (state,)
+        parts = (state or (None, None)) if CELLS[self.cell].has_c else (state,)
         shapes = [None if part is None else np.shape(part) for part in parts]
         return y, final, Tape(recording, lambda: self._transposed, self._shapes, shapes)
 
@@ -295,7 +297,9 @@ class RNN(Network):
 
     def to_isa(self, name: str) -> RNN:
         """A network with the same stored weights, packed for another ISA."""
-        return self._blank()._pack(self._settings, self._stored(), self._precisions, _target(name))
+        return self._blank()._pack(
+            self._settings, self._stored(), self._precisions, target_named(name)
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a safetensors file that `rnnprim.load` opens on any ISA and byte order."""

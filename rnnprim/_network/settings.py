@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
+from .._core.product.matrix import DOTS
+from .._core.rnn.layer import CELLS
 from .._runtime.checks import choice, flag, floats, real
 from .quantization import Quantization
 
-GATES = {"rnn": 1, "lstm": 4, "vanilla_gru": 3, "lbr_gru": 3, "vanilla_augru": 3, "lbr_augru": 3}
+GATES = {name: cell.gates for name, cell in CELLS.items()}
 DIRECTIONS = {"left2right": 1, "right2left": 1, "concat": 2, "sum": 2}
-PRECISIONS = ("f32", "bf16", "f16", "int8")
+PRECISIONS = tuple(DOTS)
 _BENCHDNN_CELLS = {"vanilla_rnn": "rnn", "vanilla_lstm": "lstm"}
 _GATE_ACTIVATIONS = {
     "logistic": ("logistic", 0.0),
@@ -37,12 +39,12 @@ class Settings(NamedTuple):
 
     @property
     def bias_rows(self) -> int:
-        return self.gates + self.cell.startswith("lbr")
+        return self.gates + CELLS[self.cell].keeps_zh
 
     @property
     def early_gates(self) -> int:
         """Those whose recurrent product reads h itself."""
-        return self.gates - self.cell.startswith("vanilla")
+        return self.gates - CELLS[self.cell].late_gates
 
     @property
     def directions(self) -> int:
@@ -60,7 +62,7 @@ class Settings(NamedTuple):
             *gates, cell = self.linear_scales
             return [("linear", scale) for scale in [*gates, *[cell] * (5 - len(gates))]]
         main, gate = (self.activation, self.alpha), _GATE_ACTIVATIONS[self.gate_activation]
-        return [main] * 5 if self.cell == "rnn" else [gate, gate, main, gate, main]
+        return [gate if is_logistic else main for is_logistic in CELLS[self.cell].logistic]
 
     def linearized(self, gate_scales: ArrayLike, cell_scale: float) -> Settings:
         scales, cell_scale = floats("gate_scales", gate_scales), real("cell_scale", cell_scale)
@@ -68,7 +70,7 @@ class Settings(NamedTuple):
             raise ValueError(
                 f"gate_scales has shape {scales.shape}; expected ({self.gates},), one for each gate"
             )
-        if cell_scale != 1 and self.cell != "lstm":
+        if cell_scale != 1 and not CELLS[self.cell].has_c:
             raise ValueError(f"cell_scale is {cell_scale:g}, but cell {self.cell!r} has no c")
         return self._replace(linear_scales=(*(real("gate_scales", s) for s in scales), cell_scale))
 
@@ -100,8 +102,9 @@ def checked(given: Settings) -> Settings:
             f"alpha is {settings.alpha:g}, but it is the slope of 'relu' and activation is "
             f"{settings.activation!r}"
         )
-    if settings.cell == "rnn" and settings.gate_activation != "logistic":
+    if settings.gate_activation != "logistic" and not any(CELLS[settings.cell].logistic):
         raise ValueError(
-            f"gate_activation is {settings.gate_activation!r}, but cell 'rnn' has no gates"
+            f"gate_activation is {settings.gate_activation!r}, but cell {settings.cell!r} has "
+            "no gates"
         )
     return settings

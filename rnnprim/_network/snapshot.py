@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._core.base.arrays import BF16
+from .._core.product.matrix import DOTS
 from .._runtime.checks import Array, choice, integer
 from .packing import MATRICES, STORED_TYPES
 from .quantization import Quantization
@@ -70,7 +71,7 @@ def restore(
     state_size = integer("state_size", fields["state_size"], 1, 2**31)
     layers = checked_layers(settings, arguments, state_size)
     for k, layer in enumerate(layers):
-        for name in layer.keys() & MATRICES if precisions[k] == "int8" else ():
+        for name in layer.keys() & MATRICES if DOTS[precisions[k]].scaled else ():
             shape, key = layer[name].shape, f"{k}.{name}.scales"
             expected = shape[0], 1 if name == "weights_projection" else shape[2], shape[-1]
             layer[f"{name}.scales"] = scales = take(key)

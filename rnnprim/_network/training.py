@@ -71,10 +71,10 @@ class Tape:
             self._check(into)
         if dy is None and all(part is None for part in _parts(dstate)):
             raise TypeError("dy is None, and so is dstate; expected the gradient of y")
-        x, state, attention, sums = self._recording.backward(self._transposed(), dy, dstate)
+        x, state, attention, totals = self._recording.backward(self._transposed(), dy, dstate)
         gradients = Gradients() if into is None else into
         directions = self._shapes["weights_layer"][0][0]
-        layers = [sums[first : first + directions] for first in range(0, len(sums), directions)]
+        layers = [totals[first : first + directions] for first in range(0, len(totals), directions)]
         for name in AXES:
             if into is None:
                 fresh = [_stack(cells, name) for cells in layers] if name in self._shapes else None

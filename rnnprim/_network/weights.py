@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._core.base.arrays import as_array
+from .._core.rnn.layer import CELLS
 from .._runtime.checks import Array
 from .settings import Settings
 
@@ -19,6 +20,7 @@ AXES = {
     "weights_peephole": ("directions", "peepholes", "hidden"),
     "weights_projection": ("directions", "hidden", "outputs"),
 }
+_NEEDS = {"weights_peephole": "peepholes", "weights_projection": "projects"}  # of the cell
 
 
 def _per_layer(name: str, value: Any) -> list[Array]:
@@ -48,16 +50,17 @@ def checked_layers(
         for name in AXES
         if name in required or arguments.get(name) is not None
     }
-    depth = len(given["weights_layer"])
+    cell, levels = CELLS[settings.cell], len(given["weights_layer"])
     for name, arrays in given.items():
-        if name in ("weights_peephole", "weights_projection") and settings.cell != "lstm":
-            raise ValueError(f"{name} needs cell 'lstm'; got {settings.cell!r}")
-        if len(arrays) != depth:
-            raise ValueError(f"{name} has {len(arrays)} layers, but weights_layer has {depth}")
+        if (need := _NEEDS.get(name)) and not getattr(cell, need):
+            able = " or ".join(repr(other) for other in CELLS if getattr(CELLS[other], need))
+            raise ValueError(f"{name} needs cell {able}; got {settings.cell!r}")
+        if len(arrays) != levels:
+            raise ValueError(f"{name} has {len(arrays)} layers, but weights_layer has {levels}")
 
     _, inputs, _, hidden = given["weights_layer"][0].shape
     outputs = given["weights_projection"][0].shape[2] if "weights_projection" in given else hidden
-    if state_size not in (None, outputs) and settings.cell not in ("rnn", "lstm"):
+    if state_size not in (None, outputs) and cell.reads_h:
         raise ValueError(f"state_size must be {outputs} for a GRU, its output; got {state_size}")
     sizes = {
         "directions": settings.directions,
@@ -65,11 +68,11 @@ def checked_layers(
         "state": state_size or outputs,
         "gates": settings.gates,
         "bias rows": settings.bias_rows,
-        "peepholes": 3,
+        "peepholes": cell.peepholes,
         "hidden": hidden,
         "outputs": outputs,
     }
-    layers = [{name: arrays[layer] for name, arrays in given.items()} for layer in range(depth)]
+    layers = [{name: arrays[layer] for name, arrays in given.items()} for layer in range(levels)]
     for layer, weights in enumerate(layers):
         for name, array in weights.items():
             expected = tuple(sizes[axis] for axis in AXES[name])

@@ -48,7 +48,7 @@ def test_py_cpuinfo_spells_the_flags_alike_and_the_probe_bounds_it(monkeypatch):
     text = PROC_CPUINFO[platform.machine()]
     monkeypatch.setattr(cpuinfo.DataSource, "cat_proc_cpuinfo", lambda: (0, text))
     monkeypatch.setattr(cpuinfo, "g_trace", cpuinfo.Trace(False, False))
-    monkeypatch.setattr(rnnprim.isa, "_cpuinfo", cpuinfo._get_cpu_info_from_proc_cpuinfo)
+    monkeypatch.setattr(rnnprim._runtime.isas, "cpuinfo", cpuinfo._get_cpu_info_from_proc_cpuinfo)
     with rnnprim.isa.use("cpuinfo"):
         assert rnnprim.isa.active() == EXPECTED[0]
 

@@ -10,6 +10,7 @@ from cases import Case
 import rnnprim
 from rnnprim import isa
 from rnnprim._core.base import targets
+from rnnprim._runtime import isas
 
 BEST_FIRST = [
     *("avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2"),
@@ -22,9 +23,9 @@ def cpuinfo(monkeypatch):
     """A stand-in for py-cpuinfo."""
     module = types.ModuleType("cpuinfo")
     monkeypatch.setitem(sys.modules, "cpuinfo", module)
-    isa._cpuinfo.cache_clear()
+    isas.cpuinfo.cache_clear()
     yield module
-    isa._cpuinfo.cache_clear()
+    isas.cpuinfo.cache_clear()
 
 
 def test_available_isas_come_best_first_and_end_with_generic():

@@ -57,11 +57,9 @@ STAGE(gru_forward_second, gru_usual, gru_output, NULL)
 STAGE(gru_backward_first, gru_usual, gru_blend_gradients, NULL)
 STAGE(gru_backward_second, gru_usual, gru_reset_gradients, NULL)
 
-static const rp_cell gru_cell = {
-    .gates = 3,
-    .late_gates = 1,
-    .saved_gates = 3,
-    .reads_h = true,
-    .forward = {gru_forward_first, gru_forward_second},
-    .backward = {gru_backward_first, gru_backward_second},
-};
+#define GRU                                                                                        \
+    .usual = &gru_usual, .gates = 3, .late_gates = 1, .saved_gates = 3, .reads_h = true,           \
+    .forward = {gru_forward_first, gru_forward_second},                                            \
+    .backward = {gru_backward_first, gru_backward_second}
+static const rp_cell gru_cell = {.name = "vanilla_gru", GRU};
+static const rp_cell augru_cell = {.name = "vanilla_augru", .attends = true, GRU};

@@ -30,11 +30,8 @@ INLINE void lbr_gru_gradients(place *p) {
 STAGE(lbr_gru_forward, gru_usual, lbr_gru_gates, gru_output)
 STAGE(lbr_gru_backward, gru_usual, lbr_gru_gradients, NULL)
 
-static const rp_cell lbr_gru_cell = {
-    .gates = 3,
-    .saved_gates = 4,
-    .keeps_zh = true,
-    .reads_h = true,
-    .forward = {lbr_gru_forward},
-    .backward = {lbr_gru_backward},
-};
+#define LBR_GRU                                                                                    \
+    .usual = &gru_usual, .gates = 3, .saved_gates = 4, .keeps_zh = true, .reads_h = true,          \
+    .forward = {lbr_gru_forward}, .backward = {lbr_gru_backward}
+static const rp_cell lbr_gru_cell = {.name = "lbr_gru", LBR_GRU};
+static const rp_cell lbr_augru_cell = {.name = "lbr_augru", .attends = true, LBR_GRU};

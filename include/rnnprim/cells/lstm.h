@@ -65,9 +65,13 @@ STAGE(lstm_forward, lstm_usual, lstm_memory, lstm_output)
 STAGE(lstm_backward, lstm_usual, lstm_gradients, NULL)
 
 static const rp_cell lstm_cell = {
+    .name = "lstm",
+    .usual = &lstm_usual,
     .gates = 4,
     .saved_gates = 5,
+    .peepholes = 3,
     .has_c = true,
+    .projects = true,
     .forward = {lstm_forward},
     .backward = {lstm_backward},
 };

@@ -12,9 +12,9 @@ INLINE void rnn_gradients(place *p) { PUT(z, 0, GET(dh, 0) * gate_slope(p, 0)); 
 STAGE(rnn_forward, rnn_usual, rnn_units, NULL)
 STAGE(rnn_backward, rnn_usual, rnn_gradients, NULL)
 
-static const rp_cell rnn_cell = {
-    .gates = 1,
-    .saved_gates = 1,
-    .forward = {rnn_forward},
-    .backward = {rnn_backward},
-};
+static const rp_cell rnn_cell = {"rnn",
+                                 &rnn_usual,
+                                 .gates = 1,
+                                 .saved_gates = 1,
+                                 .forward = {rnn_forward},
+                                 .backward = {rnn_backward}};

@@ -36,15 +36,15 @@ typedef void (*equations)(place *);
 
 /* A row takes two passes where the second starts from the end of a long chain in the first: the
  * CPU overlaps short chains much better. */
-INLINE void each_vector(const rp_step *step, const rp_activations *f, equations first,
-                        equations second, bool lean) {
+INLINE void each_vector(const rp_step *step, ptrdiff_t from, ptrdiff_t to, const rp_activations *f,
+                        equations first, equations second, bool lean) {
     place p = {.step = *step, .f = f};
     if (lean) p.step.saved.data = p.step.peephole = p.step.dattention.data = NULL;
     for (p.row = 0; p.row < p.step.rows; p.row++) {
         p.dattention = splat(0);
-        for (p.unit = p.step.first; p.unit < p.step.last; p.unit += LANES) first(&p);
+        for (p.unit = from; p.unit < to; p.unit += LANES) first(&p);
         if (second)
-            for (p.unit = p.step.first; p.unit < p.step.last; p.unit += LANES) second(&p);
+            for (p.unit = from; p.unit < to; p.unit += LANES) second(&p);
         if (p.step.dattention.data)
             for (int i = 0; i < LANES; i++)
                 p.step.dattention.data[p.row * p.step.dattention.stride] += p.dattention[i];
@@ -54,13 +54,13 @@ INLINE void each_vector(const rp_step *step, const rp_activations *f, equations 
 /* `usual` holds the cell's standard activations. As constants they compile to straight code, and
  * so does the `lean` case, inference without peepholes. */
 #define STAGE(name, usual, first, second)                                                          \
-    static void name(const rp_step *step) {                                                        \
+    static void name(const rp_step *step, ptrdiff_t from, ptrdiff_t to) {                          \
         if (!step->activations->standard)                                                          \
-            each_vector(step, step->activations, first, second, false);                            \
+            each_vector(step, from, to, step->activations, first, second, false);                  \
         else if (step->saved.data || step->peephole)                                               \
-            each_vector(step, &usual, first, second, false);                                       \
+            each_vector(step, from, to, &usual, first, second, false);                             \
         else                                                                                       \
-            each_vector(step, &usual, first, second, true);                                        \
+            each_vector(step, from, to, &usual, first, second, true);                              \
     }
 
 #define LOGISTIC {RP_LOGISTIC, 0}

@@ -3,7 +3,6 @@
 #pragma once
 
 #include "convert.h"
-#include "../dots/dot.h"
 
 enum { PIECE_QUADS = LANES, PIECE_DEPTH = 4 * PIECE_QUADS }; /* the most that is read at a time */
 enum { ROWS_AT_ONCE = 16 }; /* of a source with dense rows: each is a stream for the prefetcher */
@@ -14,8 +13,11 @@ enum { ROWS_AT_ONCE = 16 }; /* of a source with dense rows: each is a stream for
 /* The place of the k-th byte in memory within its lane. */
 INLINE int byte_shift(int k) { return __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? 24 - 8 * k : 8 * k; }
 
-/* Magnitudes are compared by their bits, which puts NaN on top. */
-INLINE ivec magnitude(vec v) { return (ivec)v & 0x7fffffff; }
+INLINE pairs low_bytes(ivec quads) { return (pairs)((uvec)quads << 8) >> 8; }
+INLINE pairs high_bytes(ivec quads) { return (pairs)quads >> 8; }
+
+/* Adds to each lane of `sum` its two int16. */
+INLINE ivec add_pairs(ivec sum, pairs v) { return pair_dot(sum, (ivec)v, splat_int(0x00010001)); }
 
 /* Raises `largest` to the largest of some magnitudes. */
 INLINE void raise_to(float *largest, ivec magnitudes) {

@@ -42,7 +42,7 @@ static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t firs
         ptrdiff_t panels = across.size + (i < across.larger);
         s->column = first + start_of(across, i) * RP_PANEL;
         s->vectors = min(panels * RP_PANEL, last - s->column) / LANES;
-        s->panels = rp_group_at(b, s->group * rp_group_depth(b->precision), s->column);
+        s->panels = rp_group_at(b, s->group * rp_dots[b->precision].group, s->column);
         s->panels_ahead = 0;
         if (is_far) {
             ptrdiff_t beyond =
@@ -73,20 +73,20 @@ INLINE void sweep(strip *s, ptrdiff_t row, ptrdiff_t rows) {
 static void gemm(const rp_gemm *g) {
     if (g->rows == 0) return;
     rp_precision precision = g->b->precision;
-    int shift = __builtin_ctz(rp_group_depth(precision));
+    int shift = __builtin_ctz(rp_dots[precision].group);
     ptrdiff_t end = (g->b->depth - g->tail + (1 << shift) - 1) >> shift;
     strip s = {
         .gemm = g, .start = g->add ? (rp_rows){NULL, 0} : g->start, .group = g->head >> shift};
     ptrdiff_t groups = s.groups = end - s.group;
-    if (g->rows <= TILE_ROWS || g->rows * groups * DOT_PARTS(precision) * 4 < OPERAND_BLOCK / 8) {
+    if (g->rows <= TILE_ROWS || g->rows * groups * dot_parts[precision] * 4 < OPERAND_BLOCK / 8) {
         sweep(&s, 0, g->rows);
         return;
     }
     /* Sums that are scaled, or added to c, at their end cannot be cut. */
-    bool whole = precision == RP_DOT_INT8 || g->add;
+    bool whole = rp_dots[precision].scaled || g->add;
     ptrdiff_t block =
-        whole ? groups : divide_up(groups, divide_up(groups, DEPTH_BLOCK / DOT_PARTS(precision)));
-    ptrdiff_t tiles = OPERAND_BLOCK / (TILE_ROWS * (block * DOT_PARTS(precision) * 4 + 64)) + 1;
+        whole ? groups : divide_up(groups, divide_up(groups, DEPTH_BLOCK / dot_parts[precision]));
+    ptrdiff_t tiles = OPERAND_BLOCK / (TILE_ROWS * (block * dot_parts[precision] * 4 + 64)) + 1;
     ptrdiff_t height =
         rp_round_up(divide_up(g->rows, divide_up(g->rows, tiles * TILE_ROWS)), TILE_ROWS);
     for (; s.group < end; s.group += block, s.start = g->c) {

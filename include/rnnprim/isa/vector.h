@@ -2,7 +2,7 @@
  *
  * The ISA header comes first. It sets LANES, TILE_ROWS (rows of the GEMM's register tile) and
  * TILE_SUMS (registers that it may fill with sums), and overrides an operation by defining a macro
- * of that name. It may also offer the dot products that dot.h describes. */
+ * of that name. It may also offer the dot products that dots/ describes. */
 #pragma once
 
 #include "../kernels.h"
@@ -82,6 +82,9 @@ INLINE vec at_least(vec x, vec limit) { return choose(x < limit, limit, x); }
 #ifndef larger
 INLINE ivec larger(ivec a, ivec b) { return (ivec)choose(a > b, (vec)a, (vec)b); }
 #endif
+
+/* Magnitudes are compared by their bits, which puts NaN on top. */
+INLINE ivec magnitude(vec v) { return (ivec)v & 0x7fffffff; }
 
 #ifndef pair_dot /* adds to each lane the products of its two int16 */
 INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {

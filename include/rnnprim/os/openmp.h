@@ -8,10 +8,6 @@
 #define RP_HAS_OPENMP 1
 static inline int rp_in_parallel(void) { return omp_in_parallel(); }
 static inline int rp_processors(void) { return omp_get_num_procs(); }
-static inline int rp_team_size(void) { return omp_get_num_threads(); }
-static inline void rp_barrier(void) {
-#pragma omp barrier
-}
 
 /* Ends the calling thread's OpenMP team. The next region starts a new one. */
 static inline void rp_dismiss_openmp(void) { omp_pause_resource_all(omp_pause_soft); }
@@ -21,8 +17,6 @@ static inline void rp_dismiss_openmp(void) { omp_pause_resource_all(omp_pause_so
 #define RP_HAS_OPENMP 0
 static inline int rp_in_parallel(void) { return 0; }
 static inline int rp_processors(void) { return 1; }
-static inline int rp_team_size(void) { return 1; }
-static inline void rp_barrier(void) {}
 static inline void rp_dismiss_openmp(void) {}
 
 #endif

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 BF16: np.dtype[Any]
+DTYPES: tuple[np.dtype[Any], ...]
 
 def as_array(value: object, name: str) -> NDArray[Any]: ...
 def check_output(

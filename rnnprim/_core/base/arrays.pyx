@@ -3,9 +3,8 @@
 import numpy as np
 
 from cpython.ref cimport Py_INCREF
-from libc.stdint cimport uint8_t, uint16_t, uint32_t
 
-from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_F32, RP_S8, RP_S32, RP_U8
+from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_F32, RP_S32, RP_S8, RP_U8
 
 cnp.import_array()
 
@@ -14,11 +13,7 @@ cdef extern from "numpy/arrayobject.h":
 
 # Tags 16-bit words as bf16 where ml_dtypes may be missing.
 BF16 = np.dtype([("bfloat16", np.uint16)])
-
-ctypedef fused word:
-    uint8_t
-    uint16_t
-    uint32_t
+DTYPES = tuple(map(np.dtype, ("f4", BF16, "f2", "u1", "i1", "i4")))  # of each rp_type
 
 
 cdef int type_of(cnp.dtype dtype) except -2:
@@ -66,27 +61,20 @@ cpdef cnp.ndarray as_array(object value, str name):
         return array.astype(np.float32)
 
 
-cdef void describe(const word[:, :] words, rp_view* view) noexcept:
-    view.data = <char*>&words[0, 0]
-    view.rows, view.columns = words.shape[0], words.shape[1]
-    view.row_stride, view.column_stride = words.strides[0], words.strides[1]
+cdef int view_of(cnp.ndarray array, rp_view* view) except -1:
+    """Describes the last two axes, at index 0 of any others. The caller keeps the array alive.
 
-
-cdef int view_of(cnp.ndarray matrix, rp_view* view) except -1:
-    """Describes a 2-D array, which the caller keeps alive.
-
-    Memoryviews refuse f16 and bf16, so elements pass as words of their size, with a type tag.
+    A missing axis has size 1, and an axis of size 1 counts as dense. A single step takes
+    microseconds, and acquiring a memoryview a good part of one, so this reads the array itself.
     """
-    cdef int type = type_of(matrix.descr)
+    cdef int type = type_of(array.descr), last = array.ndim - 1
     if type < 0:
-        raise TypeError(f"the kernels cannot read dtype {matrix.dtype}")
-    if matrix.itemsize == 4:
-        describe[uint32_t](matrix.view(np.uint32), view)
-    elif matrix.itemsize == 2:
-        describe[uint16_t](matrix.view(np.uint16), view)
-    else:
-        describe[uint8_t](matrix.view(np.uint8), view)
-    view.format = plain_format(<rp_type>type)
+        raise TypeError(f"the kernels cannot read dtype {array.dtype}")
+    view.data, view.format = array.data, plain_format(<rp_type>type)
+    view.rows = array.shape[last - 1] if last > 0 else 1
+    view.columns = array.shape[last] if last >= 0 else 1
+    view.row_stride = cnp.PyArray_ITEMSIZE(array) if view.rows == 1 else array.strides[last - 1]
+    view.column_stride = cnp.PyArray_ITEMSIZE(array) if view.columns == 1 else array.strides[last]
     return 0
 
 
@@ -106,6 +94,23 @@ cdef bint overlaps_itself(cnp.ndarray array) except -1:
     return False
 
 
+cdef (char*, Py_ssize_t) extent_of(cnp.ndarray array) noexcept:
+    """The lowest address of the elements, and the bytes from there to their end."""
+    cdef Py_ssize_t reach, low = 0, high = cnp.PyArray_ITEMSIZE(array)
+    cdef int axis
+    for axis in range(array.ndim):
+        reach = (array.shape[axis] - 1) * array.strides[axis]
+        low, high = low + min(reach, 0), high + max(reach, 0)
+    return array.data + low, high - low
+
+
+cdef int check_apart(cnp.ndarray out, str name, cnp.ndarray array, str other) except -1:
+    cdef (char*, Py_ssize_t) a = extent_of(out), b = extent_of(array)
+    if overlap(a[0], a[1], b[0], b[1]) and np.shares_memory(np.asarray(out), array):
+        raise ValueError(f"{name} overlaps {other}; expected an array of its own")
+    return 0
+
+
 cpdef check_output(object out, str name, tuple shape, dict inputs):
     """Raises unless `out` is a writable array of that shape, apart from the named inputs."""
     if not cnp.PyArray_Check(out):
@@ -118,5 +123,5 @@ cpdef check_output(object out, str name, tuple shape, dict inputs):
     if overlaps_itself(out):
         raise ValueError(f"{name} has elements that share memory; its strides are {out.strides}")
     for other, array in inputs.items():
-        if isinstance(array, np.ndarray) and np.shares_memory(out, array):
-            raise ValueError(f"{name} overlaps {other}; expected an array of its own")
+        if cnp.PyArray_Check(array):
+            check_apart(out, name, array, other)

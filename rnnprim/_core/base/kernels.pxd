@@ -7,13 +7,19 @@ cdef extern from "rnnprim/kernels.h" nogil:
         RP_F32, RP_BF16, RP_F16, RP_U8, RP_S8, RP_S32
 
     ctypedef enum rp_precision:
-        RP_DOT_F32, RP_DOT_BF16, RP_DOT_F16, RP_DOT_INT8
+        RP_DOT_F32, RP_DOT_BF16, RP_DOT_F16, RP_DOT_INT8, RP_PRECISIONS
+
+    ctypedef struct rp_dot:
+        const char* name
+        rp_type type
+        int group, max_depth
+        bint narrows, scaled, has_zeros
+        float overflow
+
+    const rp_dot* rp_dots
 
     ctypedef enum rp_function:
         RP_LOGISTIC, RP_TANH, RP_RELU, RP_HARD_SIGMOID, RP_LINEAR
-
-    ctypedef enum rp_cell_kind:
-        RP_RNN, RP_LSTM, RP_GRU, RP_LBR_GRU
 
     enum:
         RP_PANEL
@@ -78,16 +84,18 @@ cdef extern from "rnnprim/kernels.h" nogil:
         rp_view offset
 
     ctypedef struct rp_step:
-        Py_ssize_t rows, first, last, gate_stride
+        Py_ssize_t rows, gate_stride
         const rp_activations* activations
         float* peephole
         rp_rows attention, z, zh, h, c, out, saved, dh, dout, dattention
 
-    ctypedef void (*rp_stage)(const rp_step*) noexcept nogil
+    ctypedef void (*rp_stage)(const rp_step*, Py_ssize_t first, Py_ssize_t last) noexcept nogil
 
     ctypedef struct rp_cell:
-        int gates, late_gates, saved_gates
-        bint has_c, keeps_zh, reads_h
+        const char* name
+        const rp_activations* usual
+        int gates, late_gates, saved_gates, peepholes
+        bint has_c, attends, projects, keeps_zh, reads_h
         rp_stage forward[2]
         rp_stage backward[2]
 
@@ -115,14 +123,12 @@ cdef extern from "rnnprim/kernels.h" nogil:
         void (*apply)(const rp_view* values, rp_function function) noexcept nogil
         void (*blend)(const rp_view* c, const rp_view* sums,
                       const rp_blending* blending) noexcept nogil
-        const rp_cell* cells[4]
+        const rp_cell** cells
 
     Py_ssize_t rp_round_up(Py_ssize_t n, Py_ssize_t unit)
     Py_ssize_t rp_size_of(rp_type type)
-    Py_ssize_t rp_group_depth(rp_precision precision)
     Py_ssize_t rp_group_bytes(rp_precision precision)
     char* rp_group_at(const rp_matrix* matrix, size_t row, size_t column)
-    bint rp_narrows(rp_precision precision)
     rp_view rp_block(const rp_view* view, Py_ssize_t row, Py_ssize_t column,
                      Py_ssize_t rows, Py_ssize_t columns)
     rp_view rp_transposed(const rp_view* view)
@@ -149,7 +155,7 @@ cdef inline void copy_rows(const rp_kernels* kernels, rp_rows to, rp_rows source
 cdef inline rp_operand operand_of(const rp_kernels* kernels, rp_operand scratch, rp_view rows,
                                   rp_precision precision, const rp_format* fixed) noexcept nogil:
     """Padded f32 rows as the left operand of a product: themselves, or narrowed into `scratch`."""
-    if rp_narrows(precision):
+    if rp_dots[<int>precision].narrows:
         kernels.narrow(&scratch, &rows, precision, fixed)
     else:
         scratch.rows = rows_at(<float*>rows.data, rows.row_stride // 4)

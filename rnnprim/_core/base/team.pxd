@@ -2,7 +2,6 @@ from libc.stdint cimport int64_t, uint64_t
 
 # `worker` is below the thread count, and is 0 on the caller's thread.
 ctypedef void (*Task)(void* context, Py_ssize_t index, int worker) noexcept nogil
-ctypedef void (*Member)(void* context, int member, int size) noexcept nogil
 
 cdef enum:
     # A call with fewer f32 operations than this keeps the GIL. It takes some tens of microseconds,
@@ -23,8 +22,6 @@ cdef struct Watch:  # lets a signal such as Ctrl-C end a call from Python
 cdef int threads_for(double operations) noexcept nogil
 cdef void share_out(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil
 cdef void parallel_for(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil
-cdef void run_team(Member member, void* context, int threads) noexcept nogil
-cdef void barrier() noexcept nogil
 
 cdef int64_t now() noexcept nogil
 cdef Watch start_watch() noexcept nogil

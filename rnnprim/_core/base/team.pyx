@@ -4,7 +4,7 @@ Scans and graphs meet at every step, so they use the pool of os/pool.h, which ne
 thread. Reorders and the blocks of a large product use `prange`, the library's only OpenMP region.
 """
 
-from cython.parallel cimport parallel, prange, threadid
+from cython.parallel cimport prange, threadid
 from libc.stdint cimport int64_t
 
 
@@ -12,9 +12,7 @@ cdef extern from "rnnprim/os/openmp.h" nogil:
     const bint RP_HAS_OPENMP
     int rnnprim_thread_limit
     bint rp_in_parallel()
-    int rp_team_size()
     int rp_processors()
-    void rp_barrier()
     void rp_dismiss_openmp()
 
 cdef extern from "rnnprim/os/governor.h" nogil:
@@ -188,25 +186,6 @@ cdef void parallel_for(Task task, void* context, Py_ssize_t count, int threads) 
     else:
         share_out(task, context, count, threads)
     rp_repays(&openmp_demand, rp_now() - start, OPENMP_PRICE, OPENMP_LEAK)
-
-
-cdef void run_member(Member member, void* context, int index, int size) noexcept nogil:
-    cdef uint64_t mode = enter_kernels()
-    member(context, index, size)
-    rp_set_float_mode(mode)
-
-
-cdef void run_team(Member member, void* context, int threads) noexcept nogil:
-    """Runs `member` once on each thread that OpenMP grants. Two or more may call `barrier`."""
-    if forked:
-        run_member(member, context, 0, 1)
-        return
-    with parallel(num_threads=threads):
-        run_member(member, context, threadid(), rp_team_size())
-
-
-cdef void barrier() noexcept nogil:
-    rp_barrier()
 
 
 cdef int64_t now() noexcept nogil:

@@ -4,7 +4,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F32, RP_PANEL, divide_up, operand_of, rows_at, rp_block, rp_narrows, rp_gemm, rp_matrix,
+    RP_DOT_F32, RP_PANEL, divide_up, operand_of, rows_at, rp_block, rp_dots, rp_gemm, rp_matrix,
     rp_offset, rp_operand, rp_round_up, rp_rows, rp_view,
 )
 from rnnprim._core.base.memory cimport Arena, arena_at, take_operand
@@ -120,7 +120,7 @@ cdef class Product(Step):
         memset(&g, 0, sizeof(g))
         g.last, g.last_first = self.forms[0].columns, run.turn
         if shares > 1:
-            if rp_narrows(self.forms[0].precision):
+            if rp_dots(self.forms[0].precision):
                 shares = min(shares, <Py_ssize_t>MOST_BANDS)
             if share >= shares:
                 return
@@ -153,7 +153,7 @@ cdef class Product(Step):
         cdef rp_operand narrowed
         cdef Arena arena
         memset(&narrowed, 0, sizeof(narrowed))
-        if rp_narrows(g.b.precision):
+        if rp_dots[<int>g.b.precision].narrows:
             band, arena = min(a.rows, <Py_ssize_t>BAND_ROWS), arena_at(self.view(run, BANDS).data)
             for _ in range(share + 1):
                 narrowed = take_operand(&arena, band, g.b.depth)

@@ -5,8 +5,7 @@ are cut in places that do not depend on the thread count.
 """
 
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F16, RP_DOT_F32, RP_DOT_INT8, RP_F16, RP_PANEL, divide_up, rp_group_depth, rp_narrows,
-    rp_round_up, rp_size_of, rp_transposed,
+    RP_PANEL, divide_up, rp_dot, rp_dots, rp_round_up, rp_size_of, rp_transposed,
 )
 
 cdef enum:
@@ -96,18 +95,18 @@ cdef bint is_as_good_unpacked(const Product* p) noexcept nogil:
 
 
 cdef void choose_places(Blocking* cuts, const Product* p) noexcept nogil:
-    cdef bint stored_alike = (p.precision == RP_DOT_F32 and p.b.format.type == RP_F32
-                              or p.precision == RP_DOT_F16 and p.b.format.type == RP_F16)
+    cdef const rp_dot* dot = &rp_dots[<int>p.precision]
+    cdef bint stored_alike = not dot.narrows and p.b.format.type == dot.type
     cuts.reads_a = (has_word_rows(&p.a) and not p.a_scaling
-                    and not (rp_narrows(p.precision) and p.a.columns & (p.kernels.granule - 1)))
+                    and not (dot.narrows and p.a.columns & (p.kernels.granule - 1)))
     cdef rp_view turned = rp_transposed(&p.a)
-    cuts.turns_a = (not (cuts.reads_a or p.a_scaling or rp_narrows(p.precision))
+    cuts.turns_a = (not (cuts.reads_a or p.a_scaling or dot.narrows)
                     and has_word_rows(&turned) and is_spread(&turned)
                     and p.a.rows * p.a.columns <= NEAR_A)
     cuts.reads_a = cuts.reads_a or cuts.turns_a
     cuts.reads_b = (stored_alike and not p.packed and not p.b_scaling and has_dense_rows(&p.b)
                     and is_as_good_unpacked(p))
-    cuts.widens_b = (p.precision == RP_DOT_F32 and not (p.packed or p.add or cuts.reads_b)
+    cuts.widens_b = (dot.type == RP_F32 and not (p.packed or p.add or cuts.reads_b)
                      and has_dense_rows(&p.b) and p.c.rows <= FEW_ROWS)
     cuts.writes_c = has_word_rows(&p.c) and not (p.blending and p.blending.beta != 0)
 
@@ -128,13 +127,14 @@ cdef double cost_of(const Blocking* cuts, const Product* p) noexcept nogil:
     if not cuts.reads_a:
         cost += copy_cost(&p.a, TRANSPOSE_COST)
     if not cuts.reads_b:  # an int8 b is transposed four elements at a time
-        cost += copy_cost(&p.b, TRANSPOSE_COST / rp_group_depth(p.precision))
+        cost += copy_cost(&p.b, TRANSPOSE_COST / rp_dots[<int>p.precision].group)
     return cost if cuts.writes_c else cost + copy_cost(&p.c, TRANSPOSE_COST)
 
 
 cdef bint may_gain_by_swapping(const Blocking* cuts, const Product* p) noexcept nogil:
-    """f16 rounds only b, and a packed b has no other form."""
-    return not (p.packed or p.precision == RP_DOT_F16
+    """A precision that rounds only b treats the two unlike, and a packed b has no other form."""
+    cdef const rp_dot* dot = &rp_dots[<int>p.precision]
+    return not (p.packed or dot.type != RP_F32 and not dot.narrows
                 or cuts.writes_c and has_dense_rows(&p.b) and p.b.columns >= RP_PANEL
                 and has_dense_rows(&p.a))
 
@@ -150,12 +150,12 @@ cdef inline Py_ssize_t piece(Py_ssize_t size, Py_ssize_t count, Py_ssize_t unit)
 
 cdef void choose_blocks(Blocking* cuts, const Product* p, int threads) noexcept nogil:
     cdef Py_ssize_t rows = p.c.rows, columns = p.c.columns, depth = p.a.columns
-    cdef bint int8 = p.precision == RP_DOT_INT8
-    cdef Py_ssize_t deepest = INT8_DEPTH if int8 else FLOAT_DEPTH
-    cdef Py_ssize_t widest = INT8_COLUMNS if int8 else FLOAT_COLUMNS
+    cdef bint scaled = rp_dots[<int>p.precision].scaled
+    cdef Py_ssize_t deepest = INT8_DEPTH if scaled else FLOAT_DEPTH
+    cdef Py_ssize_t widest = INT8_COLUMNS if scaled else FLOAT_COLUMNS
     cdef Py_ssize_t tallest = BAND_ROWS
-    if p.packed and (int8 or rows <= p.kernels.tile_rows and depth <= BAND_ELEMENTS):
-        deepest, widest = depth, STREAMED_COLUMNS  # an int8 row has one scale for its whole depth
+    if p.packed and (scaled or rows <= p.kernels.tile_rows and depth <= BAND_ELEMENTS):
+        deepest, widest = depth, STREAMED_COLUMNS  # a row has one scale for its whole depth
         tallest = max(<Py_ssize_t>p.kernels.tile_rows, min(tallest, BAND_ELEMENTS // depth))
     elif cuts.reads_b and depth * columns > NEAR_B:
         deepest, widest = STREAMED_DEPTH, STREAMED_COLUMNS
@@ -164,9 +164,9 @@ cdef void choose_blocks(Blocking* cuts, const Product* p, int threads) noexcept 
     elif p.c.format.type == RP_S32:  # exact, wherever it is cut
         if 2 * rows <= FEW_ROWS and depth * columns > NEAR_B and has_dense_rows(&p.b):
             deepest, widest = STREAMED_INT8_DEPTH, STREAMED_COLUMNS
-    elif not int8 and (p.packed or rows > MANY_ROWS or rows > BAND_ROWS and not cuts.reads_a):
+    elif not scaled and (p.packed or rows > MANY_ROWS or rows > BAND_ROWS and not cuts.reads_a):
         widest = WIDE_COLUMNS
-    cuts.period = period_of(p) if int8 else depth
+    cuts.period = period_of(p) if scaled else depth
     cuts.depth = piece(cuts.period, pieces(cuts.period, deepest), RP_PANEL)
 
     cdef Py_ssize_t down = pieces(rows, BLOCK_ROWS), across = pieces(columns, widest)

@@ -1,6 +1,6 @@
 from rnnprim._core.base.kernels cimport rp_type, rp_view
-from rnnprim._core.product.blocking cimport Grid, PostOp, Product, Scaling
 from rnnprim._core.base.team cimport Status
+from rnnprim._core.product.blocking cimport Grid, PostOp, Product, Scaling
 
 
 cdef enum:

@@ -5,9 +5,9 @@ from libc.string cimport memcpy, memset
 
 from rnnprim._core.base.kernels cimport rp_size_of
 from rnnprim._core.base.memory cimport borrow, give_back
+from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, parallel_for, threads_for
 from rnnprim._core.product.blocking cimport Blocking, choose_blocking
 from rnnprim._core.product.product cimport multiply, multiply_block, scratch_size, work_of
-from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, parallel_for, threads_for
 
 cdef enum:
     ITEM_COST = 10000  # starting a product takes about as long as this many f32 operations

@@ -8,23 +8,15 @@ from rnnprim._runtime.checks import integer, real
 cimport numpy as cnp
 from libc.stdint cimport INT32_MAX, INT32_MIN
 
-from rnnprim._core.base.arrays cimport as_array, plain_format, type_of
-from rnnprim._core.product.broadcast cimport Tensor
-from rnnprim._core.base.kernels cimport RP_S8, RP_S32, RP_U8, rp_type, rp_view
-from rnnprim._core.product.operands cimport LONG_WORK, as_integers, axes_of, check_apart, output_for
-from rnnprim._core.product.product cimport IntegerProduct, multiply_integers
+from rnnprim._core.base.arrays cimport as_array, check_apart, type_of, view_of
+from rnnprim._core.base.kernels cimport RP_S8, RP_U8, rp_view
 from rnnprim._core.base.targets cimport active_kernels
 from rnnprim._core.base.team cimport Status, Watch, check, start_watch
+from rnnprim._core.product.broadcast cimport Tensor
+from rnnprim._core.product.operands cimport LONG_WORK, as_integers, axes_of, output_for
+from rnnprim._core.product.product cimport IntegerProduct, multiply_integers
 
 cnp.import_array()
-
-
-cdef void view_matrix(rp_view* view, cnp.ndarray array) noexcept:
-    """A lone row or column counts as dense."""
-    view.data, view.format = array.data, plain_format(<rp_type>type_of(array.descr))
-    view.rows, view.columns = array.shape[0], array.shape[1]
-    view.row_stride = cnp.PyArray_ITEMSIZE(array) if view.rows == 1 else array.strides[0]
-    view.column_stride = cnp.PyArray_ITEMSIZE(array) if view.columns == 1 else array.strides[1]
 
 
 cdef cnp.ndarray read_bytes(rp_view* view, value, str name):
@@ -33,7 +25,7 @@ cdef cnp.ndarray read_bytes(rp_view* view, value, str name):
         raise TypeError(f"{name} has dtype {np.asarray(value).dtype}; expected uint8 or int8")
     if array.ndim != 2:
         raise ValueError(f"{name} has shape {(<object>array).shape}; expected a matrix")
-    view_matrix(view, array)
+    view_of(array, view)
     return array
 
 
@@ -55,18 +47,17 @@ cdef double factor(value, str name) except? -1:
 
 cdef cnp.ndarray read_offset(rp_view* view, value, const rp_view* c):
     cdef cnp.ndarray array = as_integers(value, "c_offset", INT32_MIN, INT32_MAX)
-    cdef Py_ssize_t rows = array.shape[0] if array.ndim == 2 else 1
-    cdef Py_ssize_t columns = array.shape[array.ndim - 1] if array.ndim else 1
+    view_of(array, view)
+    cdef Py_ssize_t rows = view.rows, columns = view.columns
     if array.ndim > 2 or not (rows == 1 and columns in (1, c.columns)
                               or rows == c.rows and columns == 1):
         raise ValueError(
             f"c_offset has shape {(<object>array).shape}; expected a scalar, "
             f"(N,) = ({c.columns},) or (M, 1) = ({c.rows}, 1)"
         )
-    view.data, view.format = array.data, plain_format(RP_S32)
     view.rows, view.columns = c.rows, c.columns
-    view.row_stride = 0 if rows == 1 else array.strides[0]
-    view.column_stride = 0 if columns == 1 else array.strides[array.ndim - 1]
+    view.row_stride *= rows != 1
+    view.column_stride *= columns != 1
     return array
 
 
@@ -93,7 +84,7 @@ def gemm_int8(a, b, c=None, *, a_offset=0, b_offset=0, c_offset=None, alpha=1.0,
     cdef Tensor shape
     shape.shape[0], shape.shape[1] = p.a.rows, p.b.columns
     cdef cnp.ndarray result = output_for(&shape, axes_of(2, True, True), c, "c", True)
-    view_matrix(&p.c, result)
+    view_of(result, &p.c)
     check_apart(result, "c", left, "a")
     check_apart(result, "c", right, "b")
     p.blending.offset.data = NULL

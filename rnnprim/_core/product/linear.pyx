@@ -3,16 +3,14 @@
 cimport numpy as cnp
 from libc.string cimport memcpy
 
-from rnnprim._core.base.arrays cimport type_of
+from rnnprim._core.base.arrays cimport check_apart, type_of
+from rnnprim._core.base.kernels cimport RP_F32, rows_at, rp_view_of
+from rnnprim._core.product.blocking cimport Product
 from rnnprim._core.product.broadcast cimport (
     ROWS_OF_C, Broadcast, Tensor, attach, fuse, start_broadcast,
 )
-from rnnprim._core.base.kernels cimport RP_F32, rows_at, rp_view_of
 from rnnprim._core.product.matrix cimport Matrix
-from rnnprim._core.product.operands cimport (
-    Axes, as_operand, axes_of, check_apart, describe, output_for, run,
-)
-from rnnprim._core.product.blocking cimport Product
+from rnnprim._core.product.operands cimport Axes, as_operand, axes_of, describe, output_for, run
 
 cnp.import_array()
 

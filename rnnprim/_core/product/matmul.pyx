@@ -8,22 +8,21 @@ import numpy as np
 cimport numpy as cnp
 from libc.string cimport memset
 
-from rnnprim._core.base.arrays cimport as_array, type_of
+from rnnprim._core.base.arrays cimport as_array, check_apart, type_of
+from rnnprim._core.base.kernels cimport (
+    RP_ADD, RP_DOT_F32, RP_DOT_INT8, RP_F32, RP_LOGISTIC, RP_MULTIPLY, RP_RELU, RP_S32, RP_SUBTRACT,
+    RP_TANH, RP_U8, rp_size_of, rp_view,
+)
+from rnnprim._core.base.targets cimport active_kernels
+from rnnprim._core.product.blocking cimport Grid, PostOp, Product, Scaling, period_of
 from rnnprim._core.product.broadcast cimport (
     DEPTH, MAX_POST_OPS, ROWS_OF_C, Broadcast, Rows, Tensor, attach, attach_grid, count_of, fuse,
     start_broadcast,
 )
-from rnnprim._core.base.kernels cimport (
-    RP_ADD, RP_DOT_F32, RP_DOT_INT8, RP_F32, RP_LOGISTIC, RP_MULTIPLY, RP_RELU, RP_S32,
-    RP_SUBTRACT, RP_TANH, RP_U8, rp_size_of, rp_view,
-)
 from rnnprim._core.product.operands cimport (
-    Axes, as_floats, as_integers, as_operand, axes_of, check_apart, describe, output_for, run,
-    shape_of,
+    Axes, as_floats, as_integers, as_operand, axes_of, describe, output_for, run, shape_of,
 )
-from rnnprim._core.product.blocking cimport Grid, PostOp, Product, Scaling, period_of
 from rnnprim._core.product.product cimport exact_precision
-from rnnprim._core.base.targets cimport active_kernels
 
 cnp.import_array()
 

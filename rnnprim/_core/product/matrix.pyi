@@ -1,9 +1,12 @@
 from collections.abc import Iterable
+from types import SimpleNamespace
 from typing import Any
 
 from numpy.typing import NDArray
 
 from ..base.targets import Target
+
+DOTS: dict[str, SimpleNamespace]
 
 class Matrix:
     target: Target

@@ -1,5 +1,7 @@
 """Weights packed for the GEMM."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
 from libc.stdint cimport int32_t
@@ -7,13 +9,16 @@ from libc.string cimport memset
 
 from rnnprim._core.base.arrays cimport view_of
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_BF16, RP_DOT_F16, RP_DOT_F32, RP_DOT_INT8, RP_PANEL, divide_up, rp_block,
-    rp_group_bytes, rp_group_depth, rp_kernels, rp_round_up, rp_view,
+    RP_PANEL, RP_PRECISIONS, divide_up, rp_block, rp_dots, rp_group_bytes, rp_kernels, rp_round_up,
+    rp_view,
 )
 from rnnprim._core.base.memory cimport arena_at, new_block, take
 from rnnprim._core.base.team cimport parallel_for, threads_for
 
-PRECISIONS = {"f32": RP_DOT_F32, "bf16": RP_DOT_BF16, "f16": RP_DOT_F16, "int8": RP_DOT_INT8}
+DOTS = {  # the rows of RP_DOTS in kernels.h, by name
+    rp_dots[<int>n].name.decode(): SimpleNamespace(**<dict><object>rp_dots[<int>n], number=n)
+    for n in range(<int>RP_PRECISIONS)
+}
 
 cdef enum:
     MAX_GATES = 4
@@ -25,7 +30,7 @@ cdef rp_matrix take_matrix(Arena* arena, rp_precision precision, Py_ssize_t dept
                            Py_ssize_t columns) noexcept nogil:
     """Room for a packed matrix. `columns` is whole granules."""
     cdef rp_matrix matrix
-    cdef Py_ssize_t groups = divide_up(depth, rp_group_depth(precision))
+    cdef Py_ssize_t groups = divide_up(depth, rp_dots[<int>precision].group)
     cdef Py_ssize_t lines = divide_up(groups * RP_PANEL * rp_group_bytes(precision), 64)
     memset(&matrix, 0, sizeof(matrix))
     matrix.precision, matrix.depth, matrix.columns = precision, depth, columns
@@ -33,8 +38,9 @@ cdef rp_matrix take_matrix(Arena* arena, rp_precision precision, Py_ssize_t dept
     matrix.panel_stride = 64 * (lines + (lines % 32 == 0))
     matrix.group_stride = RP_PANEL * rp_group_bytes(precision)
     matrix.data = <char*>take(arena, divide_up(columns, RP_PANEL), matrix.panel_stride)
-    if precision == RP_DOT_INT8:
+    if rp_dots[<int>precision].scaled:
         matrix.scales = <float*>take(arena, columns, sizeof(float))
+    if rp_dots[<int>precision].has_zeros:
         matrix.column_sums = <int32_t*>take(arena, columns, sizeof(int32_t))
         matrix.excess = <int32_t*>take(arena, columns, sizeof(int32_t))
     return matrix
@@ -64,7 +70,7 @@ cdef class Matrix:
     """Gates of one shape, (rows, columns), packed side by side, each padded to whole granules.
 
     `stacked` puts them one below the other instead, as the products of backward need them.
-    int8 takes `scales`, (gates, columns), and for gates that are not s8 yet `multipliers` too.
+    A scaled precision takes `scales`, (gates, columns), and for float gates `multipliers` too.
     A `transient` matrix takes its memory from the scratch cache.
     `has_extremes` tells that it narrowed a value which is not finite, or is beyond f16.
     """
@@ -86,7 +92,7 @@ cdef class Matrix:
         cdef Py_ssize_t width = rp_round_up(self.columns, target.kernels.granule)
         p.row_step = rp_round_up(self.rows, target.kernels.granule) if stacked else 0
         p.column_step = 0 if stacked else width
-        self.packed.precision = PRECISIONS[precision]
+        self.packed.precision = DOTS[precision].number
         self.packed.depth = self.rows + (self.gates - 1) * p.row_step
         self.packed.columns = width + (self.gates - 1) * p.column_step
         cdef Arena arena = arena_at(NULL)
@@ -101,7 +107,7 @@ cdef class Matrix:
 
         cdef float[:, ::1] padded
         p.kernels, p.to, p.multipliers, p.has_extremes = target.kernels, &self.packed, NULL, False
-        if self.packed.precision == RP_DOT_INT8:
+        if DOTS[precision].scaled:
             self.padded_scales()[:] = 0
             self.padded_scales()[:, : self.columns] = scales
             if multipliers is not None:

@@ -24,5 +24,4 @@ cdef cnp.ndarray as_operand(object value, str name)
 cdef cnp.ndarray as_floats(object value, str name)
 cdef cnp.ndarray as_integers(object value, str name, long long lowest, long long highest)
 cdef cnp.ndarray output_for(Tensor* c, Axes axes, object out, str name, bint integer)
-cdef int check_apart(cnp.ndarray out, str name, cnp.ndarray array, str other) except -1
 cdef int run(Broadcast* items) except -1

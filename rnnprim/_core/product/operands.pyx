@@ -3,10 +3,10 @@
 import numpy as np
 
 from rnnprim._core.base.arrays cimport as_array, check_output, new_array, type_of
-from rnnprim._core.product.broadcast cimport MAX_RANK, count_of, multiply_all
 from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_F32, RP_S32, rp_type
-from rnnprim._core.product.product cimport work_of
 from rnnprim._core.base.team cimport Status, Watch, check, start_watch
+from rnnprim._core.product.broadcast cimport MAX_RANK, count_of, multiply_all
+from rnnprim._core.product.product cimport work_of
 
 cnp.import_array()
 
@@ -106,23 +106,6 @@ cdef cnp.ndarray output_for(Tensor* c, Axes axes, object out, str name, bint int
         raise TypeError(f"{name} has dtype {array.dtype}; expected {expected}")
     describe(c, array, axes)
     return array
-
-
-cdef (size_t, size_t) bounds_of(cnp.ndarray array) noexcept:
-    cdef size_t low = <size_t>array.data, high = low + cnp.PyArray_ITEMSIZE(array)
-    cdef Py_ssize_t reach
-    cdef int axis
-    for axis in range(array.ndim):
-        reach = (array.shape[axis] - 1) * array.strides[axis]
-        low, high = low + min(reach, 0), high + max(reach, 0)
-    return low, high
-
-
-cdef int check_apart(cnp.ndarray out, str name, cnp.ndarray array, str other) except -1:
-    cdef (size_t, size_t) first = bounds_of(out), second = bounds_of(array)
-    if first[0] < second[1] and second[0] < first[1]:
-        check_output(out, name, (<object>out).shape, {other: array})
-    return 0
 
 
 cdef int run(Broadcast* items) except -1:

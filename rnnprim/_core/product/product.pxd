@@ -1,6 +1,6 @@
 from rnnprim._core.base.kernels cimport rp_blending, rp_kernels, rp_precision, rp_view
-from rnnprim._core.product.blocking cimport Blocking, Product
 from rnnprim._core.base.team cimport Status, Watch
+from rnnprim._core.product.blocking cimport Blocking, Product
 
 
 # c = blending of (a - a_zero) · (b - b_zero), for u8 or s8 a and b, and int32 c.
@@ -21,8 +21,8 @@ cdef rp_precision exact_precision(const Product* product) noexcept nogil
 
 # For many products of one shape, in a task of `parallel_for`.
 cdef Py_ssize_t scratch_size(const Blocking* cuts, const Product* product) noexcept nogil
-cdef void multiply_block(const Blocking* cuts, const Product* product, Py_ssize_t index, char* scratch,
-                         int worker) noexcept nogil
+cdef void multiply_block(const Blocking* cuts, const Product* product, Py_ssize_t index,
+                         char* scratch, int worker) noexcept nogil
 
 
 cdef inline double work_of(const Product* p) noexcept nogil:

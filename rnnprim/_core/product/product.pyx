@@ -6,19 +6,19 @@ from libc.string cimport memset, strstr
 from rnnprim._core.base.kernels cimport (
     RP_ASSIGN, RP_BF16, RP_DOT_BF16, RP_DOT_F16, RP_DOT_F32, RP_DOT_INT8, RP_F16, RP_F32,
     RP_MULTIPLY, RP_PANEL, RP_S32, RP_SUBTRACT, RP_U8, divide_up, operand_of, rows_at, rp_block,
-    rp_gemm, rp_group_depth, rp_matrix, rp_offset, rp_operand, rp_operation, rp_round_up, rp_rows,
+    rp_dots, rp_gemm, rp_matrix, rp_offset, rp_operand, rp_operation, rp_round_up, rp_rows,
     rp_transposed, rp_view_of,
 )
-from rnnprim._core.product.matrix cimport take_matrix
 from rnnprim._core.base.memory cimport (
     Arena, arena_at, borrow, give_back, take, take_operand, take_rows,
 )
-from rnnprim._core.product.blocking cimport (
-    Grid, PostOp, Scaling, Transposed, has_word_rows, choose_blocking, transpose,
-)
 from rnnprim._core.base.team cimport (
-    DONE, INTERRUPTED, NO_MEMORY, interrupted, parallel_for, threads_for,
+    DONE, INTERRUPTED, NO_MEMORY, interrupted, parallel_for, share_out, threads_for,
 )
+from rnnprim._core.product.blocking cimport (
+    Grid, PostOp, Scaling, Transposed, choose_blocking, has_word_rows, transpose,
+)
+from rnnprim._core.product.matrix cimport take_matrix
 
 cdef float ZERO = 0
 
@@ -43,7 +43,8 @@ cdef struct Block:
     Part parts[2]
 
 
-cdef double lay_out(Block* block, const Blocking* cuts, const Product* p, char* base) noexcept nogil:
+cdef double lay_out(Block* block, const Blocking* cuts, const Product* p,
+                    char* base) noexcept nogil:
     cdef Arena arena = arena_at(base)
     cdef Py_ssize_t width = rp_round_up(cuts.columns, RP_PANEL), index
     cdef Py_ssize_t height = cuts.rows if cuts.depth < p.a.columns else cuts.band
@@ -168,9 +169,10 @@ cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
         b[0] = p.packed[0]
         b.data += part.left // RP_PANEL * b.panel_stride
         if block.first:
-            b.data += block.first // rp_group_depth(b.precision) * b.group_stride
-        if b.precision == RP_DOT_INT8:
+            b.data += block.first // rp_dots[<int>b.precision].group * b.group_stride
+        if rp_dots[<int>b.precision].scaled:
             b.scales += part.left
+        if rp_dots[<int>b.precision].has_zeros:
             b.column_sums += part.left
             b.excess += part.left
     b.depth, b.columns = block.depth, (part.columns + p.kernels.granule - 1) & -p.kernels.granule
@@ -188,7 +190,7 @@ cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
         b.panel_stride, b.group_stride = RP_PANEL * source.column_stride, source.row_stride
         return
     p.kernels.pack(b, 0, 0, &source, NULL)
-    if p.precision == RP_DOT_INT8:
+    if rp_dots[<int>p.precision].scaled:
         set_column_terms(block, part)
     elif p.b_scaling:
         for j in range(divide_up(part.columns, RP_PANEL)):
@@ -203,7 +205,7 @@ cdef rp_operand fetch_a(const Block* block, Py_ssize_t top, Py_ssize_t rows) noe
     cdef rp_view staged = rp_view_of(block.a.rows, rows, block.depth)
     if block.cuts.reads_a:
         return operand_of(p.kernels, block.a, band, p.precision, NULL)
-    if p.precision == RP_DOT_INT8 and not p.packed:
+    if rp_dots[<int>p.precision].scaled and not p.packed:
         p.kernels.encode(&block.a, &band)
         set_row_terms(block, top, rows)
         return block.a
@@ -348,7 +350,7 @@ cdef void run_block(void* context, Py_ssize_t index, int worker) noexcept nogil:
 cdef Status multiply(const Product* p) noexcept nogil:
     if p.c.rows == 0 or p.c.columns == 0:
         return DONE
-    cdef int threads = threads_for(work_of(p))
+    cdef int threads = p.threads if p.threads else threads_for(work_of(p))
     cdef Job job
     choose_blocking(&job.cuts, p, threads)
     threads = <int>min(<Py_ssize_t>threads, job.cuts.count)
@@ -356,7 +358,7 @@ cdef Status multiply(const Product* p) noexcept nogil:
     job.scratch = <char*>borrow(<double>threads * job.scratch_bytes)
     if job.scratch == NULL:
         return NO_MEMORY
-    parallel_for(run_block, &job, job.cuts.count, threads)
+    (share_out if p.threads else parallel_for)(run_block, &job, job.cuts.count, threads)
     give_back(job.scratch)
     return INTERRUPTED if p.watch and p.watch.stopped else DONE
 

@@ -111,11 +111,6 @@ cdef void convert_matrix(const rp_view* to, const rp_view* source, bint serial) 
     run_copy(&copy, 1 if serial else threads_for(<double>to.rows * to.columns * ELEMENT_COST))
 
 
-cdef int first_matrix(array, rp_view* view) except -1:
-    """The view of the last two axes, at index 0 of the others."""
-    return view_of(array[(0,) * (array.ndim - 2) + (None,) * (2 - array.ndim)], view)
-
-
 def convert(cnp.ndarray to not None, cnp.ndarray source not None, float multiplier=1,
             float shift=0):
     """Copies one array to another. An 8-bit one holds round(value * multiplier + shift)."""
@@ -125,8 +120,8 @@ def convert(cnp.ndarray to not None, cnp.ndarray source not None, float multipli
         raise ValueError("the arrays differ in shape")
     if not to.size:
         return
-    first_matrix(to, &copy.to)
-    first_matrix(source, &copy.source)
+    view_of(to, &copy.to)
+    view_of(source, &copy.source)
     copy.to.format.multiplier = copy.source.format.multiplier = multiplier
     copy.to.format.shift = copy.source.format.shift = shift
     copy.rank = 0

@@ -1,13 +1,9 @@
-"""Checks the arrays of a call and describes them to the engine.
-
-A single step takes microseconds, and acquiring a memoryview a good part of one, so these read
-shapes and strides from the arrays themselves. Callers keep what is returned alive for the call.
-"""
+"""Checks the arrays of a call and describes them to the engine. Callers keep those alive."""
 
 import numpy as np
 
-from rnnprim._core.base.arrays cimport as_array, check_output, new_array, plain_format, type_of
-from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_S8, RP_S32, RP_U8, rp_format, rp_type
+from rnnprim._core.base.arrays cimport as_array, check_output, new_array, type_of, view_of
+from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_S32, RP_S8, RP_U8, rp_format, rp_type
 from rnnprim._core.rnn.sequence cimport sort_rows
 
 cnp.import_array()
@@ -60,18 +56,15 @@ cdef bint has_shape(cnp.ndarray array, const Shape* shape, Py_ssize_t width) noe
 
 cdef int describe(cnp.ndarray array, str name, Axes axes, const rp_format* fixed,
                   Sequence* sequence) except -1:
-    cdef rp_type type = <rp_type>type_of(array.descr)
-    sequence.view.format = plain_format(type)
+    view_of(array, &sequence.view)
+    cdef rp_type type = sequence.view.format.type
     if fixed and (type == RP_U8 or type == RP_S8):
         if type != fixed.type:
             wanted = "uint8" if fixed.type == RP_U8 else "int8"
             raise TypeError(f"{name} has dtype {array.dtype}; this network's data is {wanted}")
         sequence.view.format = fixed[0]
-    cdef int last = array.ndim - 1
-    sequence.view.data = array.data
-    sequence.view.columns, sequence.view.column_stride = array.shape[last], array.strides[last]
     sequence.step_stride = sequence.view.row_stride = sequence.view.rows = sequence.addend = 0
-    sequence.packed = axes == PACKED
+    sequence.packed, sequence.index = axes == PACKED, NULL
     if axes == TIME_BATCH or axes == TIME or axes == BATCH_TIME:
         sequence.step_stride = array.strides[axes == BATCH_TIME]
     if axes != TIME and axes != NO_AXES:
@@ -99,11 +92,11 @@ cdef cnp.ndarray read_sequence(const Stack* stack, object value, str name, const
 cdef cnp.ndarray read_attention(const Stack* stack, object value, const Shape* shape,
                                 Sequence* sequence):
     if value is None:
-        if stack.attends:
+        if stack.cell.attends:
             raise ValueError(f"attention is missing; an AUGRU needs one of shape "
                              f"({AXIS_NAMES[shape.axes]}1) = {expected(shape, 1)}")
         return None
-    if not stack.attends:
+    if not stack.cell.attends:
         raise ValueError("attention was given, but only the AUGRU cells take one")
     return read_sequence(stack, value, "attention", shape, 1, sequence)
 

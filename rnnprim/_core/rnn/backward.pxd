@@ -1,7 +1,7 @@
 from rnnprim._core.base.kernels cimport rp_rows, rp_view
+from rnnprim._core.base.team cimport Status, Watch
 from rnnprim._core.rnn.layer cimport Layer, Matrices, Stack
 from rnnprim._core.rnn.sequence cimport Batch, Sequence
-from rnnprim._core.base.team cimport Status, Watch
 
 
 # Weight gradients of one direction of one layer. Their columns are padded like the gates.
@@ -23,10 +23,10 @@ cdef struct Pass:
     Sequence input
     Sequence dy, dlast_h, dlast_c
     Sequence dx, dfirst_h, dfirst_c  # dx may be absent
-    bint adds_dx
+    bint adds_dx  # to that of the other direction
     rp_rows dattention  # packed; added to
     Gradients gradients  # written, if the batch has any step
     Watch* watch
 
 
-cdef Status backward(const Pass* p) noexcept nogil
+cdef Status backward(const Pass* passes, int threads) noexcept nogil

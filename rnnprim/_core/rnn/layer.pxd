@@ -1,10 +1,9 @@
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F32, RP_DOT_INT8, rp_activations, rp_cell, rp_format, rp_kernels, rp_matrix,
-    rp_precision,
+    rp_activations, rp_cell, rp_dots, rp_format, rp_kernels, rp_matrix, rp_size_of,
 )
 
 
-# The matrices of one direction of one layer. NULL ones are absent.
+# The matrices of one direction of one layer, each in its own precision. NULL ones are absent.
 cdef struct Matrices:
     const rp_matrix* input
     const rp_matrix* recurrent
@@ -14,27 +13,29 @@ cdef struct Matrices:
 
 # One direction of one layer.
 cdef struct Layer:
+    const rp_cell* cell
     Matrices weights
-    rp_precision precision
-    Py_ssize_t inputs
+    Py_ssize_t inputs, hidden, gate_stride  # a gate's units are padded to its stride
+    Py_ssize_t outputs, state_size  # widths of the h that a step gives and takes
+    Py_ssize_t block  # units in a block, if the recurrent weights are cut (see leap.pyx); else 0
     float* bias  # padded like the gates, then the bias of zh where the cell keeps it
     float* peephole
 
 
 cdef struct Stack:
     const rp_kernels* kernels
-    const rp_cell* cell
     rp_activations activations
     const rp_format* fixed  # the data format of static int8, or NULL
-    const Layer* layers  # [layer * directions + direction]
+    const Layer* layers  # [level * directions + direction]
     Py_ssize_t levels, directions
     bint reverse  # the only direction runs right to left
     bint adds_directions  # where two meet, they are added and not put side by side
     bint separate  # they meet only above the top layer
-    bint attends, narrows
-    Py_ssize_t hidden, gate_stride
-    Py_ssize_t outputs, state_size  # widths of the h that a step gives and takes
-    Py_ssize_t widest  # of all rows that meet a matrix
+    bint narrows  # some matrix needs room for a narrowed operand
+    # The arrays of a call have one shape for all layers, so the layers agree on these.
+    const rp_cell* cell
+    Py_ssize_t hidden, outputs, state_size
+    Py_ssize_t widest, gate_columns  # the most columns of any left operand, and of any z
     double weights  # their count, in all
     char turn  # flips at each call of a large network; a hint, so races do no harm
 
@@ -44,9 +45,7 @@ cdef inline bint runs_leftwards(const Stack* stack, Py_ssize_t direction) noexce
 
 
 cdef inline double bytes_of(const rp_matrix* m) noexcept nogil:
-    return <double>m.depth * m.columns * (
-        4 if m.precision == RP_DOT_F32 else 1 if m.precision == RP_DOT_INT8 else 2
-    )
+    return <double>m.depth * m.columns * rp_size_of(rp_dots[<int>m.precision].type)
 
 
 cdef int read_matrices(tuple matrices, Matrices* to) except -1

@@ -13,70 +13,98 @@ h is ready as soon as its own columns are summed. So cut the weights U into squa
           └───────┴───┘            A diagonal block d is read twice in a row, so once from afar.
 
 Consecutive steps lie side by side in each buffer, so the two make one product of twice the rows.
-A team splits each block, and meets once for it.
+The members of a team share each block, in one phase.
 """
 
 from rnnprim._core.base.kernels cimport (
-    divide_up, rows_at, rp_gemm, rp_group_at, rp_matrix, rp_offset, rp_view, rp_view_of,
+    divide_up, rows_at, rp_dots, rp_gemm, rp_group_at, rp_matrix, rp_offset, rp_view, rp_view_of,
 )
-from rnnprim._core.rnn.layer cimport Stack
-from rnnprim._core.rnn.step cimport block_of, meet, set_product, share
+from rnnprim._core.rnn.step cimport run_phase, set_product, share
 
 
-cdef void multiply_part(const Worker* w, const rp_step* step, const rp_matrix* b, rp_rows c,
-                        rp_rows start, Py_ssize_t offset, Py_ssize_t rows, Py_ssize_t top,
-                        Py_ssize_t bottom) noexcept nogil:
-    """c = start + h[top:bottom] · b[top:bottom] for the step's units, from `offset` rows on."""
-    cdef rp_matrix part = b[0]
+cdef Py_ssize_t block_for(const Layer* layer) noexcept nogil:
+    """The units in each block, if the layer's recurrent weights are to be cut; else 0.
+
+    The sum of a unit in such a block is one chain over h up to the block's end, plus another over
+    the rest. That order holds on every path, whether or not its steps leap.
+    """
+    cdef const rp_matrix* b = layer.weights.recurrent
+    if (bytes_of(b) < CUT_BYTES or rp_dots[<int>b.precision].scaled or layer.weights.late
+            or layer.weights.projection or layer.state_size != layer.hidden):
+        return 0
+    return BLOCK_UNITS * (2 if layer.cell.gates == 1 else 1)
+
+
+cdef struct Share:  # one member's units of one block
+    const Stepper* stepper
+    Py_ssize_t member, first, last, top, bottom
+
+
+cdef inline Share share_of(const Stepper* s, Py_ssize_t member, Py_ssize_t top) noexcept nogil:
+    cdef Py_ssize_t width = min(s.layer.block, s.layer.gate_stride - top)
+    return Share(s, member, top + share(s, width, member), top + share(s, width, member + 1), top,
+                 min(top + s.layer.block, s.layer.hidden))
+
+
+cdef void multiply_part(const Share* u, rp_rows c, rp_rows start, Py_ssize_t offset,
+                        Py_ssize_t rows, Py_ssize_t top, Py_ssize_t bottom) noexcept nogil:
+    """c = start + h[top:bottom] · U[top:bottom] for the share's units, from `offset` rows on."""
+    cdef const Stepper* s = u.stepper
+    cdef rp_matrix part = s.layer.weights.recurrent[0]
     cdef Py_ssize_t gate
     cdef rp_gemm g
-    part.data, part.depth = rp_group_at(b, top, 0), bottom - top
-    set_product(&g, w, rp_offset(c, offset, 0), rp_offset(start, offset, 0),
-                rp_view_of(rp_offset(step.h, offset, top), rows, bottom - top), &part, w.narrowed_h)
-    for gate in range(w.stack.cell.gates):
-        g.first, g.last = gate * step.gate_stride + step.first, gate * step.gate_stride + step.last
-        w.stack.kernels.gemm(&g)
+    part.data, part.depth = rp_group_at(&part, top, 0), bottom - top
+    set_product(&g, s, u.member, rp_offset(c, offset, 0), rp_offset(start, offset, 0),
+                rp_view_of(rp_offset(s.step.h, offset, top), rows, bottom - top), &part)
+    for gate in range(s.layer.cell.gates):
+        g.first, g.last = gate * s.step.gate_stride + u.first, gate * s.step.gate_stride + u.last
+        s.stack.kernels.gemm(&g)
 
 
-cdef void add_lower(const Stack* stack, const rp_step* step, rp_rows sums,
-                    rp_rows lower) noexcept nogil:
-    cdef Py_ssize_t gate, column, units = step.last - step.first
+cdef void add_lower(const Share* u, rp_rows sums, rp_rows lower) noexcept nogil:
+    cdef const Stepper* s = u.stepper
+    cdef Py_ssize_t gate, column, units = u.last - u.first
     cdef rp_view to, source
-    for gate in range(stack.cell.gates if units else 0):
-        column = gate * step.gate_stride + step.first
-        to = rp_view_of(rp_offset(sums, 0, column), step.rows, units)
-        source = rp_view_of(rp_offset(lower, 0, column), step.rows, units)
-        stack.kernels.accumulate(&to, &source)
+    for gate in range(s.layer.cell.gates if units else 0):
+        column = gate * s.step.gate_stride + u.first
+        to = rp_view_of(rp_offset(sums, 0, column), s.step.rows, units)
+        source = rp_view_of(rp_offset(lower, 0, column), s.step.rows, units)
+        s.stack.kernels.accumulate(&to, &source)
 
 
-cdef Triangle leap(const Worker* w, const Layer* layer, rp_step* step, Leap l) noexcept nogil:
-    """Finishes a step, like `run_step`. Returns what it has done of the next one."""
-    cdef const Stack* stack = w.stack
-    cdef const rp_matrix* b = layer.weights.recurrent
-    cdef Py_ssize_t block = block_of(stack, layer), blocks = divide_up(b.depth, block)
-    cdef Py_ssize_t rows = step.rows, visit, top, bottom, width
-    cdef Py_ssize_t offset = min(l.next, 0), both = 2 * rows if l.next else rows
-    cdef rp_rows sums = step.z, start = step.z, zero = rows_at(NULL, 0)
-    if stack.cell.keeps_zh:
-        sums, start = step.zh, rows_at(layer.bias + stack.cell.gates * step.gate_stride, 0)
+cdef void run_block(void* context, Py_ssize_t member, int worker) noexcept nogil:
+    cdef const Leap* now = <Leap*>context
+    cdef const Stepper* s = now.stepper
+    cdef const Layer* layer = s.layer
+    cdef Py_ssize_t rows = s.step.rows, units = layer.hidden
+    cdef Py_ssize_t offset = min(now.next, 0), both = 2 * rows if now.next else rows
+    cdef rp_rows sums = s.step.z, start = s.step.z, zero = rows_at(NULL, 0)
+    cdef Share u
+    if layer.cell.keeps_zh:
+        sums, start = s.step.zh, rows_at(layer.bias + layer.cell.gates * layer.gate_stride, 0)
 
+    if now.done != UPPER and now.next and now.top:  # the last phase made a block of the next h
+        u = share_of(s, member, now.top - layer.block)
+        multiply_part(&u, sums, sums if u.top else start, now.next, rows, u.top, u.bottom)
+    u = share_of(s, member, now.top)
+    if now.done == UPPER and u.bottom < units:
+        multiply_part(&u, now.lower, zero, offset, both, u.bottom, units)
+    elif now.done == NEITHER and u.bottom < units:
+        multiply_part(&u, now.lower, zero, 0, rows, u.bottom, units)
+    if now.done != UPPER and u.top:
+        multiply_part(&u, sums, start, offset, both, 0, u.top)
+    if now.done != UPPER or u.bottom == units:  # the step before left one diagonal block
+        multiply_part(&u, sums, sums if u.top else start, 0, rows, u.top, u.bottom)
+    if u.bottom < units:
+        add_lower(&u, sums, now.lower)
+    layer.cell.forward[0](&s.step, u.first, u.last)
+
+
+cdef void leap(Leap* now) noexcept nogil:
+    """Finishes a step, like `run_step`, and notes what it has done of the next one."""
+    cdef Py_ssize_t block = now.stepper.layer.block, visit
+    cdef Py_ssize_t blocks = divide_up(now.stepper.layer.hidden, block)
     for visit in range(blocks):
-        top = block * (blocks - 1 - visit if l.done == UPPER else visit)
-        bottom, width = min(top + block, b.depth), min(block, step.gate_stride - top)
-        step.first, step.last = top + share(w, width, w.member), top + share(w, width, w.member + 1)
-        if l.done == UPPER:
-            if bottom < b.depth:
-                multiply_part(w, step, b, l.lower, zero, offset, both, bottom, b.depth)
-        else:
-            if l.done == NEITHER and bottom < b.depth:
-                multiply_part(w, step, b, l.lower, zero, 0, rows, bottom, b.depth)
-            if top:
-                multiply_part(w, step, b, sums, start, offset, both, 0, top)
-            multiply_part(w, step, b, sums, sums if top else start, 0, rows, top, bottom)
-        if bottom < b.depth:
-            add_lower(stack, step, sums, l.lower)
-        stack.cell.forward[0](step)
-        meet(w)
-        if l.done != UPPER and l.next:
-            multiply_part(w, step, b, sums, sums if top else start, l.next, rows, top, bottom)
-    return NEITHER if l.next == 0 else LOWER if l.done == UPPER else UPPER
+        now.top = block * (blocks - 1 - visit if now.done == UPPER else visit)
+        run_phase(run_block, now, now.stepper.members)
+    now.done = NEITHER if now.next == 0 else LOWER if now.done == UPPER else UPPER

@@ -4,20 +4,21 @@ import numpy as np
 
 from libc.string cimport memset
 
-from rnnprim._core.rnn.arguments cimport (
-    BATCH_TIME, PACKED, TIME, TIME_BATCH, Shape, deliver, new_state, prepare_output,
-    read_attention, read_lengths, read_sequence, read_state, shape_of,
-)
 from rnnprim._core.base.arrays cimport as_array
-from rnnprim._core.rnn.forward cimport forward
-from rnnprim._core.base.kernels cimport RP_S8, RP_U8, rp_narrows, rp_round_up
-from rnnprim._core.rnn.layer cimport Layer, cell_named, read_activations, read_matrices
-from rnnprim._core.product.matrix cimport Matrix
+from rnnprim._core.base.kernels cimport RP_S8, RP_U8, rp_dots
 from rnnprim._core.base.memory cimport Arena, arena_at, new_block, take
-from rnnprim._core.rnn.scan cimport Call
-from rnnprim._core.rnn.tape cimport Recording, start_recording
 from rnnprim._core.base.targets cimport Target
 from rnnprim._core.base.team cimport Status, Watch, check, start_watch
+from rnnprim._core.product.matrix cimport Matrix
+from rnnprim._core.rnn.arguments cimport (
+    BATCH_TIME, PACKED, TIME, TIME_BATCH, Shape, deliver, new_state, prepare_output, read_attention,
+    read_lengths, read_sequence, read_state, shape_of,
+)
+from rnnprim._core.rnn.forward cimport forward
+from rnnprim._core.rnn.layer cimport Layer, cell_named, read_activations, read_matrices
+from rnnprim._core.rnn.leap cimport block_for
+from rnnprim._core.rnn.scan cimport Call
+from rnnprim._core.rnn.tape cimport Recording, start_recording
 
 cnp.import_array()
 
@@ -32,23 +33,26 @@ cdef int copy_gates(float* to, Py_ssize_t stride, const float[:, :] gates) excep
 
 cdef Layer* take_layers(Arena* arena, const Stack* stack, list layers) except? NULL:
     """The structs, with each one's biases and peepholes padded like the gates."""
-    cdef Py_ssize_t index, width = stack.gate_stride, gates = stack.cell.gates
+    cdef Py_ssize_t index, gates = stack.cell.gates, width = stack.gate_columns // gates
     cdef Layer* structs = <Layer*>take(arena, len(layers), sizeof(Layer))
+    cdef Layer* layer
     cdef float* vectors
     for index, (matrices, bias, peephole) in enumerate(layers):
-        vectors = <float*>take(arena, (2 * gates + 3) * width, sizeof(float))
+        vectors = <float*>take(arena, (2 * gates + stack.cell.peepholes) * width, sizeof(float))
         if structs == NULL:
             continue
-        read_matrices(matrices, &structs[index].weights)
-        structs[index].precision = structs[index].weights.input.precision
-        structs[index].inputs = structs[index].weights.input.depth
-        structs[index].bias = vectors
+        layer = &structs[index]
+        read_matrices(matrices, &layer.weights)
+        layer.cell, layer.hidden, layer.gate_stride = stack.cell, stack.hidden, width
+        layer.inputs, layer.state_size = layer.weights.input.depth, layer.weights.recurrent.depth
+        layer.outputs, layer.bias = stack.outputs, vectors
+        layer.block = block_for(layer)
         if bias is not None:
             copy_gates(vectors, width, bias[:gates])
             copy_gates(vectors + (2 * gates - 1) * width, width, bias[gates:])
         if peephole is not None:
-            structs[index].peephole = vectors + 2 * gates * width
-            copy_gates(structs[index].peephole, width, peephole)
+            layer.peephole = vectors + 2 * gates * width
+            copy_gates(layer.peephole, width, peephole)
     return structs
 
 
@@ -73,16 +77,15 @@ cdef class Network:
         stack.reverse = settings.direction == "right2left"
         stack.adds_directions = settings.direction == "sum"
         stack.separate = settings.stacking == "separate"
-        stack.attends = settings.cell.endswith("augru")
         stack.hidden, stack.state_size = input.columns, recurrent.rows
-        stack.gate_stride = rp_round_up(stack.hidden, stack.kernels.granule)
+        stack.gate_columns = input.packed.columns
         stack.widest = stack.outputs = stack.hidden if projection is None else projection.columns
         self.time_second = settings.batch_first
         self.matrices = [each for layer in layers for each in layer[0] if each is not None]
         for matrix in self.matrices:
             stack.widest = max(stack.widest, matrix.rows)
             stack.weights += <double>matrix.rows * matrix.gates * matrix.columns
-            stack.narrows = stack.narrows or rp_narrows(matrix.packed.precision)
+            stack.narrows = stack.narrows or rp_dots[<int>matrix.packed.precision].narrows
 
         cdef Arena arena = arena_at(NULL)
         take_layers(&arena, stack, layers)

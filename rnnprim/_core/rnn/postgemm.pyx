@@ -7,14 +7,14 @@ from libc.string cimport memset
 
 from rnnprim._core.base.arrays cimport as_array, check_output, type_of, view_of
 from rnnprim._core.base.kernels cimport (
-    RP_BF16, RP_F16, RP_F32, RP_PANEL, RP_S8, RP_S32, RP_U8, divide_up, rows_at, rp_activations,
+    RP_BF16, RP_F16, RP_F32, RP_PANEL, RP_S32, RP_S8, RP_U8, divide_up, rows_at, rp_activations,
     rp_block, rp_cell, rp_format, rp_kernels, rp_offset, rp_round_up, rp_rows, rp_stage, rp_step,
     rp_view, rp_view_of,
 )
-from rnnprim._core.rnn.layer cimport cell_named, read_activations
 from rnnprim._core.base.memory cimport Block, new_block
 from rnnprim._core.base.targets cimport active_kernels
 from rnnprim._core.base.team cimport parallel_for, threads_for
+from rnnprim._core.rnn.layer cimport cell_named, read_activations
 
 cnp.import_array()
 
@@ -103,7 +103,7 @@ cdef void run_share(void* context, Py_ssize_t index, int worker) noexcept nogil:
             if not w.ports[i].is_output or w.ports[i].kind == KEPT:
                 move_port(w, &w.ports[i], False, slots[w.ports[i].slot], row, step.rows)
         if w.stage:
-            w.stage(&step)
+            w.stage(&step, 0, rp_round_up(w.units, w.kernels.granule))
         for i in range(w.count):
             if w.ports[i].is_output:
                 move_port(w, &w.ports[i], True, slots[w.ports[i].slot], row, step.rows)
@@ -194,7 +194,7 @@ cdef class Stages:
                 raise ValueError(f"{name} has shape {(<object>array).shape}; expected "
                                  f"({w.rows if w.count else 'batch'}, {port.gates * columns})")
         self.check_type(array, name, port.kind)
-        view_of(array.view(np.ndarray), &port.view)
+        view_of(array, &port.view)
         port.view.columns, port.is_output = columns, is_output
         if w.fixed and port.view.format.type == w.fixed.type:
             port.view.format = self.fixed
@@ -215,7 +215,7 @@ cdef class Stages:
         w.scales, w.bias = floats_of(self.scales), floats_of(self.bias)
         w.fixed = NULL if self.data_type is None else &self.fixed
         w.step.activations, w.step.peephole = &self.activations, <float*>floats_of(self.peephole)
-        w.step.gate_stride, w.step.last = self.width, rp_round_up(self.units, w.kernels.granule)
+        w.step.gate_stride = self.width
         if self.cell is not None:
             cell = cell_named(w.kernels, self.cell)
             w.stage = cell.backward[index] if backward else cell.forward[index]

@@ -14,6 +14,7 @@ cdef struct Sequence:
     rp_view view  # of step 0; absent if its data is NULL
     Py_ssize_t step_stride
     bint packed  # each step has only its live rows, in the engine's order, after the step before
+    const Py_ssize_t* index  # the array's row for each of the engine's; NULL for the batch's order
     Py_ssize_t addend  # if not 0, reading adds the vector that lies this many bytes further on
 
 
@@ -53,6 +54,16 @@ cdef inline Py_ssize_t rows_before(const Batch* batch, Py_ssize_t step) noexcept
     return count * step + batch.rest[count]
 
 
+cdef inline char* address_of(const Batch* batch, const Sequence* sequence, Py_ssize_t step,
+                             Py_ssize_t row) noexcept nogil:
+    """Where the vector of one of the engine's rows is. Every gather and scatter goes by this."""
+    cdef const Py_ssize_t* index = sequence.index if sequence.index else batch.order
+    if sequence.packed:
+        return sequence.view.data + (rows_before(batch, step) + row) * sequence.view.row_stride
+    return (sequence.view.data + step * sequence.step_stride
+            + (index[row] if index else row) * sequence.view.row_stride)
+
+
 cdef inline Span span_of(Py_ssize_t begin, Py_ssize_t end, Py_ssize_t first,
                          Py_ssize_t rows) noexcept nogil:
     cdef Span span
@@ -63,7 +74,6 @@ cdef inline Span span_of(Py_ssize_t begin, Py_ssize_t end, Py_ssize_t first,
 cdef void sort_rows(Batch* batch, const Py_ssize_t* lengths, Py_ssize_t* tables) noexcept nogil
 cdef Sequence packed_sequence(rp_rows rows, Py_ssize_t width) noexcept nogil
 cdef Sequence channels(Sequence sequence, Py_ssize_t first, Py_ssize_t count) noexcept nogil
-cdef Span row_group(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil
 cdef Py_ssize_t next_chunk(const Batch* batch, const Span* whole, Span* chunk,
                            Py_ssize_t capacity, bint leftwards) noexcept nogil
 cdef void move(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* sequence,

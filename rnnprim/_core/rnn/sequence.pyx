@@ -43,7 +43,7 @@ cdef void sort_rows(Batch* batch, const Py_ssize_t* lengths, Py_ssize_t* tables)
 cdef Sequence packed_sequence(rp_rows rows, Py_ssize_t width) noexcept nogil:
     cdef Sequence sequence
     sequence.view = rp_view_of(rows, 0, width)
-    sequence.step_stride, sequence.packed, sequence.addend = 0, True, 0
+    sequence.step_stride, sequence.packed, sequence.addend, sequence.index = 0, True, 0, NULL
     return sequence
 
 
@@ -51,32 +51,6 @@ cdef Sequence channels(Sequence sequence, Py_ssize_t first, Py_ssize_t count) no
     if sequence.view.data:
         sequence.view = rp_block(&sequence.view, 0, first, 0, count)
     return sequence
-
-
-cdef Py_ssize_t group_start(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil:
-    cdef Py_ssize_t low = 0, high = batch.rows, middle
-    if index == 0 or index == groups:
-        return batch.rows if index else 0
-    if batch.lengths == NULL:
-        return batch.rows // groups * index + min(index, batch.rows % groups)
-    # Each row counts one step more than it has, so that empty rows are dealt out too.
-    cdef double rest = <double>(batch.rest[0] + batch.rows) * (groups - index) / groups
-    while low < high:
-        middle = (low + high) >> 1
-        if batch.rest[middle] + batch.rows - middle - 0.5 * batch.lengths[middle] > rest:
-            low = middle + 1
-        else:
-            high = middle
-    return low
-
-
-cdef Span row_group(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil:
-    """One of `groups` runs of rows with about equal work, over all its steps. It may be empty."""
-    cdef Py_ssize_t first = group_start(batch, index, groups)
-    cdef Py_ssize_t rows = group_start(batch, index + 1, groups) - first
-    if rows == 0:
-        return span_of(0, 0, first, 0)
-    return span_of(0, batch.lengths[first] if batch.lengths else batch.steps, first, rows)
 
 
 cdef Py_ssize_t next_chunk(const Batch* batch, const Span* whole, Span* chunk,
@@ -104,38 +78,32 @@ cdef Py_ssize_t next_chunk(const Batch* batch, const Span* whole, Span* chunk,
     return total
 
 
-cdef inline void move_view(Move how, const rp_kernels* kernels, rp_view outer, Py_ssize_t addend,
-                           rp_rows buffer) noexcept nogil:
+cdef inline void move_view(Move how, const rp_kernels* kernels, rp_view* outer,
+                           Py_ssize_t addend, rp_rows buffer) noexcept nogil:
     cdef rp_view inner = rp_view_of(buffer, outer.rows, outer.columns)
     if how == LOAD:
-        kernels.convert(&inner, &outer)
+        kernels.convert(&inner, outer)
     elif how == LOAD_ADD:
-        kernels.accumulate(&inner, &outer)
+        kernels.accumulate(&inner, outer)
     elif how == STORE:
-        kernels.convert(&outer, &inner)
+        kernels.convert(outer, &inner)
     else:
-        kernels.accumulate(&outer, &inner)
+        kernels.accumulate(outer, &inner)
     if addend:
         outer.data += addend
-        kernels.accumulate(&inner, &outer)
+        kernels.accumulate(&inner, outer)
 
 
 cdef void move_step(Move how, const rp_kernels* kernels, const Batch* batch,
                     const Sequence* sequence, Py_ssize_t step, Py_ssize_t first, Py_ssize_t rows,
                     rp_rows buffer) noexcept nogil:
     cdef rp_view view = sequence.view
+    cdef bint in_order = sequence.packed or not (sequence.index or batch.order)
     cdef Py_ssize_t row
-    if sequence.packed:
-        first += rows_before(batch, step)
-    else:
-        view.data += step * sequence.step_stride
-    if sequence.packed or batch.order == NULL:
-        move_view(how, kernels, rp_block(&view, first, 0, rows, view.columns), sequence.addend,
-                  buffer)
-        return
-    for row in range(rows):
-        move_view(how, kernels, rp_block(&view, batch.order[first + row], 0, 1, view.columns),
-                  sequence.addend, rp_offset(buffer, row, 0))
+    view.rows = rows if in_order else 1
+    for row in range(min(rows, 1) if in_order else rows):
+        view.data = address_of(batch, sequence, step, first + row)
+        move_view(how, kernels, &view, sequence.addend, rp_offset(buffer, row, 0))
 
 
 cdef void move(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* sequence,
@@ -143,17 +111,14 @@ cdef void move(Move how, const rp_kernels* kernels, const Batch* batch, const Se
     """Loads a span of the sequence into the buffer, or stores it, in as few copies as can be."""
     cdef rp_view view = sequence.view
     cdef Py_ssize_t step, row, rows, steps = span.end - span.begin
-    cdef Py_ssize_t step_stride = sequence.step_stride
     if view.data == NULL:
         return
-    if batch.lengths == NULL and span.rows < steps:
-        if sequence.packed:
-            step_stride = batch.rows * view.row_stride
-        view.rows, view.row_stride = steps, step_stride
+    if batch.lengths == NULL and span.rows < steps:  # one copy for each row
+        view.rows = steps
+        view.row_stride = batch.rows * view.row_stride if sequence.packed else sequence.step_stride
         for row in range(span.rows):
-            view.data = (sequence.view.data + span.begin * step_stride
-                         + (span.first + row) * sequence.view.row_stride)
-            move_view(how, kernels, view, sequence.addend,
+            view.data = address_of(batch, sequence, span.begin, span.first + row)
+            move_view(how, kernels, &view, sequence.addend,
                       rows_at(buffer.data + row * buffer.stride, span.rows * buffer.stride))
         return
     for step in range(span.begin, span.end):
@@ -181,11 +146,9 @@ cdef void zero_padding(const rp_kernels* kernels, const Batch* batch,
     view.row_stride = sequence.step_stride
     for row in range(batch.rows):
         length, column = batch.lengths[row], 0
-        view.data = sequence.view.data + sequence.view.row_stride * (
-            batch.order[row] if batch.order else row
-        )
+        view.data = address_of(batch, sequence, 0, row)
         while length < batch.steps and column < view.columns:
             tail = rp_block(&view, length, column, batch.steps - length,
                             min(<Py_ssize_t>ZEROS, view.columns - column))
-            move_view(STORE, kernels, tail, 0, rows_at(zeros, 0))
+            move_view(STORE, kernels, &tail, 0, rows_at(zeros, 0))
             column += ZEROS

@@ -1,59 +1,52 @@
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_INT8, RP_PANEL, divide_up, operand_of, rp_gemm, rp_matrix, rp_operand, rp_rows, rp_step,
+    RP_PANEL, divide_up, operand_of, rp_gemm, rp_matrix, rp_offset, rp_operand, rp_rows, rp_step,
     rp_view,
 )
-from rnnprim._core.rnn.layer cimport Layer, Stack, bytes_of
-from rnnprim._core.base.team cimport barrier
+from rnnprim._core.base.team cimport Task, share_out
+from rnnprim._core.rnn.layer cimport Layer, Stack
 
 
-cdef enum:
-    # Recurrent weights of this size, twice a common L2 cache, are cut along their diagonal.
-    CUT_BYTES = 2 << 20
-    # Units of a block of them, and twice as many with one gate: a diagonal block must stay in L2.
-    BLOCK_UNITS = 128
-
-
-# One thread's view of a scan.
-cdef struct Worker:
+# The step in hand. The members of a team each take a share of its units, and only read this.
+cdef struct Stepper:
     const Stack* stack
-    int member, size  # of the team
-    rp_rows middle  # the operand of a cell's second product
-    rp_operand narrowed_x, narrowed_h  # this member's own
+    const Layer* layer
+    int members
+    bint retraces  # the only step forms the input product too, for the next call to retrace
     bint last_first  # flips at each step, to start on the weights that are still in cache
+    rp_view x  # the layer's input, for the whole chunk
+    rp_rows middle  # the operand of a cell's second product
+    rp_operand narrowed  # each member's rows of x, and then of h
+    Py_ssize_t room  # rows of that for each member
+    rp_step step
 
 
-cdef inline void meet(const Worker* w) noexcept nogil:
-    if w.size > 1:
-        barrier()
+cdef inline void run_phase(Task phase, void* context, int members) noexcept nogil:
+    """Runs the phase for each member's share, and returns when all are done."""
+    if members == 1:
+        phase(context, 0, 0)
+    else:
+        share_out(phase, context, members, members)
 
 
-cdef inline Py_ssize_t share(const Worker* w, Py_ssize_t width, int member) noexcept nogil:
+cdef inline Py_ssize_t share(const Stepper* s, Py_ssize_t width, Py_ssize_t member) noexcept nogil:
     """Where this member's part of `width` padded units starts."""
-    if member == 0 or member == w.size:
+    if member == 0 or member == s.members:
         return width if member else 0
-    return min(width, <unsigned>(divide_up(width, RP_PANEL) * member) // w.size * RP_PANEL)
+    return min(width, <unsigned>(divide_up(width, RP_PANEL) * member) // s.members * RP_PANEL)
 
 
-cdef inline Py_ssize_t block_of(const Stack* stack, const Layer* layer) noexcept nogil:
-    """The units in each block of recurrent weights that are cut along their diagonal, else 0.
-
-    The sum of a unit in such a block is one chain over h up to the block's end, plus another over
-    the rest. That order holds on every path, and lets `leap` take two steps for one reading.
-    """
-    if (bytes_of(layer.weights.recurrent) < CUT_BYTES or layer.precision == RP_DOT_INT8
-            or layer.weights.late or layer.weights.projection or stack.state_size != stack.hidden):
-        return 0
-    return BLOCK_UNITS * (2 if stack.cell.gates == 1 else 1)
-
-
-cdef inline void set_product(rp_gemm* g, const Worker* w, rp_rows c, rp_rows start, rp_view a,
-                             const rp_matrix* b, rp_operand narrowed) noexcept nogil:
+cdef inline void set_product(rp_gemm* g, const Stepper* s, Py_ssize_t member, rp_rows c,
+                             rp_rows start, rp_view a, const rp_matrix* b) noexcept nogil:
     """Describes c = start + a · b."""
-    g.a = operand_of(w.stack.kernels, narrowed, a, b.precision, w.stack.fixed)
+    cdef Py_ssize_t row = member * s.room + (0 if b == s.layer.weights.input else s.x.rows)
+    g.a = s.narrowed
+    if s.room:
+        g.a.rows, g.a.terms = rp_offset(g.a.rows, row, 0), g.a.terms + row
+    g.a = operand_of(s.stack.kernels, g.a, a, b.precision, s.stack.fixed)
     g.b, g.start, g.c, g.rows, g.first, g.last = b, start, c, a.rows, 0, b.columns
-    g.add, g.integer, g.offsets, g.last_first = False, False, w.stack.fixed != NULL, w.last_first
+    g.add, g.integer, g.offsets, g.last_first = False, False, s.stack.fixed != NULL, s.last_first
     g.head = g.tail = g.a_step = 0
 
 
-cdef void multiply(const Worker* w, rp_gemm* g, Py_ssize_t gates) noexcept nogil
-cdef void run_step(Worker* w, const Layer* layer, rp_step* step, rp_gemm* input) noexcept nogil
+cdef void multiply_input(void* stepper, Py_ssize_t member, int worker) noexcept nogil
+cdef void run_step(Stepper* s) noexcept nogil

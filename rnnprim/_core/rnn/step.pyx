@@ -1,96 +1,117 @@
-"""One forward step of one layer.
+"""One forward step of one layer, in a phase for each product that needs all of its operand."""
 
-A team splits the units of every gate among its members, and meets once for each product.
-"""
-
-from rnnprim._core.base.kernels cimport rows_at, rp_offset, rp_view_of
+from rnnprim._core.base.kernels cimport rows_at, rp_view_of
 
 
-cdef void multiply_gate(const Worker* w, rp_gemm* g, Py_ssize_t gate, Py_ssize_t width,
-                        Py_ssize_t block) noexcept nogil:
-    """The product for this member's units of one gate. `block` is as `block_of` gives it."""
-    cdef Py_ssize_t first = share(w, width, w.member), last = share(w, width, w.member + 1)
+cdef void multiply_gate(const Stepper* s, Py_ssize_t member, rp_gemm* g, Py_ssize_t gate,
+                        Py_ssize_t width, Py_ssize_t block) noexcept nogil:
+    """The product for this member's units of one gate. `block` is 0 unless the weights are cut."""
+    cdef Py_ssize_t first = share(s, width, member), last = share(s, width, member + 1)
     cdef Py_ssize_t visit, index, end
     if block == 0:
         g.first, g.last = gate * width + first, gate * width + last
-        w.stack.kernels.gemm(g)
+        s.stack.kernels.gemm(g)
         return
     cdef Py_ssize_t low = first // block, high = divide_up(last, block)
     for visit in range(high - low):
-        index = high - 1 - visit if w.last_first else low + visit
+        index = high - 1 - visit if s.last_first else low + visit
         end = (index + 1) * block
         g.first, g.last = gate * width + max(first, end - block), gate * width + min(last, end)
         g.head, g.tail, g.add = 0, max(0, g.b.depth - end), False
-        w.stack.kernels.gemm(g)
+        s.stack.kernels.gemm(g)
         if g.tail:
             g.head, g.tail, g.add = end, 0, True
-            w.stack.kernels.gemm(g)
+            s.stack.kernels.gemm(g)
 
 
-cdef void multiply(const Worker* w, rp_gemm* g, Py_ssize_t gates) noexcept nogil:
+cdef inline void multiply(const Stepper* s, Py_ssize_t member, rp_gemm* g,
+                          Py_ssize_t gates) noexcept nogil:
     """The product for this member's units of each gate."""
     cdef Py_ssize_t visit
-    if w.size == 1:
-        w.stack.kernels.gemm(g)
+    if s.members == 1:
+        s.stack.kernels.gemm(g)
         return
     for visit in range(gates):
-        multiply_gate(w, g, gates - 1 - visit if w.last_first else visit,
-                      w.stack.gate_stride if gates > 1 else g.b.columns, 0)
+        multiply_gate(s, member, g, gates - 1 - visit if s.last_first else visit,
+                      s.layer.gate_stride if gates > 1 else g.b.columns, 0)
 
 
-cdef void requantize(const Worker* w, rp_rows h, Py_ssize_t rows, Py_ssize_t width) noexcept nogil:
-    """Static int8 carries h in 8 bits."""
-    cdef Py_ssize_t first = share(w, width, w.member)
-    cdef rp_view own = rp_view_of(rp_offset(h, 0, first), rows,
-                                  share(w, width, w.member + 1) - first)
-    w.stack.kernels.requantize(&own, w.stack.fixed)
+cdef inline void set_input_product(rp_gemm* g, const Stepper* s, Py_ssize_t member) noexcept nogil:
+    set_product(g, s, member, s.step.z, rows_at(s.layer.bias, 0), s.x, s.layer.weights.input)
 
 
-cdef void run_step(Worker* w, const Layer* layer, rp_step* step, rp_gemm* input) noexcept nogil:
-    """From step.h, and the input product in step.z, to the new h in step.out.
-
-    If that product is still to do, it is `input`. The two then go gate by gate, so that the next
-    step can retrace both.
-    """
-    cdef const Stack* stack = w.stack
-    cdef Py_ssize_t early = stack.cell.gates - stack.cell.late_gates, width = stack.gate_stride
-    cdef Py_ssize_t block = block_of(stack, layer), visit, gate
-    cdef rp_rows sums = step.z, start = step.z, out = step.out
+cdef void multiply_input(void* stepper, Py_ssize_t member, int worker) noexcept nogil:
+    """z = bias + x · W, for a whole chunk."""
+    cdef const Stepper* s = <Stepper*>stepper
     cdef rp_gemm g
-    if stack.cell.keeps_zh:
-        sums, start = step.zh, rows_at(layer.bias + early * width, 0)
-    set_product(&g, w, sums, start, rp_view_of(step.h, step.rows, stack.state_size),
-                layer.weights.recurrent, w.narrowed_h)
-    if input == NULL and block == 0:
-        multiply(w, &g, early)
-    else:
-        for visit in range(stack.cell.gates):
-            gate = stack.cell.gates - 1 - visit if w.last_first else visit
-            if input:
-                multiply_gate(w, input, gate, width, 0)
-            if gate < early:
-                multiply_gate(w, &g, gate, width, block)
-        if input:
-            meet(w)  # the input may lie where the new h goes
+    set_input_product(&g, s, member)
+    multiply(s, member, &g, s.layer.cell.gates)
 
-    cdef rp_view middle = rp_view_of(w.middle, step.rows, stack.hidden)
-    step.first, step.last = share(w, width, w.member), share(w, width, w.member + 1)
-    if layer.weights.late or layer.weights.projection:
-        step.out = w.middle
-    stack.cell.forward[0](step)
-    step.out = out
+
+cdef void requantize(const Stepper* s, Py_ssize_t member, Py_ssize_t width) noexcept nogil:
+    """Static int8 carries h in 8 bits."""
+    cdef Py_ssize_t first = share(s, width, member)
+    cdef rp_view own = rp_view_of(rp_offset(s.step.out, 0, first), s.step.rows,
+                                  share(s, width, member + 1) - first)
+    s.stack.kernels.requantize(&own, s.stack.fixed)
+
+
+cdef void first_phase(void* stepper, Py_ssize_t member, int worker) noexcept nogil:
+    """The recurrent product and the first stage. If the step retraces, x goes gate by gate too."""
+    cdef const Stepper* s = <Stepper*>stepper
+    cdef const Layer* layer = s.layer
+    cdef Py_ssize_t gates = layer.cell.gates, early = gates - layer.cell.late_gates
+    cdef Py_ssize_t width = layer.gate_stride, visit, gate
+    cdef rp_rows sums = s.step.z, start = s.step.z
+    cdef rp_gemm g, input
+    if layer.cell.keeps_zh:
+        sums, start = s.step.zh, rows_at(layer.bias + gates * width, 0)
+    set_product(&g, s, member, sums, start, rp_view_of(s.step.h, s.step.rows, layer.state_size),
+                layer.weights.recurrent)
+    if s.retraces:
+        set_input_product(&input, s, member)
+    if s.retraces or layer.block:
+        for visit in range(gates):
+            gate = gates - 1 - visit if s.last_first else visit
+            if s.retraces:
+                multiply_gate(s, member, &input, gate, width, 0)
+            if gate < early:
+                multiply_gate(s, member, &g, gate, width, layer.block)
+    else:
+        multiply(s, member, &g, early)
+    layer.cell.forward[0](&s.step, share(s, width, member), share(s, width, member + 1))
+    if s.stack.fixed and s.step.out.data != s.middle.data:
+        requantize(s, member, width)
+
+
+cdef void second_phase(void* stepper, Py_ssize_t member, int worker) noexcept nogil:
+    """The product of the late gates and the second stage, or the projection."""
+    cdef const Stepper* s = <Stepper*>stepper
+    cdef const Layer* layer = s.layer
+    cdef Py_ssize_t width = layer.gate_stride
+    cdef rp_view middle = rp_view_of(s.middle, s.step.rows, layer.hidden)
+    cdef rp_rows sums = rp_offset(s.step.z, 0, (layer.cell.gates - layer.cell.late_gates) * width)
+    cdef rp_gemm g
     if layer.weights.late:
-        meet(w)
-        sums = rp_offset(step.z, 0, early * width)
-        set_product(&g, w, sums, sums, middle, layer.weights.late, w.narrowed_h)
-        multiply(w, &g, stack.cell.late_gates)
-        stack.cell.forward[1](step)
-    elif layer.weights.projection:
-        meet(w)
-        set_product(&g, w, out, rows_at(NULL, 0), middle, layer.weights.projection, w.narrowed_h)
-        multiply(w, &g, 1)
+        set_product(&g, s, member, sums, sums, middle, layer.weights.late)
+        multiply(s, member, &g, layer.cell.late_gates)
+        layer.cell.forward[1](&s.step, share(s, width, member), share(s, width, member + 1))
+    else:
+        set_product(&g, s, member, s.step.out, rows_at(NULL, 0), middle, layer.weights.projection)
+        multiply(s, member, &g, 1)
         width = layer.weights.projection.columns
-    if stack.fixed:
-        requantize(w, out, step.rows, width)
-    w.last_first = not w.last_first
-    meet(w)
+    if s.stack.fixed:
+        requantize(s, member, width)
+
+
+cdef void run_step(Stepper* s) noexcept nogil:
+    """From step.h, and the input product in step.z, to the new h in step.out."""
+    cdef rp_rows out = s.step.out
+    cdef bint has_two = s.layer.weights.late != NULL or s.layer.weights.projection != NULL
+    if has_two:
+        s.step.out = s.middle
+    run_phase(first_phase, s, s.members)
+    if has_two:
+        s.step.out = out
+        run_phase(second_phase, s, s.members)
+    s.last_first = not s.last_first

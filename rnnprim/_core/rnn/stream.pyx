@@ -2,25 +2,29 @@
 
 import numpy as np
 
-from rnnprim._core.rnn.arguments cimport (
-    BATCH, NO_AXES, TIME, Shape, deliver, prepare_output, read_attention, read_sequence,
-    read_state, shape_of,
-)
 from rnnprim._core.base.arrays cimport as_array
-from rnnprim._core.rnn.forward cimport forward, forward_frame, prepare_frame, scratch_for
-from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.base.memory cimport new_block, row_stride
-from rnnprim._core.rnn.sequence cimport Sequence
 from rnnprim._core.base.team cimport DONE, Watch, check, start_watch
+from rnnprim._core.rnn.arguments cimport (
+    BATCH, NO_AXES, TIME, Shape, deliver, prepare_output, read_attention, read_sequence, read_state,
+    shape_of,
+)
+from rnnprim._core.rnn.forward cimport (
+    forward, forward_frame, forward_on, prepare_frame, scratch_for, threads_for_call,
+)
+from rnnprim._core.rnn.layer cimport Stack
+from rnnprim._core.rnn.sequence cimport Sequence
 
 cnp.import_array()
 
 
 cdef Status advance(Call* call) noexcept nogil:
     """Runs a stream's call, and makes its last state the first one of the next."""
-    if forward_frame(call):
+    cdef int threads = threads_for_call(call)
+    if call.frame and call.batch.steps == 1 and threads == 1:
+        forward_frame(<Scan*>call.frame)
         return DONE
-    cdef Status status = forward(call)
+    cdef Status status = forward_on(call, threads)
     if status == DONE:
         call.first_h, call.last_h = call.last_h, call.first_h
         call.first_c, call.last_c = call.last_c, call.first_c

@@ -1,7 +1,7 @@
-from rnnprim._core.rnn.arguments cimport Shape
 from rnnprim._core.base.kernels cimport rp_rows
-from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.base.memory cimport Block
+from rnnprim._core.rnn.arguments cimport Shape
+from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.rnn.scan cimport Call, Record
 from rnnprim._core.rnn.sequence cimport Batch
 

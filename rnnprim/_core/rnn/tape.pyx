@@ -5,21 +5,22 @@ import numpy as np
 cimport numpy as cnp
 from libc.string cimport memset
 
+from rnnprim._core.base.kernels cimport (
+    rows_at, rp_matrix, rp_offset, rp_round_up, rp_view, rp_view_of,
+)
+from rnnprim._core.base.memory cimport Arena, arena_at, new_block, take
+from rnnprim._core.base.team cimport Status, Watch, check, start_watch
 from rnnprim._core.rnn.arguments cimport (
     new_sequence, new_state, output_width, read_sequence, read_state,
 )
 from rnnprim._core.rnn.backward cimport Pass, backward
 from rnnprim._core.rnn.forward cimport input_above
-from rnnprim._core.base.kernels cimport (
-    rows_at, rp_matrix, rp_offset, rp_round_up, rp_view, rp_view_of,
-)
-from rnnprim._core.rnn.layer cimport read_matrices
-from rnnprim._core.base.memory cimport Arena, arena_at, new_block, take
+from rnnprim._core.rnn.layer cimport Layer, read_matrices
+from rnnprim._core.rnn.schedule cimport threads_of
 from rnnprim._core.rnn.sequence cimport (
     LOAD, STORE, Sequence, Span, channels, move, move_state, packed_sequence, rows_before, span_of,
     zero_padding,
 )
-from rnnprim._core.base.team cimport Status, Watch, check, start_watch
 
 cnp.import_array()
 
@@ -35,11 +36,12 @@ cdef double lay_out(Recording r, bint keeps_x, char* base) noexcept:
     cdef Arena arena = arena_at(base)
     cdef Py_ssize_t rows = rows_before(&r.batch, r.batch.steps)
     cdef Py_ssize_t scans = stack.levels * stack.directions
+    cdef Py_ssize_t saved = stack.cell.saved_gates * stack.layers[0].gate_stride
     r.x = take_dense(&arena, rows, stack.layers[0].inputs) if keeps_x else rows_at(NULL, 0)
-    r.attention = take_dense(&arena, rows, 1) if stack.attends else rows_at(NULL, 0)
+    r.attention = take_dense(&arena, rows, 1) if stack.cell.attends else rows_at(NULL, 0)
     r.first_h = take_dense(&arena, scans * r.batch.rows, stack.state_size)
     r.record.outputs = take_dense(&arena, stack.levels * rows, stack.directions * stack.outputs)
-    r.record.saved = take_dense(&arena, scans * rows, stack.cell.saved_gates * stack.gate_stride)
+    r.record.saved = take_dense(&arena, scans * rows, saved)
     return arena.size
 
 
@@ -69,8 +71,8 @@ cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, obj
     return r
 
 
-cdef cnp.ndarray new_sums(const Pass* p, Py_ssize_t rows, Py_ssize_t gates, Py_ssize_t width,
-                          bint by_unit, rp_view* to):
+cdef cnp.ndarray new_total(const Pass* p, Py_ssize_t rows, Py_ssize_t gates, Py_ssize_t width,
+                           bint by_unit, rp_view* to):
     """A (rows, gates, width) array from the scratch cache. A pass with any step fills it."""
     cdef cnp.npy_intp count = rows * gates * width
     cdef Block block = new_block(4.0 * count, True)
@@ -85,24 +87,26 @@ cdef cnp.ndarray new_sums(const Pass* p, Py_ssize_t rows, Py_ssize_t gates, Py_s
     return array.reshape(gates, width, rows).transpose(2, 0, 1)
 
 
-cdef dict start_sums(Pass* p, bint by_unit):
+cdef dict start_gradients(Pass* p, bint by_unit):
     """Makes room for the pass's weight gradients, and returns views of them by argument name."""
-    cdef const Stack* stack = p.stack
-    cdef Py_ssize_t gates = stack.cell.gates, width = stack.gate_stride, units = stack.hidden
+    cdef const Layer* layer = p.layer
+    cdef Py_ssize_t gates = layer.cell.gates, width = layer.gate_stride, units = layer.hidden
     cdef rp_view vectors
-    input = new_sums(p, p.layer.inputs, gates, width, by_unit, &p.gradients.input)
-    recurrent = new_sums(p, stack.state_size, gates, width, by_unit, &p.gradients.recurrent)
-    sums = {"weights_layer": input[:, :, :units], "weights_iter": recurrent[:, :, :units]}
-    sums["bias"] = new_sums(p, 1, gates + stack.cell.keeps_zh, width, False, &vectors)[0, :, :units]
+    input = new_total(p, p.layer.inputs, gates, width, by_unit, &p.gradients.input)
+    recurrent = new_total(p, layer.state_size, gates, width, by_unit, &p.gradients.recurrent)
+    totals = {"weights_layer": input[:, :, :units], "weights_iter": recurrent[:, :, :units]}
+    bias = new_total(p, 1, gates + layer.cell.keeps_zh, width, False, &vectors)
+    totals["bias"] = bias[0, :, :units]
     p.gradients.bias = <float*>vectors.data
     if p.layer.peephole:
-        sums["weights_peephole"] = new_sums(p, 1, 3, width, False, &vectors)[0, :, :units]
+        peephole = new_total(p, 1, layer.cell.peepholes, width, False, &vectors)
+        totals["weights_peephole"] = peephole[0, :, :units]
         p.gradients.peephole = <float*>vectors.data
     if p.layer.weights.projection:
-        width = rp_round_up(stack.outputs, stack.kernels.granule)
-        projection = new_sums(p, units, 1, width, by_unit, &p.gradients.projection)
-        sums["weights_projection"] = projection[:, 0, : stack.outputs]
-    return sums
+        width = layer.weights.projection.columns
+        projection = new_total(p, units, 1, width, by_unit, &p.gradients.projection)
+        totals["weights_projection"] = projection[:, 0, : layer.outputs]
+    return totals
 
 
 cdef Sequence gradient_for(const Stack* stack, Sequence both, Py_ssize_t direction,
@@ -135,9 +139,9 @@ cdef class Recording:
 
     def backward(self, list transposed not None, dy, dstate, bint gives_dx=True, x=None,
                  bint by_unit=False):
-        """Gives (dx, dstate, dattention, sums). dy may be None, for zero.
+        """Gives (dx, dstate, dattention, totals). dy may be None, for zero.
 
-        `transposed` and `sums` have an item for each direction of each layer: its stacked
+        `transposed` and `totals` have an item for each direction of each layer: its stacked
         (input, recurrent, late, projection) matrices, and a dict of its weight gradients.
         `by_unit` lays those out in memory as PyTorch does, with the inputs of a unit side by side.
         """
@@ -146,6 +150,8 @@ cdef class Recording:
             raise ValueError("the matrices are not those of this recording")
         cdef Watch watch = start_watch()
         cdef Pass p
+        cdef Pass passes[2]
+        cdef int threads = threads_of(stack, &self.batch, 2)
         memset(&p, 0, sizeof(p))
         p.stack, p.batch, p.attention, p.watch = stack, &self.batch, self.attention, &watch
 
@@ -164,7 +170,7 @@ cdef class Recording:
             x_gradient = new_sequence(stack, F32, &self.shape, stack.layers[0].inputs, &dx)
         cdef Py_ssize_t rows = rows_before(p.batch, p.batch.steps)
         cdef float[::1] scores
-        if stack.attends:
+        if stack.cell.attends:
             attention = new_sequence(stack, F32, &self.shape, 1, &dattention)
             scores = np.zeros(rows + 1, np.float32)
             p.dattention = rows_at(&scores[0], 1)
@@ -173,7 +179,7 @@ cdef class Recording:
         cdef Block between = new_block(4.0 * min(stack.levels - 1, 2) * rows * width, True)
         cdef rp_rows outputs
         cdef Status status
-        sums = [None] * len(transposed)
+        totals = [None] * len(transposed)
         for level in reversed(range(stack.levels)):
             below = dx
             if level:
@@ -198,15 +204,16 @@ cdef class Recording:
                 p.dx = channels(below, direction * stack.outputs if own else 0, p.layer.inputs)
                 p.adds_dx = direction == 1 and not own
                 check_transposed(&p)
-                sums[p.index] = start_sums(&p, by_unit)
-                if p.batch.rows:
-                    with nogil:
-                        status = backward(&p)
-                    check(status)
+                totals[p.index] = start_gradients(&p, by_unit)
+                passes[direction] = p
+            if p.batch.rows:
+                with nogil:
+                    status = backward(passes, threads)
+                check(status)
             above = below
 
         cdef Span whole = span_of(0, p.batch.steps if rows else 0, 0, p.batch.rows)
         move(STORE, stack.kernels, p.batch, &dattention, &whole, p.dattention)
         zero_padding(stack.kernels, p.batch, &dattention)
         zero_padding(stack.kernels, p.batch, &dx)
-        return x_gradient, first, attention, sums
+        return x_gradient, first, attention, totals

@@ -1,0 +1,167 @@
+/* int8: a group is four weights in a lane. With the ISA's `quad_dot` the word is four bytes too,
+ * each raised by QUAD_SHIFT. Without it, see below. Sums are exact either way. */
+#pragma once
+
+#include "../convert/quads.h"
+#include "dot.h"
+
+/* The bytes of a lane are "low" or "high" by their place in its two int16. The encoding raises the
+ * operand's low bytes, its high bytes and the weights' low bytes by constants, and what that adds
+ * to a sum, the excess, is known for each row and each column alone.
+ *
+ * Without `quad_dot`, an int16 of weights is w = 256 high + low, with low in 0..255, and
+ *
+ *     a_low low + a_high high  =  a_low w + (a_high - 256 a_low) (w >> 8),
+ *
+ * so a single shift widens the weights. With a_low in -127..128 and a_high in 0..255, the second
+ * factor just fits an int16. */
+#ifdef quad_dot
+enum { INT8_PARTS = 1, LOW_SHIFT = QUAD_SHIFT, HIGH_SHIFT = QUAD_SHIFT, WEIGHT_SHIFT = 0 };
+#define int8_dot quad_dot
+#else
+enum { INT8_PARTS = 2, LOW_SHIFT = 1, HIGH_SHIFT = 128, WEIGHT_SHIFT = 128 };
+#define int8_dot pair_dot
+#endif
+
+INLINE vec int8_weights(const char *group, int part) {
+    return part ? (vec)high_bytes((ivec)load(group)) : load(group);
+}
+
+INLINE void int8_add(dot_sums *sums, int i, vec a, vec w) {
+    ivec total = int8_dot(sums->integer[i], (ivec)a, (ivec)w);
+    PIN(total);
+    sums->integer[i] = total;
+}
+
+/* Signed bytes to stored weights, and back. */
+INLINE ivec encode_weights(ivec quads) { return quads ^ (WEIGHT_SHIFT * 0x00010001); }
+
+/* Stores the operand's words for a vector of signed bytes: INT8_PARTS vectors. */
+INLINE void store_int8_operand(char *p, ivec quads) {
+#ifdef quad_dot
+    store(p, (vec)((uvec)quads ^ (QUAD_SHIFT * 0x01010101u)));
+#else
+    pairs low = low_bytes(quads) + LOW_SHIFT, high = high_bytes(quads) + HIGH_SHIFT;
+    vec first, second;
+    zip((vec)low, (vec)(high - low * 256), &first, &second);
+    store(p, first);
+    store(p + sizeof(vec), second);
+#endif
+}
+
+/* The first `count` bytes of v in memory, and zero in the others. */
+INLINE ivec first_bytes(uvec v, ptrdiff_t count) {
+    static const int64_t window[16] = {-1, -1, -1, -1, -1, -1, -1, -1};
+    return (ivec)v & (ivec)load((const char *)window + 64 - count);
+}
+
+/* Turns a row of bytes into the ISA's words, from the end, so that `from` may be `row`. Bytes
+ * beyond the last whole vector are in `row` already. `flip` is 0x80 in each byte if they are
+ * unsigned, which lowers them by 128. */
+INLINE void encode_row(char *row, const char *from, size_t depth, uint32_t flip,
+                       rp_row_terms *terms) {
+    const ptrdiff_t size = sizeof(vec), whole = depth / size * size;
+    ivec low = {0}, high = {0};
+    for (ptrdiff_t i = (depth + size - 1) / size * size - size; i >= 0; i -= size) {
+        ivec quads = i < whole ? (ivec)((uvec)load(from + i) ^ flip)
+                               : first_bytes((uvec)load(row + i) ^ flip, depth - i);
+        low = add_pairs(low, low_bytes(quads));
+        high = add_pairs(high, high_bytes(quads));
+        store_int8_operand(row + i * INT8_PARTS, quads);
+    }
+    int32_t low_sum;
+    sum_lanes(low + high, low, &terms->sum, &low_sum);
+    terms->excess = WEIGHT_SHIFT * (low_sum + LOW_SHIFT * 2 * (int32_t)((depth + 3) / 4));
+}
+
+/* For a matrix of u8 or s8, with any strides. u8 is stored as s8, 128 lower. */
+static void encode(const rp_operand *operand, const rp_view *from) {
+    const rp_operand to = *operand;
+    rp_view in = *from,
+            out = {(char *)to.rows.data, in.rows, in.columns, to.rows.stride * 4, 1, in.format};
+    const ptrdiff_t ragged = in.columns % sizeof(vec), whole = in.columns - ragged;
+    const uint32_t flip = in.format.type == RP_U8 ? 0x80808080 : 0;
+    if (!has_dense_rows(&in)) {
+        convert(&out, from);
+        in = out;
+    } else if (ragged) { /* in a pass of their own: a wide load waits for narrow stores to retire */
+        for (ptrdiff_t i = 0; i < in.rows; i++)
+            memcpy(element(&out, i, whole), element(&in, i, whole), ragged);
+    }
+    for (ptrdiff_t i = 0; i < in.rows; i++) {
+        to.terms[i] = (rp_row_terms){.scale = 1};
+        encode_row(element(&out, i, 0), element(&in, i, 0), in.columns, flip, &to.terms[i]);
+    }
+}
+
+static float largest_magnitude(const float *values, ptrdiff_t count) {
+    ivec lanes = (ivec)splat(0x1p-100f); /* the floor keeps the reciprocal finite */
+    ptrdiff_t i = 0;
+    for (; i + LANES <= count; i += LANES) lanes = larger(lanes, magnitude(load(values + i)));
+    if (i < count) lanes = larger(lanes, magnitude(first_lanes(load(values + i), count - i)));
+    UNROLL
+    for (int round = 0; round < __builtin_ctz(LANES); round++) {
+        vec low, high;
+        zip((vec)lanes, (vec)lanes, &low, &high);
+        lanes = larger((ivec)low, (ivec)high);
+    }
+    return ((vec)lanes)[0];
+}
+
+/* Without a `fixed` format, the row's largest magnitude becomes 127, and a NaN reaches the result
+ * through the scale. */
+static void int8_narrow(char *to, const float *from, ptrdiff_t depth, rp_row_terms *terms,
+                        const rp_format *fixed) {
+    const bool is_unsigned = fixed && fixed->type == RP_U8;
+    if (fixed) {
+        const rp_format f = *fixed;
+        for (ptrdiff_t i = 0; i < depth; i += LANES)
+            store_bytes(to + i,
+                        quantize(load(from + i), f.type, splat(f.multiplier), splat(f.shift)));
+        *terms = (rp_row_terms){.scale = 1 / f.multiplier, .offset = 128 * is_unsigned - f.shift};
+    } else {
+        float largest = largest_magnitude(from, depth), multiplier = 127 / largest;
+        for (ptrdiff_t i = 0; i < depth; i += LANES)
+            store_bytes(to + i,
+                        (uvec)multiply_add(load(from + i), splat(multiplier), splat(ROUNDER)));
+        *terms = (rp_row_terms){.scale = largest * (1.0f / 127)};
+    }
+    encode_row(to, to, depth, is_unsigned ? 0x80808080 : 0, terms);
+}
+
+/* A place in a packed matrix. */
+typedef struct {
+    rp_matrix matrix;
+    ptrdiff_t row, column;
+} corner;
+
+/* Stores one vector of columns of int8 groups, and adds them to the columns' sums. */
+INLINE void store_quads(const void *target, ptrdiff_t row, ptrdiff_t depth, ptrdiff_t column,
+                        const ivec *quads) {
+    const corner *at = target;
+    row += at->row, column += at->column;
+    char *out = rp_group_at(&at->matrix, row, column);
+    UNROLL_QUADS
+    for (ptrdiff_t g = 0; 4 * g < depth; g++)
+        store(out + g * RP_PANEL * 4, (vec)encode_weights(quads[g]));
+    ivec low, high;
+    sum_quads(quads, depth, &low, &high);
+    add_to_sums(at->matrix.column_sums + column, row, low + high);
+    add_to_sums(at->matrix.excess + column, row, low * LOW_SHIFT + high * HIGH_SHIFT);
+}
+
+static ivec int8_pack(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
+                      const float *multipliers) {
+    corner at = {*to, row, column};
+    at.matrix.precision = RP_DOT_INT8, at.matrix.group_stride = 4 * RP_PANEL; /* as constants */
+    return each_piece(store_quads, &at, *from, rp_round_up(from->columns, GRANULE), LANES,
+                      multipliers ? multipliers + column : NULL);
+}
+
+static vec int8_unpack(const char *group, int k) {
+    uvec bytes = (uvec)encode_weights((ivec)load(group)) >> byte_shift(k);
+    return dequantize(bytes, (rp_format){RP_S8, 1, 0});
+}
+
+static const dot_code int8_code = {int8_weights, int8_add, int8_unpack, .pack = int8_pack,
+                                   .narrow = int8_narrow};

@@ -1,0 +1,3 @@
+from types import SimpleNamespace
+
+CELLS: dict[str, SimpleNamespace]

@@ -1,0 +1,74 @@
+"""Cuts the steps of either pass into tasks for threads, by a fixed rule from the sizes.
+
+Directions come first and then rows, since neither has to wait for the others at each step. Only
+when those are too few, and the weights are large, does a team split the units of a forward step.
+"""
+
+from rnnprim._core.base.kernels cimport divide_up, rp_round_up
+from rnnprim._core.base.team cimport threads_for
+from rnnprim._core.rnn.layer cimport bytes_of
+from rnnprim._core.rnn.sequence cimport rows_before, span_of
+
+cdef enum:
+    # Recurrent weights for each member of a team: a step must outlast its hand-over many times.
+    MEMBER_BYTES = 128 << 10
+    # A task with a row for each this many bytes of recurrent weights beats a team.
+    ROW_BYTES = 512 << 10
+    # A step of one row, which waits for the weights, takes as long as one of this many.
+    STREAMING_ROWS = 4
+
+
+cdef int threads_of(const Stack* stack, const Batch* batch, int products) noexcept nogil:
+    """For a whole call, in which each weight takes part in so many products for each step."""
+    cdef double steps = batch.steps, rows = rows_before(batch, batch.steps)
+    return threads_for(2 * products * stack.weights * max(rows, STREAMING_ROWS * steps))
+
+
+cdef int members_for(const Stack* stack, const Batch* batch, int threads) noexcept nogil:
+    cdef double size = bytes_of(stack.layers[0].weights.recurrent)
+    cdef Py_ssize_t rows = <Py_ssize_t>min(max(size / ROW_BYTES, 1.0), 2.0 * STREAMING_ROWS)
+    cdef Py_ssize_t tasks = stack.directions * max(1, batch.rows // rows)
+    cdef int members = <int>min(<double>threads, size * min(batch.rows, 2) / MEMBER_BYTES)
+    if batch.steps == 1 and size <= 2 * MEMBER_BYTES:
+        return 1  # a small stream's frames would only wake the team and leave it spinning
+    return members if 2 * members > 3 * tasks else 1
+
+
+cdef Schedule schedule_for(Py_ssize_t rows, Py_ssize_t directions, int threads,
+                           int members) noexcept nogil:
+    cdef Schedule s
+    s.directions, s.groups, s.members = directions, 1, members
+    if members > 1:
+        threads = 1
+    if rows > 1:
+        s.groups = rp_round_up(divide_up(rows, GROUP_ROWS), divide_up(threads, directions))
+        s.groups = min(rows, s.groups)
+    s.tasks = s.groups * directions
+    s.threads = <int>min(<Py_ssize_t>threads, s.tasks)
+    return s
+
+
+cdef Py_ssize_t group_start(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil:
+    cdef Py_ssize_t low = 0, high = batch.rows, middle
+    if index == 0 or index == groups:
+        return batch.rows if index else 0
+    if batch.lengths == NULL:
+        return batch.rows // groups * index + min(index, batch.rows % groups)
+    # Each row counts one step more than it has, so that empty rows are dealt out too.
+    cdef double rest = <double>(batch.rest[0] + batch.rows) * (groups - index) / groups
+    while low < high:
+        middle = (low + high) >> 1
+        if batch.rest[middle] + batch.rows - middle - 0.5 * batch.lengths[middle] > rest:
+            low = middle + 1
+        else:
+            high = middle
+    return low
+
+
+cdef Span row_group(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil:
+    """One of `groups` runs of rows with about equal work, over all its steps. It may be empty."""
+    cdef Py_ssize_t first = group_start(batch, index, groups)
+    cdef Py_ssize_t rows = group_start(batch, index + 1, groups) - first
+    if rows == 0:
+        return span_of(0, 0, first, 0)
+    return span_of(0, batch.lengths[first] if batch.lengths else batch.steps, first, rows)
