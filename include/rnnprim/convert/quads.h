@@ -156,7 +156,7 @@ INLINE ivec each_piece(quad_sink sink, const void *to, rp_view from, ptrdiff_t c
     return peak;
 }
 
-/* The sums of the low and of the high bytes (see dot.h). A piece's fit int16. With its low byte
+/* The sums of the low and of the high bytes (see int8.h). A piece's fit int16. With its low byte
  * raised by 128, an int16 is 256 high + low + 128, which spares widening the low bytes. */
 INLINE void sum_quads(const ivec *quads, ptrdiff_t depth, ivec *low, ivec *high) {
     typedef uint16_t words __attribute__((vector_size(sizeof(vec)))); /* these may wrap */

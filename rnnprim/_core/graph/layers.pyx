@@ -120,7 +120,7 @@ cdef class Product(Step):
         memset(&g, 0, sizeof(g))
         g.last, g.last_first = self.forms[0].columns, run.turn
         if shares > 1:
-            if rp_dots(self.forms[0].precision):
+            if rp_dots[<int>self.forms[0].precision].narrows:
                 shares = min(shares, <Py_ssize_t>MOST_BANDS)
             if share >= shares:
                 return
