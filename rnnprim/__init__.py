@@ -14,6 +14,8 @@ if _typing.TYPE_CHECKING:
     from . import postgemm, reorder
     from ._core.product.gemm_int8 import gemm_int8
     from ._core.product.matmul import MatmulLayout, matmul, matmul_layout
+    from ._model.model import Model
+    from ._model.stream import ModelStream
     from ._network.calibrate import CalibrationReport, calibrate
     from ._network.linear import Linear
     from .formats import from_keras, from_onnx, from_torch, load, read_tensors
@@ -25,6 +27,8 @@ __all__ = [
     "Gradients",
     "Linear",
     "MatmulLayout",
+    "Model",
+    "ModelStream",
     "Stream",
     "Tape",
     "calibrate",
@@ -48,6 +52,8 @@ _LAZY = {
     "CalibrationReport": "_network.calibrate",
     "Linear": "_network.linear",
     "MatmulLayout": "_core.product.matmul",
+    "Model": "_model.model",
+    "ModelStream": "_model.stream",
     "calibrate": "_network.calibrate",
     "from_keras": "formats",
     "from_onnx": "formats",

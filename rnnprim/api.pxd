@@ -10,10 +10,12 @@ cdef extern from *:
     """
     typedef struct rnnprim_network rnnprim_network;
     typedef struct rnnprim_stream rnnprim_stream;
+    typedef struct rnnprim_model_stream rnnprim_model_stream;
     """
     # Borrowed from Python objects, which the caller keeps alive.
     ctypedef struct Network "rnnprim_network"
     ctypedef struct Stream "rnnprim_stream"
+    ctypedef struct ModelStream "rnnprim_model_stream"
 
 cdef enum:  # statuses
     OK = 0
@@ -24,8 +26,9 @@ cdef enum:  # statuses
     UNSUPPORTED = -5
     BUSY = -6
     OUT_OF_MEMORY = -7
+    NOT_PLANNED = -8
 
-cdef enum:  # for `network_size` and `stream_size`
+cdef enum:  # for `network_size`, `stream_size` and `model_size`
     INPUT_SIZE = 0
     OUTPUT_SIZE = 1
     STATE_SIZE = 2
@@ -79,6 +82,19 @@ cdef int step(Stream* stream, const float* frame, Py_ssize_t frame_size, float* 
 cdef int reset(Stream* stream, Py_ssize_t row) noexcept nogil
 cdef int get_state(Stream* stream, float* state, Py_ssize_t state_size) noexcept nogil
 cdef int set_state(Stream* stream, const float* state, Py_ssize_t state_size) noexcept nogil
+
+# A whole model's stream. The first function needs the GIL, and calls the stream's `prepare` unless
+# that has been done. The others stay on the caller's thread, allocate nothing and take no lock.
+# x has the inputs that are not held, y the outputs that are not carried, and a state the inputs
+# that are: each lies after the one before it, in the model's order, and integers are floats too.
+cdef ModelStream* model_stream_of(object stream) except NULL
+cdef Py_ssize_t model_size(const ModelStream* stream, int which) noexcept nogil
+cdef int model_step(ModelStream* stream, const float* x, Py_ssize_t x_size, float* y,
+                    Py_ssize_t y_size) noexcept nogil
+cdef int model_reset(ModelStream* stream) noexcept nogil
+cdef int model_get_state(ModelStream* stream, float* state, Py_ssize_t state_size) noexcept nogil
+cdef int model_set_state(ModelStream* stream, const float* state,
+                         Py_ssize_t state_size) noexcept nogil
 
 # c = a · b, with a (m, k) and b (k, n) after any transposition.
 cdef int gemm_f32(int flags, Py_ssize_t m, Py_ssize_t n, Py_ssize_t k,

@@ -4,6 +4,8 @@ from libc.math cimport isfinite
 from libc.string cimport memcpy, memset
 
 from rnnprim._core.base cimport team
+from rnnprim._core.graph.carrier cimport Carrier
+from rnnprim._core.graph.steps cimport FINISHED, OTHER_VALUE, OUT_OF_RANGE, Outcome
 from rnnprim._core.rnn cimport network as networks, stream as streams
 from rnnprim._core.base.arrays cimport overlap, plain_format
 from rnnprim._core.base.kernels cimport (
@@ -67,6 +69,8 @@ cdef const char* status_message(int status) noexcept nogil:
         return "the stream is in use; a stream belongs to one thread at a time"
     if status == OUT_OF_MEMORY:
         return "working memory could not be allocated"
+    if status == NOT_PLANNED:
+        return "a shape or a branch differs from those that the stream was prepared for"
     return "unknown status"
 
 
@@ -247,6 +251,84 @@ cdef int get_state(Stream* stream, float* state, Py_ssize_t state_size) noexcept
 
 cdef int set_state(Stream* stream, const float* state, Py_ssize_t state_size) noexcept nogil:
     return copy_state(stream, <float*>state, state_size, True)
+
+
+# Whole models
+
+cdef ModelStream* model_stream_of(object stream) except NULL:
+    if not isinstance(stream, Carrier):
+        raise TypeError(f"stream must be an rnnprim.ModelStream; got {type(stream).__name__}")
+    if not (<Carrier>stream).is_prepared:
+        stream.prepare()
+    return <ModelStream*><void*>stream
+
+
+cdef Py_ssize_t model_size(const ModelStream* stream, int which) noexcept nogil:
+    if stream == NULL:
+        return NULL_POINTER
+    if not (<Carrier><void*>stream).is_prepared:
+        return NOT_PLANNED
+    if which == INPUT_SIZE:
+        return (<Carrier><void*>stream).fed_size
+    if which == OUTPUT_SIZE:
+        return (<Carrier><void*>stream).shown_size
+    return (<Carrier><void*>stream).state_size if which == STATE_SIZE else <Py_ssize_t>BAD_VALUE
+
+
+cdef int model_status(const ModelStream* stream) noexcept nogil:
+    if stream == NULL:
+        return NULL_POINTER
+    if (<Carrier><void*>stream).busy:
+        return BUSY
+    return OK if (<Carrier><void*>stream).is_prepared else NOT_PLANNED
+
+
+cdef int model_check(const ModelStream* stream, int which, const float* data,
+                     Py_ssize_t size) noexcept nogil:
+    if model_status(stream) != OK:
+        return model_status(stream)
+    if data == NULL and size:
+        return NULL_POINTER
+    return OK if size == model_size(stream, which) else BAD_SIZE
+
+
+cdef int model_step(ModelStream* stream, const float* x, Py_ssize_t x_size, float* y,
+                    Py_ssize_t y_size) noexcept nogil:
+    cdef int status = model_check(stream, INPUT_SIZE, x, x_size)
+    if status == OK and (y or y_size):
+        status = model_check(stream, OUTPUT_SIZE, y, y_size)
+    if status != OK:
+        return status
+    (<Carrier><void*>stream).busy = True
+    cdef Outcome outcome = (<Carrier><void*>stream).advance(x, y)
+    (<Carrier><void*>stream).busy = False
+    if outcome == FINISHED:
+        return OK
+    if outcome == OUT_OF_RANGE:
+        return BAD_VALUE
+    return NOT_PLANNED if outcome == OTHER_VALUE else OUT_OF_MEMORY
+
+
+cdef int model_reset(ModelStream* stream) noexcept nogil:
+    cdef int status = model_status(stream)
+    if status == OK:
+        (<Carrier><void*>stream).restart()
+    return status
+
+
+cdef int model_get_state(ModelStream* stream, float* state, Py_ssize_t state_size) noexcept nogil:
+    cdef int status = model_check(stream, STATE_SIZE, state, state_size)
+    if status == OK:
+        (<Carrier><void*>stream).copy_state(state, False)
+    return status
+
+
+cdef int model_set_state(ModelStream* stream, const float* state,
+                         Py_ssize_t state_size) noexcept nogil:
+    cdef int status = model_check(stream, STATE_SIZE, state, state_size)
+    if status == OK:
+        (<Carrier><void*>stream).copy_state(<float*>state, True)
+    return status
 
 
 # Matrices

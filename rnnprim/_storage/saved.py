@@ -9,7 +9,6 @@ from .._runtime.checks import Array
 from .files import StrPath, replace_atomically
 from .tensors import Tensors, index_safetensors, safetensors_pieces
 
-_VERSION = 1
 _VERSION_KEY = "rnnprim.version"
 _SETTINGS_KEY = "rnnprim.settings"
 
@@ -28,9 +27,13 @@ def dumps(settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> bytes:
     return b"".join(safetensors_pieces(arrays, _metadata(settings)))
 
 
-def loads(data: bytes) -> Contents:
+def loads(data: bytes, whole: bool = False) -> Contents:
     """The inverse of `dumps`."""
-    return read(*index_safetensors(io.BytesIO(data)))
+    if whole:  # `Model` takes bytes from anywhere, so the library checks the header against them
+        from safetensors import deserialize
+
+        deserialize(data)
+    return read(*index_safetensors(io.BytesIO(data)), whole)
 
 
 def is_saved(metadata: Mapping[str, str]) -> bool:
@@ -38,16 +41,27 @@ def is_saved(metadata: Mapping[str, str]) -> bool:
     return _VERSION_KEY in metadata
 
 
-def read(tensors: Tensors, metadata: Mapping[str, str]) -> Contents:
+def read(tensors: Tensors, metadata: Mapping[str, str], whole: bool = False) -> Contents:
+    """Those of a network, or of a `whole` model."""
     if not is_saved(metadata):
         raise ValueError("rnnprim did not write it")
-    if (version := metadata[_VERSION_KEY]) != str(_VERSION):
+    settings = json.loads(metadata.get(_SETTINGS_KEY, "{}"))
+    if (version := metadata[_VERSION_KEY]) != _version(settings):
         raise ValueError(
-            f"its format version is {version}, and this rnnprim reads version {_VERSION}; "
-            "a newer file needs a newer rnnprim"
+            f"its format version is {version}, and this rnnprim reads version "
+            f"{_version(settings)}; a newer file needs a newer rnnprim"
         )
-    return json.loads(metadata[_SETTINGS_KEY]), {name: get() for name, get in tensors.items()}
+    if whole and "graph" not in settings:
+        raise ValueError("it holds a network, not a whole model; open it with rnnprim.load")
+    if "graph" in settings and not whole:
+        raise ValueError("it holds a whole model; open it with rnnprim.Model, or pass --whole")
+    return settings, {name: get() for name, get in tensors.items()}
+
+
+def _version(settings: Mapping[str, Any]) -> str:
+    """The oldest that can hold these settings, so that older readers open what they can."""
+    return "2" if "graph" in settings else "1"
 
 
 def _metadata(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {_VERSION_KEY: str(_VERSION), _SETTINGS_KEY: json.dumps(settings)}
+    return {_VERSION_KEY: _version(settings), _SETTINGS_KEY: json.dumps(settings)}

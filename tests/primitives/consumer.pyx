@@ -14,7 +14,7 @@ CONSTANTS = {
     "U8": rp.U8, "S8": rp.S8, "TRANSPOSE_A": rp.TRANSPOSE_A, "TRANSPOSE_B": rp.TRANSPOSE_B,
     "ACCUMULATE": rp.ACCUMULATE, "SIGNED_A": rp.SIGNED_A, "UNSIGNED_B": rp.UNSIGNED_B,
     "OFFSET_PER_ROW": rp.OFFSET_PER_ROW, "OFFSET_PER_COLUMN": rp.OFFSET_PER_COLUMN,
-    "ALL_ROWS": rp.ALL_ROWS,
+    "ALL_ROWS": rp.ALL_ROWS, "NOT_PLANNED": rp.NOT_PLANNED,
 }
 
 ctypedef Py_ssize_t size
@@ -75,6 +75,51 @@ def get_state(address stream, address state, size state_size):
 
 def set_state(address stream, address state, size state_size):
     return rp.set_state(<rp.Stream*>stream, <float*>state, state_size)
+
+
+def model_stream_of(stream):
+    return <address>rp.model_stream_of(stream)
+
+
+def model_size(address stream, int which):
+    return rp.model_size(<rp.ModelStream*>stream, which)
+
+
+def model_step(address stream, address x, size x_size, address y, size y_size):
+    with nogil:
+        status = rp.model_step(<rp.ModelStream*>stream, <float*>x, x_size, <float*>y, y_size)
+    return status
+
+
+def model_reset(address stream):
+    return rp.model_reset(<rp.ModelStream*>stream)
+
+
+def model_get_state(address stream, address state, size state_size):
+    return rp.model_get_state(<rp.ModelStream*>stream, <float*>state, state_size)
+
+
+def model_set_state(address stream, address state, size state_size):
+    return rp.model_set_state(<rp.ModelStream*>stream, <float*>state, state_size)
+
+
+def count_model_allocations(address counter, stream, address room):
+    """Of all that a model's stream offers. The floats at `room` serve as every array."""
+    cdef rp.ModelStream* s = rp.model_stream_of(stream)
+    cdef size inputs = rp.model_size(s, rp.INPUT_SIZE), outputs = rp.model_size(s, rp.OUTPUT_SIZE)
+    cdef size states = rp.model_size(s, rp.STATE_SIZE)
+    cdef float* x = <float*>room
+    cdef volatile long* count = <long*>counter
+    cdef long start, end
+    cdef int _, status = 0
+    with nogil:
+        start = count[0]
+        for _ in range(3):
+            status |= rp.model_step(s, x, inputs, x + inputs, outputs)
+            status |= rp.model_get_state(s, x + inputs, states) | rp.model_reset(s)
+            status |= rp.model_set_state(s, x + inputs, states)
+        end = count[0]
+    return status, end - start
 
 
 def gemm_f32(int flags, size m, size n, size k, address a, size lda, address b, size ldb, address c,

@@ -1,0 +1,87 @@
+"""Ties each node to its operator's function, and computes what depends on constants alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._graph import Tensor
+from .._network.settings import PRECISIONS
+from .._runtime.checks import choice
+from .graph import Graph, Node
+from .limits import Allowance, settled
+from .operators import OPERATORS
+from .scope import Body, Scope, Step, Value
+
+
+def weight_bytes(graph: Graph) -> int:
+    """The size of the arrays in a graph, and in those inside it."""
+    values = [value for node in graph.nodes for value in node.attributes.values()]
+    inner = sum(weight_bytes(value) for value in values if isinstance(value, Graph))
+    arrays = [*graph.constants.values(), *(v for v in values if isinstance(v, np.ndarray))]
+    return inner + sum(array.nbytes for array in arrays)
+
+
+class Binder:
+    """Makes the bodies of one model, whose nodes support.py has accepted."""
+
+    def __init__(self, opset: int, precisions: Mapping[str, Any], allowance: Allowance) -> None:
+        self._opset, self._given, self._allowance = opset, precisions, allowance
+        self.precisions: dict[str, Any] = {}  # of each node that multiplies by constant weights
+
+    def body(self, graph: Graph, outer: Mapping[str, Value] | None = None) -> Body:
+        constants = {name: outer[name] for name in graph.captured if outer and name in outer}
+        constants |= {name: settled(array) for name, array in graph.constants.items()}
+        scope, steps = Scope(self._allowance, constants), []
+        for node in graph.nodes:
+            step = self._step(node, constants)
+            if not _fold(step, scope, is_certain=outer is None):
+                steps.append(step)
+                has_weights = any(name in constants for name in node.inputs[:2])
+                if has_weights and "precision" in OPERATORS[node.operator].context:
+                    self.precisions[node.name] = self._precision(node)
+        inputs, outputs = ([port.name for port in ports] for ports in (graph.inputs, graph.outputs))
+        return Body(inputs, outputs, steps, constants)
+
+    def _precision(self, node: Node) -> Any:
+        return choice(
+            f"the precision of {node.name!r}", self._given.get(node.name, "f32"), PRECISIONS
+        )
+
+    def _step(self, node: Node, constants: Mapping[str, Value]) -> Step:
+        operator = OPERATORS[node.operator]
+        keywords, reads = dict(node.attributes), list(filter(None, node.inputs))
+        for name, value in node.attributes.items():
+            if isinstance(value, Graph):
+                keywords[name] = body = self.body(value, constants)
+                reads += body.captured
+        if operator.context:
+            facts = {"opset": self._opset, "outputs": len(node.outputs), "cache": {}}
+            facts["precision"] = self._precision(node)
+            keywords |= {name: facts[name] for name in operator.context if name != "scope"}
+        function = partial(operator.function, **keywords) if keywords else operator.function
+        has_bodies = "scope" in operator.context
+        return Step(
+            node.name, node.operator, function, node.inputs, node.outputs, reads, has_bodies
+        )
+
+
+def _fold(step: Step, scope: Scope, is_certain: bool) -> bool:
+    """Adds a step's results to the scope, if they are constants. A branch may never be taken."""
+    if step.has_bodies or not all(name in scope.values for name in step.reads):
+        return False
+    try:
+        with np.errstate(all="ignore"):
+            results = dict(scope.apply(step))
+    except ValueError:
+        if is_certain:
+            raise
+        return False
+    parts = [p for value in results.values() for p in (value if type(value) is tuple else [value])]
+    if any(type(part) is Tensor and not part.is_constant for part in parts):
+        return False
+    scope.values |= results
+    return True

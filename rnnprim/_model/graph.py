@@ -1,0 +1,110 @@
+"""A model as plain data, which is the same from an ONNX file and from a saved one."""
+
+from __future__ import annotations
+
+import graphlib
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._runtime.checks import Array
+from .limits import MAX_NESTING, MAX_NODES
+
+# ONNX's names of element types, in the order of their codes.
+TYPE_NAMES = (
+    *("undefined", "float", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool"),
+    *("float16", "double", "uint32", "uint64", "complex64", "complex128", "bfloat16"),
+    *("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "uint4", "int4"),
+)
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+# Those that a value may have at run time, as ONNX Runtime spells them.
+DTYPES: dict[str, np.dtype[Any]] = {
+    f"tensor({name})": np.dtype("float32" if name == "float" else name)
+    for name in ("float", "bool", *_INTEGERS)
+}
+
+
+def type_name(code: int) -> str:
+    return TYPE_NAMES[code] if 0 <= code < len(TYPE_NAMES) else f"type {code}"
+
+
+class Port(NamedTuple):
+    """An input or output. An axis that varies has a name or None in place of its size."""
+
+    name: str
+    type: str
+    shape: list[int | str | None] | None  # None if even the rank is not declared
+
+    def check(self, shape: tuple[int, ...]) -> None:
+        if self.shape is None:
+            return
+        pairs = zip(shape, self.shape, strict=False)
+        if len(shape) != len(self.shape) or any(type(b) is int and a != b for a, b in pairs):
+            expected = ", ".join(str("any" if size is None else size) for size in self.shape)
+            raise ValueError(f"input {self.name!r} has shape {shape}; expected ({expected})")
+
+
+class Node(NamedTuple):
+    name: str  # unique in the model
+    operator: str
+    inputs: list[str]  # "" stands for one that is left out
+    outputs: list[str]
+    attributes: dict[str, Any]  # numbers, strings, lists of those, arrays and graphs
+
+    @property
+    def graphs(self) -> list[Graph]:
+        return [value for value in self.attributes.values() if isinstance(value, Graph)]
+
+    @property
+    def reads(self) -> list[str]:
+        return [*filter(None, self.inputs), *(name for g in self.graphs for name in g.captured)]
+
+
+class Graph(NamedTuple):
+    inputs: list[Port]
+    outputs: list[Port]
+    constants: dict[str, Array]
+    nodes: list[Node]  # each after those that it reads
+    captured: list[str]  # the values that it reads from the graphs around it
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes, and those of all graphs inside it."""
+        for node in self.nodes:
+            yield node
+            for graph in node.graphs:
+                yield from graph.walk()
+
+
+def check_size(nodes: int, depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise ValueError(f"its graphs are nested more than {MAX_NESTING} deep")
+    if nodes > MAX_NODES:
+        raise ValueError(f"it has more than {MAX_NODES} nodes")
+
+
+def make_graph(
+    inputs: list[Port], outputs: list[Port], constants: dict[str, Array], nodes: list[Node]
+) -> Graph:
+    """Puts the nodes in order, and finds the values that come from outside."""
+    places = dict.fromkeys(constants, -1)  # the node that gives each value
+    named = [(port.name, -1) for port in inputs]
+    named += [(name, index) for index, node in enumerate(nodes) for name in node.outputs if name]
+    for name, index in named:
+        if name in places:
+            raise ValueError(f"the value {name!r} is defined twice")
+        places[name] = index
+    reads = [node.reads for node in nodes]
+    wanted = [name for names in [*reads, [port.name for port in outputs]] for name in names]
+    captured = [name for name in dict.fromkeys(wanted) if name not in places]
+    sources = {i: [places.get(name, -1) for name in names] for i, names in enumerate(reads)}
+    if any(source >= index for index, each in sources.items() for source in each):
+        nodes = [nodes[index] for index in _sorted(sources, nodes) if index >= 0]
+    return Graph(inputs, outputs, constants, nodes, captured)
+
+
+def _sorted(sources: dict[int, list[int]], nodes: list[Node]) -> Iterable[int]:
+    try:
+        return list(graphlib.TopologicalSorter(sources).static_order())
+    except graphlib.CycleError as error:
+        raise ValueError(f"node {nodes[error.args[1][0]].name!r} is part of a cycle") from None

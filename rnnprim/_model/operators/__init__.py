@@ -1,0 +1,16 @@
+"""ONNX's operators, each a small function in NumPy's terms. table.py says how one is written."""
+
+from . import control, elementwise, indexing, products, recurrent, reductions, shapes, windows
+from .table import OPERATORS
+
+__all__ = [
+    "OPERATORS",
+    "control",
+    "elementwise",
+    "indexing",
+    "products",
+    "recurrent",
+    "reductions",
+    "shapes",
+    "windows",
+]

@@ -1,0 +1,200 @@
+"""Operators that sum or compare along axes, and the normalizations that are built on them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from ..._graph import constant
+from ..._graph.composites import log_softmax, log_sum_exp, normalize, softmax
+from ..scope import Value
+from .table import Flag, along, axis_of, define, integer, integers, per_channel, plus
+
+Axes = tuple[int, ...]
+
+
+def _extreme(function: Callable[..., Any], end: int) -> Callable[..., Any]:
+    """Of no elements it is that end of the type's range."""
+
+    def apply(x: Value, axes: Axes, keepdims: bool) -> Value:
+        if x.size:
+            return function(x, axes, keepdims=keepdims)
+        ends: Any = {"f": (-np.inf, np.inf), "b": (False, True)}.get(x.dtype.kind)
+        ends = ends or (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        return function(x, axes, keepdims=keepdims, initial=ends[end])
+
+    return apply
+
+
+def _from(axis: int, x: Value) -> Axes:
+    return tuple(range(axis_of(axis, x.ndim), x.ndim))
+
+
+def _sum(x: Value, axes: Axes, keepdims: bool = True) -> Value:
+    return np.sum(x, axes, keepdims=keepdims)
+
+
+def _mean(x: Value, axes: Axes, keepdims: bool = True) -> Value:
+    return _sum(x, axes, keepdims) / math.prod(x.shape[axis] for axis in axes)
+
+
+_max, _min = _extreme(np.max, 0), _extreme(np.min, 1)
+
+
+def _log_sum_exp(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return log_sum_exp(x, axes, keepdims) if x.size else _max(x, axes, keepdims)
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(
+        x: Value, /, axes: Value = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
+    ) -> Value:
+        chosen = integers(axes) or range(0 if noop_with_empty_axes else x.ndim)
+        distinct = tuple({axis_of(axis, x.ndim) for axis in chosen})
+        return function(x, distinct, bool(keepdims)).astype(x.dtype)
+
+    return apply
+
+
+_REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "L1": lambda x, *how: _sum(np.abs(x), *how),
+    "L2": lambda x, *how: np.sqrt(_sum(x * x, *how)),
+    "LogSum": lambda x, *how: np.log(_sum(x, *how)),
+    "LogSumExp": _log_sum_exp,
+    "Max": _max,
+    "Mean": _mean,
+    "Min": _min,
+    "Prod": lambda x, axes, keepdims: np.prod(x, axes, keepdims=keepdims),
+    "Sum": _sum,
+    "SumSquare": lambda x, *how: _sum(x * x, *how),
+}
+for _name, _function in _REDUCTIONS.items():
+    define(f"Reduce{_name}")(_reduction(_function))
+
+
+def _position(function: Callable[..., Any]) -> Callable[..., Any]:
+    def apply(
+        x: Value, /, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
+    ) -> Value:
+        found = function(
+            np.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims)
+        )
+        return x.shape[axis] - 1 - found if select_last_index else found
+
+    return apply
+
+
+define("ArgMax")(_position(np.argmax))
+define("ArgMin")(_position(np.argmin))
+
+
+@define()
+def GlobalAveragePool(x: Value, /) -> Value:
+    return _mean(x, tuple(range(2, x.ndim)))
+
+
+@define()
+def GlobalMaxPool(x: Value, /) -> Value:
+    return _max(x, tuple(range(2, x.ndim)), True)
+
+
+@define()
+def CumSum(x: Value, axis: Value, /, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+    """Each pass doubles how far back a sum reaches."""
+    axis = axis_of(integer(axis), x.ndim)
+
+    def delayed(x: Value, count: int) -> Value:
+        zeros = np.broadcast_to(np.zeros((), x.dtype), along(x, axis, slice(count)).shape)
+        return np.concatenate([zeros, along(x, axis, slice(-count))], axis)
+
+    x = np.flip(x, axis) if reverse else x
+    x = delayed(x, 1) if exclusive else x
+    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
+        x = x + delayed(x, 2**power)
+    return np.flip(x, axis) if reverse else x
+
+
+def _softmax(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Before opset 13 it spans all axes from the given one, which is 1 by default."""
+
+    def apply(x: Value, /, *, axis: int | None = None, opset: int) -> Value:
+        axis = (-1 if opset >= 13 else 1) if axis is None else axis
+        return function(x, axis if opset >= 13 else _from(axis, x)) if x.size else x
+
+    return apply
+
+
+define("Softmax")(_softmax(softmax))
+define("LogSoftmax")(_softmax(log_softmax))
+
+
+@define(since=7)
+def BatchNormalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    variance: Value,
+    /,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: Literal[1] = 1,
+    training_mode: Literal[0] = 0,
+) -> Value:
+    scale, bias, mean, variance = (each.reshape(-1) for each in (scale, bias, mean, variance))
+    factor = scale / np.sqrt(variance + epsilon)
+    return x * per_channel(factor, x.ndim) + per_channel(bias - mean * factor, x.ndim)
+
+
+@define()
+def InstanceNormalization(
+    x: Value, scale: Value, bias: Value, /, *, epsilon: float = 1e-5
+) -> Value:
+    normal = normalize(constant(x), _from(2, x), epsilon)[0]
+    return normal * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
+
+
+@define(since=21)
+def GroupNormalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    /,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> Value:
+    groups = constant(x).reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    normal = normalize(groups, _from(2, groups), epsilon)[0].reshape(x.shape)
+    return normal * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
+
+
+@define(outputs=3)
+def LayerNormalization(
+    x: Value,
+    scale: Value,
+    bias: Value = None,
+    /,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: Literal[1] = 1,
+) -> list[Value]:
+    normal, mean, factor = normalize(constant(x), _from(axis, x), epsilon)
+    return [plus(normal * scale, bias), mean, factor]
+
+
+@define()
+def RMSNormalization(
+    x: Value, scale: Value, /, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
+) -> Value:
+    return x * (1 / np.sqrt(_mean(x * x, _from(axis, x)) + epsilon)) * scale
+
+
+@define()
+def LpNormalization(x: Value, /, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    norm = _REDUCTIONS[f"L{p}"](x, (axis,))
+    return np.where(norm == 0, 0, x / norm)

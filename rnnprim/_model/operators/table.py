@@ -1,0 +1,116 @@
+"""The table of operators. A function's signature is all that the reader knows about it.
+
+Positional parameters are its inputs, and keywords are its attributes, whose annotations say which
+values it takes. A parameter that can be both was an attribute in earlier opsets. Several outputs
+come as a list. These keywords are not attributes, and are given to a function that asks for them:
+
+    opset      the model's                 precision  of the node's products
+    outputs    how many the node has       cache      a dict that lasts as long as the model
+    scope      in which to run a body
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from ..._graph import Tensor, known
+from ..scope import Value
+
+Ints = Sequence[int]
+Flag = Literal[0, 1]
+ANY_NUMBER = sys.maxsize
+_CONTEXT = {"opset", "outputs", "precision", "cache", "scope"}
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Check = Callable[[Mapping[str, Any]], object]
+
+
+class Operator:
+    """`since` is the first opset with this meaning; `check` refuses combinations of attributes."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        most: int,
+        outputs: int,
+        since: int,
+        check: _Check | None,
+    ) -> None:
+        self.function, self.most_outputs, self.since, self.check = function, outputs, since, check
+        parameters = inspect.signature(function).parameters.values()
+        inputs = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        keywords = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+        has_rest = any(p.kind == p.VAR_POSITIONAL for p in parameters)
+        self.least_inputs = sum(
+            p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in inputs
+        )
+        self.most_inputs = most if has_rest else min(len(inputs), most)
+        self.is_variadic = has_rest and self.least_inputs == len(inputs)
+        self.context = _CONTEXT.intersection(p.name for p in keywords)
+        self.attributes = {p.name: p.annotation for p in keywords if p.name not in _CONTEXT}
+        required = {p.name for p in keywords if p.kind == p.KEYWORD_ONLY and p.default is p.empty}
+        self.needs = required - _CONTEXT
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def define(
+    name: str = "",
+    *,
+    inputs: int = ANY_NUMBER,
+    outputs: int = 1,
+    since: int = 1,
+    check: _Check | None = None,
+) -> Callable[[_Function], _Function]:
+    """Makes a function the operator of this name, or of its own, with so many values at most."""
+
+    def register(function: _Function) -> _Function:
+        OPERATORS[name or function.__name__] = Operator(function, inputs, outputs, since, check)
+        return function
+
+    return register
+
+
+def integers(value: Value, most: int = 64) -> list[int]:
+    """Sizes, axes or bounds, from an input or an attribute. A plan holds for these values only."""
+    if value is None:
+        return []
+    if type(value) is list:
+        value = np.array(value, np.int64)
+    array = known(value) if type(value) is Tensor and value.size <= most else value
+    if getattr(array, "size", 1) > most:
+        raise ValueError(f"it is given {array.size} integers where it takes {most} at most")
+    if (array := np.asarray(array)).dtype.kind not in "biu":
+        raise ValueError(f"it is given {array.dtype} where it takes integers")
+    return list(array.ravel().tolist())
+
+
+def integer(value: Value) -> int:
+    (number,) = integers(value, 1)
+    return number
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"axis {axis} does not fit an array of {rank} axes")
+    return axis % rank
+
+
+def along(x: Value, axis: int, index: slice | int) -> Value:
+    return x[(slice(None),) * axis + (index,)]
+
+
+def plus(x: Value, bias: Value) -> Value:
+    return x if bias is None else x + bias
+
+
+def per_channel(vector: Value, rank: int) -> Value:
+    """A vector, laid along axis 1 of an array of this rank."""
+    return vector.reshape(-1, *[1] * (rank - 2))
+
+
+total = functools.partial(functools.reduce, np.add)

@@ -1,0 +1,299 @@
+"""Convolutions and pools. Inside them the channels come last, so that one can feed the next."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..._graph import constant, full, matmul
+from ..._runtime.checks import Array
+from ..limits import SMALL, positions
+from ..scope import Value
+from .table import Flag, Ints, along, define, plus, total
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+_FUSED_TAPS = 32  # up to this many shifted slices make one pass; more become a product or reduction
+_MOST_PHASES = 256  # of a transposed convolution that has both a stride and a dilation
+
+
+class Axis(NamedTuple):
+    """Tap k of output i reads position i * stride + k * dilation - before."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: int = 0
+    after: int = 0
+    outputs: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.taps - 1) * self.dilation + 1
+
+
+def _unplaced(x: Value, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints) -> list[Axis]:
+    rank = x.ndim - 2
+    given = kernel, strides or [1] * rank, dilations or [1] * rank
+    pads = pads or [0] * (2 * rank)
+    fits = [*map(len, given), len(pads)] == [rank, rank, rank, 2 * rank]
+    if rank < 1 or not fits or min(map(min, given)) < 1 or min(pads) < 0:
+        raise ValueError(
+            f"an array of shape {x.shape} does not fit a kernel of {list(kernel)}, with strides "
+            f"{given[1]}, dilations {given[2]} and pads {pads}"
+        )
+    return list(map(Axis, *given, pads[:rank], pads[rank:]))
+
+
+def _halves(padding: int, auto_pad: AutoPad) -> tuple[int, int]:
+    before = padding // 2 if auto_pad == "SAME_UPPER" else padding - padding // 2
+    return before, padding - before
+
+
+def _placed(axis: Axis, size: int, auto_pad: AutoPad, ceil_mode: int = 0) -> Axis:
+    """The axis with its padding and its number of outputs."""
+    before, after = (axis.before, axis.after) if auto_pad == "NOTSET" else (0, 0)
+    if auto_pad.startswith("SAME"):
+        reach = (size - 1) // axis.stride * axis.stride + axis.span
+        before, after = _halves(max(reach - size, 0), auto_pad)
+    outputs, rest = divmod(size + before + after - axis.span + axis.stride, axis.stride)
+    if ceil_mode and rest and outputs * axis.stride < size + before:  # it starts before the end
+        outputs += 1
+    if outputs < 1:
+        raise ValueError(f"a window of {axis.span} does not fit an axis of {size}")
+    return axis._replace(before=before, after=after, outputs=outputs)
+
+
+def _windows(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[slice]]:
+    """(N, *outputs, C, *taps) of an x (N, *sizes, C), and which taps those are.
+
+    Taps at either end that meet only padding, at every output, are left out.
+    """
+    kept, widths = [], [(0, 0)] * x.ndim
+    for index, (taps, stride, dilation, before, _, outputs) in enumerate(axes, 1):
+        size, travel = x.shape[index], (outputs - 1) * stride
+        first = min(max(-((travel - before) // dilation), 0), taps - 1)
+        last = max(min((size - 1 + before) // dilation, taps - 1), first)
+        low, high = first * dilation - before, last * dilation - before + travel + 1
+        x = along(x, index, slice(max(low, 0), max(high, 0)))
+        ahead = min(max(-low, 0), high - low)
+        widths[index] = ahead, high - low - ahead - x.shape[index]
+        kept.append(slice(first, last + 1))
+    x = np.pad(x, widths, constant_values=filler)
+    for index, (axis, live) in enumerate(zip(axes, kept, strict=True), 1):
+        x = sliding_window_view(x, (live.stop - live.start - 1) * axis.dilation + 1, index)
+        x = along(x, index, slice(None, None, axis.stride))[..., :: axis.dilation]
+    return x, kept
+
+
+def _each_tap(x: Value, rank: int) -> list[Value]:
+    return [x[(..., *tap)] for tap in itertools.product(*map(range, x.shape[-rank:]))]
+
+
+def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
+    """x is (N, *sizes, C), w (groups, filters, C / groups, *taps), and bias (groups, filters).
+
+    The result is (N, *outputs, groups * filters).
+    """
+    rank, (groups, filters, channels) = len(axes), w.shape[:3]
+    x, kept = _windows(x, axes, 0)
+    w = w[(..., *kept)]
+    lead, taps = x.shape[: 1 + rank], math.prod(w.shape[3:])
+    if groups > 1 and channels == filters == 1 and taps <= _FUSED_TAPS:
+        terms = map(np.multiply, _each_tap(x, rank), _each_tap(w[:, 0, 0], rank))
+        return total(terms) if bias is None else total(terms, bias[:, 0])
+    # The depth of the product runs over (taps, channels), which in one dimension is a plain view.
+    x = np.moveaxis(x.reshape(*lead, groups, channels, *w.shape[3:]), rank + 2, -1)
+    w = np.moveaxis(w, (2, 1), (-2, -1)).reshape(groups, taps * channels, filters)
+    if groups == 1:
+        y = matmul(x.reshape(*lead, taps * channels), w[0], precision)
+        return y if bias is None else y + bias[0]
+    y = matmul(x.reshape(*lead, groups, taps * channels).swapaxes(-2, -3), w, precision)
+    y = y if bias is None else y + bias[:, None]
+    return y.swapaxes(-2, -3).reshape(*lead, groups * filters)
+
+
+def _check_weights(x: Value, w: Value, channels: int, group: int, kernel_shape: Ints) -> None:
+    fits = w.ndim == x.ndim and group > 0 and len(w) % group == 0 and x.shape[1] == channels
+    if not fits or tuple(kernel_shape) not in ((), w.shape[2:]):
+        raise ValueError(
+            f"weights of shape {w.shape} do not fit an array of shape {x.shape}, with group={group} "
+            f"and kernel_shape={kernel_shape or None}"
+        )
+
+
+@define()
+def Conv(
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    /,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+    precision: str,
+) -> Value:
+    _check_weights(x, w, w.shape[1] * group, group, kernel_shape)
+    axes = _unplaced(x, w.shape[2:], strides, dilations, pads)
+    axes = [_placed(axis, size, auto_pad) for axis, size in zip(axes, x.shape[2:], strict=True)]
+    w = constant(w).reshape(group, len(w) // group, *w.shape[1:])
+    bias = None if bias is None else constant(bias).reshape(w.shape[:2])
+    return np.moveaxis(_convolve(np.moveaxis(constant(x), 1, -1), w, bias, axes, precision), -1, 1)
+
+
+def _phases(axis: Axis) -> Iterator[tuple[Array, Axis]]:
+    """Splits an axis of a transposed convolution into plain convolutions.
+
+    Input i and tap k add to position i * stride + k * dilation, whose phase is its remainder by the
+    stride. Neighbouring phases that read the same inputs make one convolution. For each, this gives
+    the taps (for each input, for each phase), and its axis over the whole strides that are kept.
+    """
+    taps, stride, dilation, before, _, outputs = axis
+    if stride > (SMALL if dilation == 1 else _MOST_PHASES):
+        raise ValueError(f"a stride of {stride} with a dilation of {dilation} is past the limit")
+    bounds = sorted({0, taps % stride, stride}) if dilation == 1 else range(stride + 1)
+    common, skipped = math.gcd(stride, dilation), before // stride
+    count = -(-(before + outputs) // stride) - skipped
+    for phase, end in itertools.pairwise(bounds):
+        first = next((k for k in range(min(taps, stride)) if k * dilation % stride == phase), taps)
+        own = positions(taps)[first :: stride // common][::-1]
+        lag = int(own[0]) * dilation // stride if own.size else 0
+        table = own[:, None] + positions(end - phase)
+        yield table, Axis(len(own), 1, dilation // common, lag - skipped, 0, count)
+
+
+def _spread(
+    x: Value, w: Value, bias: Value, todo: list[Axis], done: list[Axis], precision: str
+) -> Value:
+    """(N, strides, phases, strides, phases, ..., groups, filters) of a transposed convolution.
+
+    w is (groups, filters, channels, taps, phases, ...) as far as it is done, and then taps alone.
+    """
+    rank = len(done)
+    if todo:
+        parts = [
+            _spread(x, np.take(w, table, 3 + 2 * rank), bias, todo[1:], [*done, axis], precision)
+            for table, axis in _phases(todo[0])
+        ]
+        return np.concatenate(parts, 2 + 2 * rank)
+    (groups, filters), phases = w.shape[:2], w.shape[4::2]
+    lead, inner = (len(x), *(axis.outputs for axis in done)), (groups, *phases, filters)
+    if bias is not None:
+        bias = np.broadcast_to(bias.reshape(groups, *[1] * rank, filters), inner)
+    if all(axis.taps for axis in done):
+        w = np.moveaxis(w, range(4, w.ndim, 2), range(1, 1 + rank))
+        w = w.reshape(groups, math.prod(phases) * filters, *w.shape[2 + rank :])
+        y = _convolve(x, w, None if bias is None else bias.reshape(w.shape[:2]), done, precision)
+    else:
+        y = plus(full(lead + inner, 0), bias)
+    own = range(2 + rank, 2 + 2 * rank)
+    return np.moveaxis(y.reshape(lead + inner), own, range(2, 2 + 2 * rank, 2))
+
+
+@define()
+def ConvTranspose(
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    /,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+    precision: str,
+) -> Value:
+    _check_weights(x, w, len(w), group, kernel_shape)
+    axes, rank = _unplaced(x, w.shape[2:], strides, dilations, pads), x.ndim - 2
+    for index, (axis, size) in enumerate(zip(axes, x.shape[2:], strict=True)):
+        whole = (size - 1) * axis.stride + axis.span + (output_padding or [0] * rank)[index]
+        before, after = (axis.before, axis.after) if auto_pad == "NOTSET" else (0, 0)
+        outputs = whole - before - after
+        if output_shape or auto_pad.startswith("SAME"):
+            outputs = output_shape[index - rank] if output_shape else size * axis.stride
+            before = _halves(max(whole - outputs, 0), auto_pad)[0]
+        if outputs < 1:
+            raise ValueError(f"its padding leaves nothing of an axis of {whole}")
+        axes[index] = axis._replace(before=before, outputs=outputs)
+    w = constant(w).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
+    bias = None if bias is None else constant(bias)
+    y = _spread(np.moveaxis(constant(x), 1, -1), w, bias, axes, [], precision)
+    sizes = map(int.__mul__, y.shape[1:-2:2], y.shape[2:-2:2])
+    y = y.reshape(len(x), *sizes, group * w.shape[1])
+    for index, axis in enumerate(axes, 1):
+        y = along(y, index, slice(start := axis.before % axis.stride, start + axis.outputs))
+    return np.moveaxis(y, -1, 1)
+
+
+def _pool(
+    x: Value, axes: list[Axis], filler: float, join: Callable[..., Any], fold: Callable[..., Any]
+) -> Value:
+    windows, rank = _windows(np.moveaxis(constant(x), 1, -1), axes, filler)[0], len(axes)
+    if math.prod(windows.shape[-rank:]) <= _FUSED_TAPS:
+        return functools.reduce(join, _each_tap(windows, rank))
+    for _ in axes:
+        windows = fold(windows, -1)
+    return windows
+
+
+@define()
+def MaxPool(
+    x: Value,
+    /,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    storage_order: Flag = 0,
+    strides: Ints = (),
+) -> Value:
+    axes = _unplaced(x, kernel_shape, strides, dilations, pads)
+    axes = [_placed(a, n, auto_pad, ceil_mode) for a, n in zip(axes, x.shape[2:], strict=True)]
+    lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    return np.moveaxis(_pool(x, axes, lowest, np.maximum, np.max), -1, 1)
+
+
+def _tap_counts(axis: Axis, low: int, high: int) -> Value:
+    """For each output, the taps that read a position from `low` to before `high`."""
+    last = (axis.outputs - 1) * axis.stride - axis.before + axis.span
+    if low <= -axis.before and last <= high:
+        return np.array([axis.taps], np.float32)
+    starts = positions(axis.outputs) * axis.stride - axis.before
+    first, end = (
+        np.clip(-((starts - edge) // axis.dilation), 0, axis.taps) for edge in (low, high)
+    )
+    return (end - first).astype(np.float32)
+
+
+@define()
+def AveragePool(
+    x: Value,
+    /,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    count_include_pad: Flag = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axes, counts = _unplaced(x, kernel_shape, strides, dilations, pads), full((), 1)
+    for index, size in enumerate(x.shape[2:]):
+        axis = axes[index] = _placed(axes[index], size, auto_pad, ceil_mode)
+        edges = (-axis.before, size + axis.after) if count_include_pad else (0, size)
+        counts = counts[..., None] * _tap_counts(axis, *edges)
+    return np.moveaxis(_pool(x, axes, 0, np.add, np.sum) / counts[..., None], -1, 1)

@@ -1,0 +1,81 @@
+"""A graph as the JSON and the arrays of a saved file. docs/file-format.md has the layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from .._runtime.checks import Array
+from .graph import Graph, Node, Port, check_size, make_graph
+
+
+def encode(graph: Graph, arrays: dict[str, Array]) -> dict[str, Any]:
+    """The graph's JSON. Its arrays are added to `arrays`, under their own names where they can."""
+
+    def stored(name: str, array: Array) -> str:
+        while name in arrays or name == "__metadata__":  # safetensors keeps that one for itself
+            name = f"{name}#{len(arrays)}"
+        arrays[name] = array
+        return name
+
+    def attribute(node: Node, value: Any) -> Any:
+        if isinstance(value, np.ndarray):
+            return {"tensor": stored(node.name, value)}
+        return {"graph": encode(value, arrays)} if isinstance(value, Graph) else value
+
+    return {
+        "inputs": graph.inputs,
+        "outputs": graph.outputs,
+        "constants": {name: stored(name, array) for name, array in graph.constants.items()},
+        "nodes": [
+            node._replace(attributes={k: attribute(node, v) for k, v in node.attributes.items()})
+            for node in graph.nodes
+        ],
+    }
+
+
+def _is_list_of(values: Any, *kinds: type) -> bool:
+    return type(values) is list and all(type(value) in kinds for value in values)
+
+
+class Decoder:
+    """The inverse of `encode`, for a file that anyone may have written."""
+
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self._unused, self._count = dict(arrays), 0
+
+    def model(self, data: Any) -> Graph:
+        graph = self._graph(data, 0)
+        if self._unused:
+            raise ValueError(f"the tensor {min(self._unused)!r} belongs to no node")
+        return graph
+
+    def _array(self, key: str) -> Array:
+        if key not in self._unused or self._unused[key].dtype.kind not in "biuf":
+            raise ValueError(f"the tensor {key!r} is missing, complex, or used twice")
+        return self._unused.pop(key)
+
+    def _graph(self, data: Any, depth: int) -> Graph:
+        self._count += len(data["nodes"])
+        check_size(self._count, depth)
+        inputs, outputs = ([Port(*port) for port in data[key]] for key in ("inputs", "outputs"))
+        for name, kind, shape in inputs + outputs:
+            has_shape = shape is None or _is_list_of(shape, int, str, type(None))
+            if not (has_shape and _is_list_of([name, kind], str)):
+                raise ValueError(f"the input or output {name!r:.80} is damaged")
+        constants = {name: self._array(key) for name, key in data["constants"].items()}
+        nodes = [self._node(Node(*fields), depth) for fields in data["nodes"]]
+        return make_graph(inputs, outputs, constants, nodes)
+
+    def _node(self, node: Node, depth: int) -> Node:
+        names = [node.name, node.operator], node.inputs, node.outputs
+        if not all(_is_list_of(each, str) for each in names):
+            raise ValueError(f"the node {node.name!r:.80} is damaged")
+        for key, value in node.attributes.items():
+            if type(value) is dict and "graph" in value:
+                node.attributes[key] = self._graph(value["graph"], depth + 1)
+            elif type(value) is dict:
+                node.attributes[key] = self._array(value["tensor"])
+        return node

@@ -1,0 +1,94 @@
+"""A model with a running state. The compiled base takes the steps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._core.graph.carrier import Carrier
+from .._core.graph.program import dense_floats
+from .._runtime.checks import Array
+from .graph import DTYPES, Port
+
+if TYPE_CHECKING:
+    from .model import Model
+
+
+def _copy(port: Port, given: Mapping[str, Any]) -> Array:
+    """The given value of an input as the engine reads it, or else zeros."""
+    if port.name in given:
+        array = dense_floats(given[port.name], f"input {port.name!r}", DTYPES[port.type])
+        port.check(array.shape)
+        return array.copy()
+    sizes = [size for size in port.shape or () if type(size) is int]
+    if sizes != port.shape:
+        raise ValueError(
+            f"input {port.name!r} has the shape {port.shape}, which is not fixed; pass a value for it"
+        )
+    return np.zeros(sizes, np.float32)
+
+
+class ModelStream(Carrier):
+    """A model whose state outputs feed its state inputs at the next step; made by `Model.stream`.
+
+    A step that fails leaves the state as it was. A stream belongs to one thread at a time.
+    """
+
+    def __init__(self, model: Model, carry: dict[str, str], held: Mapping[str, Any]) -> None:
+        self.model, self._carry = model, carry
+        self._ports = {port.name: port for port in model._graph.inputs}
+        outputs = [port.name for port in model._graph.outputs]
+        for name, source in carry.items():
+            wanted, given = self._ports[name].type, model._graph.outputs[outputs.index(source)].type
+            if given in DTYPES and given != wanted:
+                raise ValueError(f"input {name!r} is a {wanted}, but output {source!r} a {given}")
+        kept = {*carry, *held}
+        self._first = {
+            name: _copy(port, held) for name, port in self._ports.items() if name in kept
+        }
+        sources = {name: outputs.index(source) for name, source in carry.items()}
+        super().__init__(model._whole, self._first, sources, len(outputs))
+
+    @property
+    def state(self) -> dict[str, Array]:
+        """A copy of each state, by its input's name. Assigning copies in those that it names."""
+        return self._typed(self._states())
+
+    @state.setter
+    def state(self, state: Mapping[str, Any]) -> None:
+        if not isinstance(state, Mapping):
+            raise TypeError(f"state is a {type(state).__name__}; expected a dict of arrays by name")
+        if unknown := [name for name in state if name not in self._carry]:
+            raise ValueError(f"the stream has no state {unknown[0]!r}; it has {list(self._carry)}")
+        self._assign({name: _copy(self._ports[name], state) for name in state})
+
+    def _typed(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        return {
+            name: array.astype(DTYPES[self._ports[name].type]) for name, array in arrays.items()
+        }
+
+    def reset(self) -> None:
+        """Goes back to the first state."""
+        self._assign({name: self._first[name] for name in self._carry})
+
+    def prepare(self, /, **feeds: Any) -> None:
+        """Plans for feeds like these, without taking a step. One of fixed shape may be left out.
+
+        `rnnprim.api` takes its steps by that plan.
+        """
+        fed = [port for name, port in self._ports.items() if name not in self._first]
+        self._prepare(self._typed({port.name: _copy(port, feeds) for port in fed}) | feeds)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelStream, (self.model, self._carry, self._typed(self._first)), self.state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.state = state
+
+    def __repr__(self) -> str:
+        return f"ModelStream({self.model!r}, carry={self._carry})"
+
+
+ModelStream.__module__ = "rnnprim"  # so that pickles hold only the public name
