@@ -11,8 +11,9 @@ from torch import nn as _nn
 from torch.nn.utils.rnn import PackedSequence as _PackedSequence
 
 from . import _call
+from ._scan import Scan
 
-__all__ = ["AUGRU", "GRU", "LSTM", "RNN", "accelerate", "restore"]
+__all__ = ["AUGRU", "GRU", "LSTM", "RNN", "Scan", "accelerate", "restore"]
 
 _Model = _typing.TypeVar("_Model", bound=_nn.Module)
 _Any = _typing.Any

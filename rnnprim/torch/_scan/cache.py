@@ -1,0 +1,117 @@
+"""Finds the trace and the plans for a call, and makes them when there are none yet."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..._core.base import targets
+from .loop import Call
+from .native import Job
+from .plans import Plans
+from .recorder import UntraceableError, obstacle
+from .snapshot import Snapshot, lock
+from .trace import Example, Step, trace
+
+_MOST_CELLS, _MOST_STEPS, _MOST_PLANS = 8, 32, 32  # the oldest go first
+_GLOBAL_HOOKS = [
+    getattr(nn.modules.module, f"_global_{name}_hooks")
+    for name in ("forward", "forward_pre", "backward", "backward_pre")
+]
+_kind = operator.attrgetter("__class__", "is_cpu", "layout", "dtype", "requires_grad")
+_shape = operator.attrgetter("shape")
+
+_Value = TypeVar("_Value")
+
+
+def _kept(table: dict[Any, Any], most: int, key: Hashable, make: Callable[[], _Value]) -> _Value:
+    """A refusal is kept too, by its message, so that a cell is not traced in vain at every call."""
+    if key not in table:
+        try:
+            table[key] = make()
+        except UntraceableError as error:
+            table[key] = str(error)
+            raise
+        finally:
+            if len(table) > most:
+                del table[next(iter(table))]
+    found: _Value = table[key]
+    if isinstance(found, str):
+        raise UntraceableError(found)
+    return found
+
+
+class Cache:
+    """What one `Scan` remembers."""
+
+    def __init__(self) -> None:
+        self.reason: str | None = "it has not been called yet"
+        self.warned: set[str] = set()
+        self._cells: dict[Hashable, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # steps and plans
+        self._current: tuple[Snapshot, dict[Any, Any], dict[Any, Any]] | None = None
+
+    def prepare(
+        self, cell: nn.Module, call: Call, x: list[Tensor], state: list[Tensor]
+    ) -> tuple[Job, list[Tensor]]:
+        """The job and its tensors. `UntraceableError` says why there is none."""
+        current = self._current
+        if current is None or current[0].cell is not cell or not current[0].is_current():
+            with lock:
+                snapshot = Snapshot(cell)
+                tables: tuple[Any, Any] = _kept(self._cells, _MOST_CELLS, snapshot.key, lambda: ({}, {}))
+                current = self._current = snapshot, *tables
+        snapshot, steps, known = current
+        if snapshot.hooked or any(_GLOBAL_HOOKS):
+            raise UntraceableError(f"{snapshot.hooked or 'every module'} has a hook")
+        if torch.is_autocast_enabled("cpu"):
+            raise UntraceableError("autocast is on, and the engine computes in float32")
+
+        tensors = x + state + snapshot.tensors
+        key = (
+            call[:4],
+            call.live is None,
+            call.clear is None,
+            torch.is_grad_enabled(),
+            targets.active(),
+            *map(_kind, tensors),
+            *[part.shape[2:] for part in x],
+            *map(_shape, tensors[len(x) :]),
+        )
+        plans = known.get(key)
+        if type(plans) is not Plans:
+            with lock:
+                make = lambda: _plans(snapshot, steps, call, x, state)  # noqa: E731
+                plans = _kept(known, _MOST_PLANS, key, make)
+        return Job(plans, snapshot, call), x + state + [
+            snapshot.tensors[i] for i in plans.step.used
+        ]
+
+
+def _plans(
+    snapshot: Snapshot, steps: dict[Any, Any], call: Call, x: list[Tensor], state: list[Tensor]
+) -> Plans:
+    for name, parts in ("x", x), ("the state", state):
+        if found := next(filter(None, map(obstacle, parts)), None):
+            raise UntraceableError(f"{name} is {found}")
+    if isinstance(snapshot.cell, torch.jit.ScriptModule):
+        raise UntraceableError("the cell is compiled to TorchScript; give the Python module")
+    held, rows = snapshot.tensors, len(state[0])
+    trains = torch.is_grad_enabled() and any(t.requires_grad for t in x + state + held)
+    frame, first = [part.detach()[0, 0] for part in x], [part.detach()[0] for part in state]
+    example = Example(snapshot, call.x_form, frame, call.state_form, first, trains)
+    key = (
+        call[:2],
+        trains,
+        *[(part.dtype, part.shape) for part in frame + first],
+        *[(_kind(tensor), tensor.shape) for tensor in held],
+    )
+    step: Step | None = _kept(steps, _MOST_STEPS, key, lambda: trace(example, None))
+    if step is None or rows < step.fewest_rows:
+        step = _kept(steps, _MOST_STEPS, (key, rows), lambda: trace(example, rows))
+    assert step is not None
+    tensors = x + state + [held[place] for place in step.used]
+    return Plans(step, rows, call, [trains and tensor.requires_grad for tensor in tensors])

@@ -1,0 +1,282 @@
+"""Writes down the operators that PyTorch runs, as a list in which nothing is changed in place."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .operators import OPERATORS
+
+TYPES = {
+    getattr(torch, name): np.dtype(name)
+    for name in ("float32", "bool", "uint8", "int8", "int16", "int32", "int64")
+}
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_READS_VALUES = "the cell reads a tensor's values in Python, as a branch on data does"
+_FIXED = frozenset({"lift_fresh", "arange", "eye", "linspace"})  # their values are written down
+
+
+class UntraceableError(ValueError):
+    """Says why a call has to run as the Python loop."""
+
+
+class Slot(NamedTuple):
+    """A tensor of a recording: they are numbered in the order in which they appear."""
+
+    number: int
+
+
+class Operation(NamedTuple):
+    name: str  # a key of OPERATORS, or "input"
+    args: tuple[Any, ...]
+    keywords: tuple[tuple[str, Any], ...]
+    results: tuple[tuple[tuple[int, ...], Any], ...]  # the shape and the type of each
+
+
+def obstacle(tensor: Tensor) -> str | None:
+    """What the engine cannot take about a tensor."""
+    if type(tensor) not in (Tensor, nn.Parameter):
+        return f"a {type(tensor).__name__}"
+    if not tensor.is_cpu:
+        return f"on {tensor.device}"
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        return "not dense"
+    return None if tensor.dtype in TYPES else f"{tensor.dtype}, not float32"
+
+
+class _Memory:
+    """A storage, and the tensor that filled it first."""
+
+    def __init__(self, tensor: Tensor, slot: Slot, name: str | None) -> None:
+        self.shape, self.strides, self.offset = _geometry(tensor)
+        self.slot, self.dtype, self.name = slot, tensor.dtype, name  # only an input has a name
+        self.views: dict[int, Slot] = {}  # by id, the tensors that have been read since a write
+
+
+def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
+    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
+
+
+def _address(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+class Recorder(TorchDispatchMode):
+    """It lies below autograd, so it sees the operators of a backward pass too."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.operations: list[Operation] = []
+        self.seen: list[Tensor] = []  # kept alive, so that ids and addresses stay their own
+        self.read: set[Slot] = set()
+        self.replaced: set[int] = set()  # the ids of tensors that have stand-ins
+        self.failure: str | None = None  # in case the cell catches the error
+        self._memories: dict[int, _Memory] = {}
+        self._inputs: dict[Any, Slot] = {}  # by address and geometry
+        self._slots = 0
+        self._outermost = ""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or PyTorch would import Dynamo, which takes a second
+
+    def refuse(self, reason: str) -> NoReturn:
+        self.failure = self.failure or reason
+        raise UntraceableError(reason)
+
+    def add_input(self, tensor: Tensor, name: str) -> Slot:
+        if found := obstacle(tensor):
+            self.refuse(f"{name} is {found}")
+        (slot,) = self._emit("input", (), {}, [tensor])
+        self._inputs[_address(tensor), _geometry(tensor)] = slot
+        return self._bind(tensor, slot, name)
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        self.read.add(slot := self._find(tensor))
+        return slot
+
+    def _find(self, tensor: Tensor) -> Slot:
+        is_foreign = obstacle(tensor) or id(tensor) in self.replaced
+        memory = None if is_foreign else self._memories.get(_address(tensor))
+        if memory is None:
+            self.refuse(
+                f"the cell reads a {tensor.dtype} tensor of shape {tuple(tensor.shape)} that is "
+                "not among its own float32, integer or boolean parameters, buffers and attributes"
+            )
+        if id(tensor) in memory.views:
+            return memory.views[id(tensor)]
+        shape, strides, offset = _geometry(tensor)
+        if memory.name:
+            slot = self._inputs.get((_address(tensor), (shape, strides, offset)))
+            return slot or self.refuse(f"the cell depends on how {memory.name} lies in memory")
+        if (shape, strides, offset) == (memory.shape, memory.strides, memory.offset):
+            return self._bind(tensor, memory.slot)
+        args = memory.slot, memory.strides, strides, offset - memory.offset
+        return self._bind(tensor, self._emit("read", args, {}, [tensor])[0])
+
+    def _bind(self, tensor: Tensor, slot: Slot, name: str | None = None) -> Slot:
+        self.seen.append(tensor)
+        memory = self._memories.setdefault(_address(tensor), _Memory(tensor, slot, name))
+        memory.views[id(tensor)] = slot
+        return slot
+
+    def _emit(self, name: str, args: Any, keywords: Any, results: Any) -> list[Slot]:
+        pairs = self._plain([*keywords.items()])
+        forms = tuple((tuple(each.shape), TYPES[each.dtype]) for each in results)
+        self.operations.append(Operation(name, self._plain(args), pairs, forms))
+        self._slots += len(results)
+        return [Slot(number) for number in range(self._slots - len(results), self._slots)]
+
+    def _plain(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.slot_of(value)
+        many = isinstance(value, list | tuple) and type(value) is not Slot
+        return tuple(map(self._plain, value)) if many else value
+
+    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), keywords: Any = None) -> Any:
+        if self._outermost:
+            return self._run(op, args, keywords or {})
+        self._outermost = op._schema.name
+        try:
+            return self._run(op, args, keywords or {})
+        finally:
+            self._outermost = ""
+
+    def _run(self, op: Any, args: Any, keywords: dict[str, Any]) -> Any:
+        name = op._schema.name.removeprefix("aten::")
+        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
+            with self:
+                return op._op_dk(_COMPOSITE, *args, **keywords)
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            self.refuse(f"the cell draws random numbers, in {self._outermost}")
+        if torch.Tag.data_dependent_output in op.tags:
+            self.refuse(_READS_VALUES)
+        if name == "native_batch_norm" and args[5]:
+            self.refuse("the cell mixes the rows of a batch, in a batch normalization")
+        if op._schema.is_mutable:
+            return self._change(op, name, args, keywords)
+        key = next((key for key in (f"{name}.{op._overloadname}", name) if key in OPERATORS), None)
+        if key is None and name not in _FIXED and name != "as_strided":
+            return self._decompose(op, args, keywords)
+
+        result = op(*args, **keywords)
+        results = [result] if isinstance(result, Tensor) else result
+        for tensor in results:
+            if found := obstacle(tensor):
+                self.refuse(f"a result of {self._outermost} in the cell is {found}")
+        if name in _FIXED:
+            key, args, keywords = "constant", [result.tolist()], {}
+        if key is not None:  # else `slot_of` will read it from its memory
+            for tensor, slot in zip(results, self._emit(key, args, keywords, results), strict=True):
+                self._bind(tensor, slot)
+        return result
+
+    def _decompose(self, op: Any, args: Any, keywords: dict[str, Any]) -> Any:
+        function: Callable[..., Any] | None = decomposition_table.get(op)
+        if function is None:
+            self.refuse(f"the engine has no operator for {self._outermost}")
+        if all(arg.dtype is torch.float32 for arg in args if isinstance(arg, Tensor)):
+            function = inspect.unwrap(function)  # its wrappers promote types, and import Dynamo
+        with self:
+            result = function(*args, **keywords)
+        if result is NotImplemented:
+            self.refuse(f"the engine has no operator for {self._outermost}")
+        return result
+
+    def _change(self, op: Any, name: str, args: Any, keywords: dict[str, Any]) -> Any:
+        """An operator in place gives the whole storage a new value, from which views are read."""
+        pure = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
+        if pure is None or not isinstance(target := args[0], Tensor):
+            self.refuse(f"the engine has no operator for {op}")
+        self.slot_of(target)
+        memory = self._memories[_address(target)]
+        with self:
+            new = pure(*args, **keywords)
+        if torch.Tag.inplace_view in op.tags:
+            self._bind(target, self.slot_of(new))
+            return op(*args, **keywords)
+        if memory.name:
+            self.refuse(f"the cell has a side effect: it changes {memory.name} in place")
+        (slot,) = self._emit("copy", (None, new), {}, [target])
+        shape, strides, offset = _geometry(target)
+        if (shape, strides, offset) == (memory.shape, memory.strides, memory.offset):
+            memory.slot = slot
+        else:
+            where = memory.slot, memory.strides, slot, strides, offset - memory.offset
+            (memory.slot,) = self._emit("write", where, {}, [memory])
+        memory.views = {id(target): slot}
+        return op(*args, **keywords)
+
+
+class _Size(int):
+    """A size that may come from the batch size. It tells its lookout when it is compared."""
+
+    lookout: Lookout
+
+
+def _size(value: Any, lookout: Lookout) -> Any:
+    if type(value) is not int:
+        return value
+    size = _Size(value)
+    size.lookout = lookout
+    return size
+
+
+def _watch(name: str, compares: bool) -> None:
+    def method(self: _Size, *others: Any) -> Any:
+        if compares and not any(type(other) is _Size or other == 0 for other in others):
+            self.lookout.compares_rows = True
+        return _size(getattr(int, name)(self, *others), self.lookout)
+
+    setattr(_Size, name, method)
+
+
+for _name in "eq", "ne", "lt", "le", "gt", "ge":
+    _watch(f"__{_name}__", True)
+for _name in "add", "sub", "mul", "floordiv", "mod":
+    _watch(f"__{_name}__", False)
+    _watch(f"__r{_name}__", False)
+
+
+class Lookout(TorchFunctionMode):
+    """Watches for what the cell's Python does to tensors without running an operator."""
+
+    def __init__(self, recorder: Recorder, rows: int) -> None:
+        super().__init__()
+        self.recorder, self.rows = recorder, rows
+        self.compares_rows = False  # so the cell may take another branch at another batch size
+        self.squeezes_rows = False  # so a batch of one would lose its axis
+
+    def __torch_function__(
+        self, function: Any, _: Any, args: Any = (), keywords: Any = None
+    ) -> Any:
+        name = getattr(function, "__name__", "")
+        name = function.__self__.__name__ if name == "__get__" else name
+        if name in ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"):
+            self.recorder.refuse(_READS_VALUES)
+        if name in ("register_hook", "retain_grad", "grad_fn"):
+            self.recorder.refuse(f"the cell has a side effect: it uses a tensor's {name}")
+        if name == "__set__":
+            self.recorder.refuse("the cell has a side effect: it sets an attribute of a tensor")
+        result = function(*args, **keywords or {})
+        if name in ("squeeze", "squeeze_"):
+            dims = args[1:] or [*(keywords or {}).values()] or [range(args[0].ndim)]
+            axes = np.ravel(dims).tolist() if args[0].ndim else []
+            self.squeezes_rows |= any(args[0].shape[axis] == self.rows for axis in axes)
+        if name == "__len__":  # Python makes a plain integer of it, which cannot be followed
+            self.compares_rows |= result % self.rows == 0
+        if name in ("shape", "size", "numel"):
+            is_one = isinstance(result, int)
+            sizes = [
+                n if n % self.rows else _size(n, self) for n in ([result] if is_one else result)
+            ]
+            return sizes[0] if is_one else torch.Size(sizes)
+        return result

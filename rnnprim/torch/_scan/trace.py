@@ -1,0 +1,230 @@
+"""One step of a cell, forward and backward, as a function of graph tensors at any batch size."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import random
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ... import _graph
+from .nests import Form, build, split
+from .operators import OPERATORS
+from .recorder import Lookout, Operation, Recorder, Slot, UntraceableError, obstacle
+from .rows import check_rows
+from .snapshot import Snapshot
+
+# A number is a multiple of the batch size if it is the same multiple in traces at both of these.
+_PROBES = 11, 13
+
+Tensors = list[_graph.Tensor]
+
+
+class Rows(NamedTuple):
+    """A multiple of the batch size."""
+
+    factor: int
+
+
+class Step(NamedTuple):
+    """Its `inputs` are a frame, a state, the cell's tensors that are `used` and, if it has a
+    backward part, the gradients of y and of the new state.
+    """
+
+    operations: tuple[Operation, ...]
+    inputs: tuple[tuple[Slot, ...], ...]
+    used: tuple[int, ...]  # places among a snapshot's tensors
+    y_form: Form
+    state_form: Form
+    y: tuple[Slot, ...]
+    state: tuple[Slot, ...]
+    gradients: tuple[Slot | None, ...]  # of the first three groups of inputs
+    fewest_rows: int  # for which it holds
+
+    def replay(self, rows: int) -> tuple[list[Tensors], Tensors, Tensors, Tensors]:
+        """New placeholders for its inputs, and in terms of them y, the state and the gradients."""
+        values: list[Any] = []
+
+        def fill(value: Any) -> Any:
+            if type(value) is Slot:
+                return values[value.number]
+            if type(value) is Rows:
+                return value.factor * rows
+            return tuple(map(fill, value)) if type(value) is tuple else value
+
+        for name, args, keywords, results in self.operations:
+            forms = fill(results)
+            if name == "input":
+                values.append(_graph.placeholder("", *forms[0]))
+                continue
+            with _graph.origin(name):
+                found = OPERATORS[name](forms[0][0], *fill(args), **dict(fill(keywords)))
+                found = found if isinstance(found, list | tuple) else [found]
+                for value, (shape, dtype) in zip(found, forms, strict=True):
+                    value = value if type(value) is _graph.Tensor else np.asarray(value, dtype)
+                    values.append(np.broadcast_to(_graph.constant(value).astype(dtype), shape))
+        inputs = [list(group) for group in fill(self.inputs)]
+        pairs = zip(fill(self.gradients), itertools.chain(*inputs), strict=False)
+        gradients = [_graph.full(of.shape, 0) if g is None else g for g, of in pairs]
+        return inputs, list(fill(self.y)), list(fill(self.state)), gradients
+
+
+class Example(NamedTuple):
+    """What a step is traced on: one row of a frame and of the state."""
+
+    snapshot: Snapshot
+    x_form: Form
+    x: Sequence[Tensor]
+    state_form: Form
+    state: Sequence[Tensor]
+    trains: bool
+
+
+def trace(example: Example, rows: int | None) -> Step | None:
+    """The step for this batch size or, without one, for all. None if no one step serves all."""
+    if rows is not None:
+        return _checked(_record(example, rows)[0], rows)
+    try:
+        (first, compares), (second, compares_too) = (_record(example, n) for n in _PROBES)
+    except _FailedError:  # it may hold a tensor that has the batch size
+        return None
+    try:
+        fewest = min(first.fewest_rows, second.fewest_rows)
+        merged = Step._make([*_merge(first[:-1], second[:-1]), fewest])
+    except ValueError:
+        return None
+    return None if compares and compares_too else _checked(merged, _PROBES[0])
+
+
+class _FailedError(UntraceableError):
+    """The cell itself raised an error."""
+
+
+def _checked(step: Step, rows: int) -> Step:
+    try:
+        inputs, y, state, _ = step.replay(rows)
+    except (TypeError, ValueError) as error:
+        raise UntraceableError(f"the engine cannot run an operator of the cell: {error}") from error
+    check_rows(inputs[0] + inputs[1], y + state)
+    return step
+
+
+def _merge(first: Any, second: Any) -> Any:
+    if type(first) is type(second) and type(first) in (tuple, Operation):
+        items = [_merge(*pair) for pair in zip(first, second, strict=True)]
+        return Operation(*items) if type(first) is Operation else tuple(items)
+    if first == second or (first != first and second != second):
+        return first
+    if type(first) is type(second) is int and first * _PROBES[1] == second * _PROBES[0]:
+        return Rows(first // _PROBES[0])
+    raise ValueError("the traces differ")
+
+
+@contextlib.contextmanager
+def _undisturbed(trains: bool) -> Iterator[None]:
+    """Keeps the caller's modes, such as a checkpoint's hooks, out of a trace."""
+    generators: list[Any] = [(random.getstate, random.setstate)]
+    generators.append((np.random.get_state, np.random.set_state))
+    before = [get() for get, _ in generators]
+    with (
+        torch.inference_mode(False),
+        torch.set_grad_enabled(trains),
+        torch.autograd.set_detect_anomaly(False),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
+    ):
+        try:
+            yield
+        finally:
+            after = [get() for get, _ in generators]
+            for (_, put), state in zip(generators, before, strict=True):
+                put(state)
+    if before[0] != after[0] or not all(map(np.array_equal, before[1], after[1])):
+        raise UntraceableError("the cell draws random numbers, in Python or NumPy")
+
+
+def _record(example: Example, rows: int) -> tuple[Step, bool]:
+    """Also tells whether the cell compared the batch size with some other number."""
+    recorder = Recorder()
+    lookout = Lookout(recorder, rows)
+    try:
+        with _undisturbed(example.trains):
+            step = _run(example, recorder, lookout)
+    except UntraceableError:
+        raise
+    except Exception as error:
+        if recorder.failure is None:
+            raise _FailedError(f"the cell raised {type(error).__name__}: {error}") from error
+    if recorder.failure is not None:
+        raise UntraceableError(recorder.failure)
+    return step, lookout.compares_rows
+
+
+def _run(example: Example, recorder: Recorder, lookout: Lookout) -> Step:
+    snapshot, trains, rows = example.snapshot, example.trains, lookout.rows
+
+    def batch_of(row: Tensor) -> Tensor:
+        batch = row.detach().expand(rows, *row.shape).clone(memory_format=torch.contiguous_format)
+        return batch.requires_grad_(trains and row.is_floating_point())
+
+    x, state = [*map(batch_of, example.x)], [*map(batch_of, example.state)]
+    # Stand-ins have neither the hooks nor the history of the cell's own tensors.
+    held = {place: t for place, t in enumerate(snapshot.tensors) if not obstacle(t)}
+    stand_ins = {
+        id(t): nn.Parameter(t.detach()) if type(t) is nn.Parameter else t.detach().requires_grad_()
+        for t in held.values()
+        if trains and t.requires_grad
+    }
+    held = {place: stand_ins.get(id(t), t) for place, t in held.items()}
+    recorder.replaced.update(stand_ins)
+    groups = ("x", x), ("the state", state), ("a tensor of its own", held.values())
+    inputs = [tuple(recorder.add_input(t, name) for t in tensors) for name, tensors in groups]
+
+    with snapshot.installed(stand_ins) as changed:
+        with recorder, lookout:
+            result = snapshot.cell(build(example.x_form, x), build(example.state_form, state))
+        y_form, y, state_form, new = split(result, example.state_form)
+        _check_results(y, new, state)
+        results = tuple(map(recorder.slot_of, y)), tuple(map(recorder.slot_of, new))
+        slopes = [torch.zeros(t.shape, dtype=t.dtype, device="cpu") for t in y + new if trains]
+        inputs.append(tuple(recorder.add_input(slope, "a gradient") for slope in slopes))
+        found = _differentiate(recorder, y + new, slopes, [*x, *state, *held.values()])
+    if changed:
+        raise UntraceableError(f"the cell has a side effect: it changes {changed[0]}")
+    count, is_used = len(x + state), [slot in recorder.read for slot in inputs[2]]
+    inputs[2] = tuple(itertools.compress(inputs[2], is_used))
+    used = tuple(itertools.compress(held, is_used))
+    gradients = (*found[:count], *itertools.compress(found[count:], is_used))
+    operations, fewest = tuple(recorder.operations), 1 + lookout.squeezes_rows
+    return Step(operations, tuple(inputs), used, y_form, state_form, *results, gradients, fewest)
+
+
+def _check_results(y: list[Tensor], new: list[Tensor], old: list[Tensor]) -> None:
+    for after, before in zip(new, old, strict=True):
+        if (after.shape, after.dtype) != (before.shape, before.dtype):
+            raise _FailedError(
+                f"the cell turns a state of {before.dtype} with rows of shape "
+                f"{tuple(before.shape[1:])} into one of another shape or type"
+            )
+    if any(part.shape[:1] != old[0].shape[:1] for part in y):
+        raise _FailedError("the cell's y does not have a row for each row of the batch")
+
+
+def _differentiate(
+    recorder: Recorder, results: list[Tensor], slopes: list[Tensor], inputs: list[Tensor]
+) -> list[Slot | None]:
+    pairs = [pair for pair in zip(results, slopes, strict=False) if pair[0].requires_grad]
+    sources = tuple(tensor for tensor in inputs if tensor.requires_grad)
+    if not (pairs and sources):
+        return [None] * len(inputs)
+    roots, seeds = zip(*pairs, strict=True)
+    # `torch.autograd.grad` would do, but it imports SymPy to compare the shapes.
+    run = torch.autograd.Variable._execution_engine.run_backward
+    with recorder:
+        found = iter(run(roots, seeds, False, False, sources, True, accumulate_grad=False))
+    gradients = [next(found) if tensor.requires_grad else None for tensor in inputs]
+    return [None if each is None else recorder.slot_of(each) for each in gradients]
