@@ -278,6 +278,9 @@ def translated_modules() -> list[Extension]:
     folder = Path("build/cython")
     record = folder / "directives.json"
     changed = record.exists() and json.loads(record.read_text()) != DIRECTIVES
+    # Cython caches a failure as an empty archive, and would not give its error message again.
+    for archive in folder.glob("cache/*.zip"):
+        archive.unlink(missing_ok=True)
     modules = cythonize(
         [extension(source) for source in sorted(Path("rnnprim").rglob("*.pyx"))],
         build_dir=str(folder),
