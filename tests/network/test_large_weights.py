@@ -6,6 +6,7 @@ import pytest
 from cases import BOUNDS, Case, error, same_bits
 
 import rnnprim
+from rnnprim._core.rnn import leap, schedule
 
 # The recurrent weights pass 2 MiB, and end inside a block, just after one, or with one.
 LARGE = [
@@ -20,13 +21,16 @@ LARGE = [
 
 @pytest.mark.parametrize(("cell", "hidden", "precision"), LARGE)
 def test_whole_sequences_have_the_bits_of_single_steps(isa, cell, hidden, precision):
+    rnnprim.set_num_threads(1)  # each member of a team would have too little to leap
     case = Case(cell, 3, hidden, peephole=cell == "lstm")
     net = case.net.astype(precision)
     x, given = case.inputs(steps=7, batch=2, state=False)
     stream = net.stream(2)
     steps = [stream.step(x[t], **{k: v[t] for k, v in given.items()}) for t in range(7)]
     for count in 7, 6, 3:
+        leap.take_has_leapt()
         y, _ = net(x[:count], **{k: v[:count] for k, v in given.items()})
+        assert leap.take_has_leapt()
         assert same_bits(y, np.stack(steps[:count]))
     assert error(np.stack(steps), case.reference(x, **given)[0]) < BOUNDS[precision]
 
@@ -38,11 +42,16 @@ def test_ragged_rows_keep_their_bits_in_any_batch_and_team(cell, hidden, directi
     x, given = case.inputs(steps=12, batch=3)
     given["lengths"] = np.array([12, 4, 9])
     rnnprim.set_num_threads(1)
+    leap.take_has_leapt()
     y, state = case.net(x, **given)
+    assert leap.take_has_leapt()
     assert error((y, state), case.reference(x, **given)) < BOUNDS["f32"]
     for threads in 2, 3:
         rnnprim.set_num_threads(threads)
+        schedule.take_last_shared()
         assert same_bits(case.net(x, **given), (y, state))
+        assert schedule.take_last_shared()["members"] == threads
+        assert leap.take_has_leapt() or threads == 3  # a third of the GRU's weights is too little
     wide = np.tile(given["state"], (12, 1))
     wide = tuple(wide) if cell == "lstm" else wide
     rnnprim.set_num_threads(1)
@@ -51,12 +60,15 @@ def test_ragged_rows_keep_their_bits_in_any_batch_and_team(cell, hidden, directi
 
 
 def test_training_keeps_what_backward_needs():
+    rnnprim.set_num_threads(1)
+    leap.take_has_leapt()
     case = Case("lstm", 3, 370)
     x, given = case.inputs(steps=6, batch=2)
     dy = case.uniform(6, 2, 370)
     got, expected = (
         n.forward_train(x, **given)[2].backward(dy) for n in (case.net, case.reference)
     )
+    assert leap.take_has_leapt()
     assert error((got.x, got.weights_iter), (expected.x, expected.weights_iter)) < BOUNDS["f32"]
 
 

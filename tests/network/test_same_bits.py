@@ -8,6 +8,7 @@ import pytest
 from cases import KINDS, PRECISIONS, Case, same_bits
 
 import rnnprim
+from rnnprim._core.rnn import schedule
 
 
 @pytest.fixture(params=[*PRECISIONS, "u8"])
@@ -118,6 +119,17 @@ THREADED = {
 }
 
 
+def split_taken():
+    """How the last threaded call was cut, as the first word of a name in THREADED."""
+    if not (last := schedule.take_last_shared()):
+        return None
+    if last["members"] > 1:
+        return "units"
+    if last["directions"] == 1:
+        return "rows"
+    return "both" if last["groups"] > 1 else "directions"
+
+
 @pytest.mark.parametrize("split", THREADED)
 def test_the_thread_count_changes_nothing(isa, precision, split):
     steps, batch, keywords = THREADED[split]
@@ -126,9 +138,14 @@ def test_the_thread_count_changes_nothing(isa, precision, split):
     rnnprim.set_num_threads(1)
     net = case.in_precision(precision)
     serial = [net(x, **given) for x, given in calls]
-    for threads in 2, 3, 7:
-        rnnprim.set_num_threads(threads)
-        assert same_bits([net(x, **given) for x, given in calls], serial), threads
+    for (x, given), expected in zip(calls, serial, strict=True):
+        taken = set()
+        for threads in 2, 3, 7:
+            rnnprim.set_num_threads(threads)
+            schedule.take_last_shared()
+            assert same_bits(net(x, **given), expected), threads
+            taken.add(split_taken())
+        assert split.split()[0] in taken
     packed_by_seven = case.in_precision(precision)
     assert same_bits(packed_by_seven(calls[0][0], **calls[0][1]), serial[0])
 

@@ -21,6 +21,15 @@ from rnnprim._core.base.kernels cimport (
 )
 from rnnprim._core.rnn.step cimport run_phase, set_product, share
 
+cdef bint has_leapt = False  # for tests
+
+
+def take_has_leapt():
+    """For tests: whether a step has read only half of its weights since this was last asked."""
+    global has_leapt
+    leapt, has_leapt = has_leapt, False
+    return leapt
+
 
 cdef Py_ssize_t block_for(const Layer* layer) noexcept nogil:
     """The units in each block, if the layer's recurrent weights are to be cut; else 0.
@@ -102,6 +111,9 @@ cdef void run_block(void* context, Py_ssize_t member, int worker) noexcept nogil
 
 cdef void leap(Leap* now) noexcept nogil:
     """Finishes a step, like `run_step`, and notes what it has done of the next one."""
+    global has_leapt
+    if now.done != NEITHER:
+        has_leapt = True
     cdef Py_ssize_t block = now.stepper.layer.block, visit
     cdef Py_ssize_t blocks = divide_up(now.stepper.layer.hidden, block)
     for visit in range(blocks):

@@ -17,6 +17,15 @@ cdef enum:
     # A step of one row, which waits for the weights, takes as long as one of this many.
     STREAMING_ROWS = 4
 
+cdef Schedule last_shared  # for tests
+
+
+def take_last_shared():
+    """For tests: the last schedule for several threads, or None if there was none since."""
+    last = last_shared if last_shared.tasks else None
+    last_shared.tasks = 0
+    return last
+
 
 cdef int threads_of(const Stack* stack, const Batch* batch, int products) noexcept nogil:
     """For a whole call, in which each weight takes part in so many products for each step."""
@@ -36,6 +45,7 @@ cdef int members_for(const Stack* stack, const Batch* batch, int threads) noexce
 
 cdef Schedule schedule_for(Py_ssize_t rows, Py_ssize_t directions, int threads,
                            int members) noexcept nogil:
+    global last_shared
     cdef Schedule s
     s.directions, s.groups, s.members = directions, 1, members
     if members > 1:
@@ -45,6 +55,8 @@ cdef Schedule schedule_for(Py_ssize_t rows, Py_ssize_t directions, int threads,
         s.groups = min(rows, s.groups)
     s.tasks = s.groups * directions
     s.threads = <int>min(<Py_ssize_t>threads, s.tasks)
+    if s.threads * s.members > 1:
+        last_shared = s
     return s
 
 
