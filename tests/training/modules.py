@@ -7,6 +7,26 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 import rnnprim.torch
 
 KINDS = ("RNN", "LSTM", "GRU")
+CELLS = ("RNNCell", "LSTMCell", "GRUCell")
+
+
+def in_rnnprim(model):
+    """Whether the last call of each recurrent module ran there."""
+    rows = rnnprim.torch.report(model)
+    return len(rows) > 0 and all(row.in_rnnprim for row in rows)
+
+
+def unrolled(module, frames, state=None):
+    """(outputs, last state) from a call for each frame."""
+    ys = []
+    for frame in frames:
+        if isinstance(module, nn.RNNCellBase):
+            state = module(frame, state)
+            ys.append(tensors(state)[0])
+        else:
+            y, state = module(frame, state)
+            ys.append(y)
+    return torch.stack(ys), state
 
 
 def pair(kind, *arguments, **options):

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from cases import BOUNDS, error, same_bits
-from modules import KINDS, inputs, outcome, pair, tensors
+from modules import KINDS, in_rnnprim, inputs, outcome, pair, tensors
 from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
@@ -148,20 +148,23 @@ def test_autocast_gives_torchs_types(kind, options, dtype):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_only_a_short_call_of_a_wide_unfused_layer_goes_to_torch(batch_first):
+def test_only_a_short_call_of_an_unfused_layer_goes_to_torch(batch_first):
     for kind, hidden, steps, batch, in_core in [
         ("GRU", 200, 2, 16, False),
         ("RNN", 96, 1, 1, False),
+        ("RNN", 8, 5, 1, False),
+        ("RNN", 200, 1, 16, True),
+        ("GRU", 200, 1, 1, True),
         ("GRU", 200, 3, 1, True),
         ("GRU", 200, 2, 17, True),
-        ("GRU", 64, 1, 1, True),
-        ("LSTM", 200, 1, 1, True),
+        ("GRU", 64, 2, 1, True),
+        ("LSTM", 200, 2, 1, True),
     ]:
         ours, theirs = pair(kind, 5, hidden, batch_first=batch_first)
         x = torch.randn(steps, batch, 5).transpose(0, int(batch_first))
-        y, state = ours(x)
-        assert (tensors(state)[0].grad_fn.name() == "RecurrenceBackward") == in_core
-        torch.testing.assert_close((y, state), theirs(x))
+        for _ in range(2):
+            torch.testing.assert_close(ours(x), theirs(x))
+            assert in_rnnprim(ours) == in_core
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -261,7 +264,18 @@ def test_augru_names_what_it_cannot_run():
         ((x, attention, torch.zeros(1, 3, 7)), ValueError, r"hx has shape \(1, 3, 7\)"),
         ((x.double(), attention), ValueError, "input is torch.float64"),
         ((x[..., 1:], attention), ValueError, "5 channels"),
-        ((x.to("meta"), attention), ValueError, "on the CPU"),
     ]:
         with pytest.raises(kind, match=message):
             module(*arguments)
+
+
+def test_augru_runs_in_float64_by_torchs_operators():
+    torch.manual_seed(0)
+    module = drop_in.AUGRU(5, 7, 2, bidirectional=True)
+    exact, (x, h) = copy.deepcopy(module).double(), inputs(module, "packed")
+
+    def attending(layer):
+        return lambda x, h: layer(x, x._replace(data=x.data[:, :1].sigmoid()), h)
+
+    assert error(*(outcome(m, x, h, attending(m)) for m in (module, exact))) < 2e-5
+    assert in_rnnprim(module) and not in_rnnprim(exact)

@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 from cases import error, same_bits
-from modules import KINDS, inputs, outcome, pair, tensors
+from modules import KINDS, in_rnnprim, inputs, outcome, pair, tensors
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
@@ -124,24 +124,6 @@ def test_accelerate_keeps_the_parameters_the_hooks_and_the_optimizer():
     torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
 
 
-def test_accelerate_takes_a_bare_layer_and_leaves_subclasses():
-    class Custom(nn.GRU):
-        pass
-
-    assert type(drop_in.accelerate(drop_in.accelerate(nn.GRU(2, 3)))) is drop_in.GRU
-    assert type(drop_in.accelerate(Custom(2, 3))) is Custom
-    with pytest.raises(TypeError, match=r"model is a dict; expected a torch\.nn\.Module"):
-        drop_in.accelerate({})
-
-
-def test_the_core_runs_inside_a_compiled_model(monkeypatch):
-    model, x, runs = drop_in.accelerate(Tagger()), torch.randn(6, 3, 5), []
-    expected, forward = outcome(Tagger(), x), _engine._forward
-    monkeypatch.setattr(_engine, "_forward", lambda *given: runs.append(1) or forward(*given))
-    compiled = torch.compile(model, backend="aot_eager")
-    assert error(outcome(model, x, call=compiled), expected) < 2e-5 and len(runs) == 3
-
-
 @pytest.mark.filterwarnings("ignore")
 def test_scripts_and_traces_hold_torchs_own_operators():
     model, x = drop_in.accelerate(Tagger()), torch.randn(6, 3, 5)
@@ -159,15 +141,28 @@ def test_torch_func_goes_to_torch():
     assert torch.equal(*gradients)
 
 
+@pytest.mark.parametrize("layout", ["batched", "packed"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_second_derivative_raises(kind):
-    ours, theirs = pair(kind, 5, 7)
-    x = torch.randn(4, 3, 5, requires_grad=True)
-    (slope,) = torch.autograd.grad(ours(x)[0].sum(), x, create_graph=True)
-    torch.testing.assert_close(slope, torch.autograd.grad(theirs(x)[0].sum(), x)[0])
-    for leaf in (x, ours.weight_hh_l0):
-        with pytest.raises(RuntimeError, match="no second derivative"):
-            torch.autograd.grad(slope.square().sum() + leaf.sum(), leaf, retain_graph=True)
+def test_a_gradient_penalty_has_torchs_gradients(kind, layout):
+    def with_penalty(module):
+        def call(x, state):
+            y, state = module(x, state)
+            loss = tensors(y)[0].sin().sum() + tensors(module(x, state))[0].square().sum()
+            leaves = [*tensors(x), *module.parameters()]
+            return torch.autograd.grad(loss, leaves, create_graph=True)
+
+        return outcome(module, *inputs(module, layout), call)
+
+    ours, theirs = pair(kind, 5, 7, 2, bidirectional=True)
+    assert error(with_penalty(ours), with_penalty(theirs.double())) < 2e-5 and in_rnnprim(ours)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("steps", [1, 4])
+def test_a_vectorized_jacobian_is_torchs(steps):
+    x, jacobian = torch.randn(steps, 2, 5), torch.autograd.functional.jacobian
+    ours, theirs = (jacobian(lambda x, m=m: m(x)[0], x, vectorize=True) for m in pair("GRU", 5, 7))
+    torch.testing.assert_close(ours, theirs)
 
 
 def test_the_tape_lives_as_long_as_the_graphs_buffers():

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from .._engine import _view as array_of
-from .._engine import _within_torchs_threads as within_torchs_threads
+from ..._core.pytorch.tensors import array_of
+from .._engine import within_torchs_threads
 
 __all__ = ["array_of", "within_torchs_threads"]
 

@@ -1,0 +1,1 @@
+"""The parts of `rnnprim.torch` that run on every frame. They import PyTorch, but do not link it."""

@@ -1,0 +1,270 @@
+"""Takes the commonest short calls of a module straight to the core.
+
+Those are f32 calls on plain tensors, of a size that the module has met before. All others,
+and all that are wrong in any way, go to the runner's `call`, which has every check.
+"""
+
+import torch
+
+cimport numpy as cnp
+from libc.string cimport memcmp
+
+from rnnprim._core.base.kernels cimport RP_F32
+from rnnprim._core.base.targets cimport active
+from rnnprim._core.pytorch.tensors cimport Strided, array_over, read_tensor, transform_in_force
+
+from rnnprim._core.base import team
+from rnnprim._core.pytorch.tensors import array_of
+
+cnp.import_array()
+
+# The ways to run a call.
+cpdef enum:
+    IN_TORCH  # PyTorch's own code
+    PACKED_ANEW  # weights that are packed for this call
+    KEPT  # packed weights that are kept from call to call
+    IN_PLACE  # one step, on the weights where they lie
+
+SHORT = "the call is too short to gain"
+
+cdef object Tensor = torch.Tensor, from_numpy = torch.from_numpy
+cdef object float32 = torch.float32, float64 = torch.float64
+cdef object is_grad_enabled = torch.is_grad_enabled, get_num_threads = torch.get_num_threads
+cdef object in_any_autocast = torch._C._is_any_autocast_enabled
+cdef object in_function_mode = torch._C._is_torch_function_mode_enabled
+cdef object swap_caller_limit = team.swap_caller_limit
+cdef object UNUSUAL = object()
+
+
+cdef class Stamp:
+    """Tells whether tensors still have the memory, and the count of writes, that they had.
+
+    A write through `.data` is not counted, nor is one to a tensor made in inference mode.
+    """
+
+    cdef list marks
+
+    def __init__(self, weights):
+        # Holding on to the memory keeps a later tensor from getting the same address.
+        self.marks = [
+            (w.data_ptr(), None if w.is_inference() else w._version, w.detach()) for w in weights
+        ]
+
+    cpdef bint matches(self, list weights) except -1:
+        cdef Py_ssize_t index
+        cdef tuple mark
+        if len(weights) != len(self.marks):
+            return False
+        for index in range(len(weights)):
+            weight, mark = weights[index], self.marks[index]
+            if not isinstance(weight, Tensor) or weight.data_ptr() != mark[0]:
+                return False
+            if mark[1] is not None and weight._version != mark[1]:
+                return False
+        return True
+
+
+cdef bint equals(object tensor, cnp.ndarray copy) except -1:
+    cdef Strided values
+    if not read_tensor(tensor, &values):
+        return False
+    cdef cnp.ndarray now = cnp.PyArray_GETCONTIGUOUS(array_over(&values, tensor))
+    return (now.descr is copy.descr and cnp.PyArray_SAMESHAPE(now, copy)
+            and memcmp(now.data, copy.data, cnp.PyArray_NBYTES(copy)) == 0)
+
+
+cdef class Kept:
+    """A network, with the means to tell that it was packed from certain weights, for a dtype.
+
+    If it `trusts` a stamp, weights that match it are not read. If it `compares`, others are
+    compared with a copy, which takes a fraction of the time of packing them.
+    """
+
+    cdef readonly object network
+    cdef object dtype, target
+    cdef Stamp stamp
+    cdef list copies
+
+    def __init__(self, network, dtype, list weights not None, bint trusts, bint compares):
+        self.network, self.dtype, self.target = network, dtype, active()
+        self.stamp = Stamp(weights) if trusts else None
+        self.copies = [array_of(weight).copy() for weight in weights] if compares else None
+
+    cpdef bint holds(self, list weights, dtype) except -1:
+        cdef Py_ssize_t index
+        if dtype is not self.dtype or active() is not self.target:
+            return False
+        if self.stamp is not None and self.stamp.matches(weights):
+            return True
+        if self.copies is None or len(weights) != len(self.copies):
+            return False
+        for index in range(len(weights)):
+            if not equals(weights[index], self.copies[index]):
+                return False
+        return True
+
+
+cdef class Setup:
+    """What is known of a module for as long as the ISA and some of its attributes stay."""
+
+    cdef list attributes
+    cdef object target
+    cdef bint is_cell, is_lstm, batch_first, computes
+    cdef readonly object form, stepper
+    cdef readonly dict ways  # for each (steps, rows, needs gradients) that has come
+
+    def __init__(self, module, names, form, stepper):
+        self.attributes = [(name, module.__dict__.get(name)) for name in names]
+        self.form, self.stepper, self.ways = form, stepper, {}
+        self.is_cell, self.is_lstm = form.is_cell, form.settings.cell == "lstm"
+        self.batch_first, self.computes, self.target = form.batch_first, form.computes, active()
+
+    cpdef bint fits(self, dict attributes) except -1:
+        cdef tuple pair
+        for pair in self.attributes:
+            if attributes.get(pair[0]) is not pair[1]:
+                return False
+        return active() is self.target
+
+
+cdef list parameters_of(Setup setup, dict attributes):
+    """The weights that PyTorch would use, or None if it might have to compute some."""
+    parameters = attributes["_parameters"]
+    if type(parameters) is not dict:
+        parameters = dict(parameters)
+    cdef dict found = parameters
+    if setup.is_cell:
+        try:
+            weights = [found["weight_ih"], found["weight_hh"], found["bias_ih"], found["bias_hh"]]
+        except KeyError:
+            return None
+        return weights[:2] if weights[2] is None and weights[3] is None else weights
+    cdef list names = attributes["_flat_weights_names"], seen = attributes["_flat_weight_refs"]
+    cdef Py_ssize_t index
+    if len(seen) != len(names):
+        return None
+    for index in range(len(names)):
+        weight = found.get(names[index])
+        if weight is None or seen[index] is None or seen[index]() is not weight:
+            return None
+    return list(attributes["_flat_weights"])
+
+
+cdef bint needs_gradients(input, h, c, list weights) except -1:
+    if not is_grad_enabled():
+        return False
+    for tensor in weights + [input, h, c]:
+        if isinstance(tensor, Tensor) and tensor.requires_grad:
+            return True
+    return False
+
+
+cdef void add_first_axis(Strided* values) noexcept:
+    cdef int axis
+    for axis in range(values.ndim, 0, -1):
+        values.shape[axis], values.strides[axis] = values.shape[axis - 1], values.strides[axis - 1]
+    values.ndim, values.shape[0], values.strides[0] = values.ndim + 1, 1, 0
+
+
+cdef object state_part(Setup setup, tensor, int ndim):
+    cdef Strided values
+    if tensor is None:
+        return None
+    if (not read_tensor(tensor, &values) or values.type != RP_F32
+            or values.ndim + setup.is_cell != ndim):
+        raise ValueError("the state is not like x")
+    if setup.is_cell:
+        add_first_axis(&values)
+    return array_over(&values, tensor)
+
+
+cdef object run_kept(Setup setup, network, x, h, c):
+    """x is (steps, rows, channels) or (steps, channels). ValueError says that a shape is wrong."""
+    cdef int ndim = (<cnp.ndarray>x).ndim
+    state = state_part(setup, h, ndim)
+    if setup.is_lstm:
+        state = state, state_part(setup, c, ndim)
+    before = swap_caller_limit(get_num_threads())
+    try:
+        results = network.final_state(x, state) if setup.is_cell else network(x, state)
+    finally:
+        swap_caller_limit(before)
+    if setup.is_cell:
+        if setup.is_lstm:
+            return from_numpy(results[0][0]), from_numpy(results[1][0])
+        return from_numpy(results[0])
+    y, state = results
+    if setup.batch_first and ndim == 3:
+        y = cnp.PyArray_SwapAxes(y, 0, 1)
+    if setup.is_lstm:
+        return from_numpy(y), (from_numpy(state[0]), from_numpy(state[1]))
+    return from_numpy(y), from_numpy(state)
+
+
+cdef object run_usual(runner, module, input, hx):
+    """Gives the result, None for PyTorch's own code, or UNUSUAL."""
+    cdef Strided x
+    cdef Setup setup = runner.setup
+    cdef dict attributes = module.__dict__
+    if not read_tensor(input, &x):
+        if type(input) is Tensor and (input.dtype is float64 or not input.is_cpu):
+            runner.reason = "input is float64" if input.is_cpu else "input is not on the CPU"
+            return None
+        return UNUSUAL
+    if setup is None or not setup.fits(attributes) or not 2 <= x.ndim + setup.is_cell <= 3:
+        return UNUSUAL
+    if x.type != RP_F32 or in_any_autocast() and torch.is_autocast_enabled("cpu"):
+        if setup.is_cell and not runner.frozen:
+            runner.reason = SHORT
+            return None
+        return UNUSUAL
+    if setup.is_cell:
+        add_first_axis(&x)
+    elif setup.batch_first and x.ndim == 3:
+        x.shape[0], x.shape[1] = x.shape[1], x.shape[0]
+        x.strides[0], x.strides[1] = x.strides[1], x.strides[0]
+
+    h, c = hx, None
+    if setup.is_lstm and hx is not None:
+        if not isinstance(hx, (tuple, list)) or len(hx) != 2:
+            return UNUSUAL
+        h, c = hx
+        if h is None or c is None:
+            return UNUSUAL
+    cdef Py_ssize_t steps = x.shape[0], rows = x.shape[1] if x.ndim == 3 else 1
+    cdef list weights = parameters_of(setup, attributes)
+    if (weights is None) != setup.computes:
+        return UNUSUAL
+    if setup.computes:
+        if setup.ways.get((steps, rows, is_grad_enabled())) == IN_TORCH:
+            runner.reason = SHORT
+            return None
+        weights = setup.form.weights_of(module)
+    cdef bint trains = needs_gradients(input, h, c, weights)
+    cdef int way = setup.ways.get((steps, rows, trains), -1)
+    cdef Kept kept = runner.kept
+    if way == IN_TORCH:
+        runner.reason = SHORT
+        return None
+    try:
+        if way == IN_PLACE:
+            runner.reason = None
+            return runner.step(setup, trains, input, h, c, weights)
+        if way == KEPT and not trains and kept is not None and kept.holds(weights, float32):
+            runner.reason = None
+            return run_kept(setup, kept.network, array_over(&x, input), h, c)
+    except ValueError:
+        pass
+    return runner.call(module, input, hx, weights=weights)
+
+
+def forward(runner, module, input, hx):
+    """What the module's `forward` returns, or None if PyTorch's own code is to run."""
+    if transform_in_force() is not None:
+        result = UNUSUAL
+    elif in_function_mode():  # a default device, which would see every look at a tensor
+        with torch._C.DisableTorchFunction():
+            result = run_usual(runner, module, input, hx)
+    else:
+        result = run_usual(runner, module, input, hx)
+    return runner.call(module, input, hx) if result is UNUSUAL else result
