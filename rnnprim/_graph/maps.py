@@ -61,8 +61,11 @@ def compile_group(
 
 def choose_walk(
     places: Sequence[Place], registers: int
-) -> tuple[list[int], list[list[int]], tuple[int, int]]:
-    """The shape, each place's strides and the tile's shape. The last place is a stored one."""
+) -> tuple[list[int], list[list[int]], tuple[int, int, int]]:
+    """The shape, each place's strides, and the tile's rows, columns and room in a register.
+
+    The last place is one that is stored.
+    """
     order = order_of(places[-1])
     shape, strides = merged(
         [places[-1].shape[axis] for axis in order],
@@ -91,8 +94,11 @@ def choose_walk(
     if registers:
         floats = min(_TILE, max(_NEAR_FLOATS // registers // LINE * LINE, LINE * LINE))
     columns = _even_part(shape[column], max(floats // LINE, LINE) if crossed else floats, LINE)
-    rows = _even_part(shape[row], floats // columns, LINE if floats // columns >= LINE else 1)
-    return [shape[a] for a in axes], [[each[a] for a in axes] for each in strides], (rows, columns)
+    # Rows are padded to whole vectors of 4, 8 or 16 floats, if they fill one.
+    width = columns if columns < 4 else round_up(columns, min(LINE, 1 << columns.bit_length() - 1))
+    rows = _even_part(shape[row], floats // width, LINE if floats // width >= LINE else 1)
+    tile = rows, columns, round_up(rows * width, LINE)
+    return [shape[a] for a in axes], [[each[a] for a in axes] for each in strides], tile
 
 
 def _even_part(size: int, limit: int, unit: int) -> int:

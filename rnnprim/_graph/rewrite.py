@@ -50,6 +50,8 @@ class _Rewriter:
     def visit(self, tensor: Tensor) -> Tensor:
         if tensor.kind == "product":
             return self.split(tensor)
+        if tensor.kind == "select" and (made := self.fewer_rows(tensor)) is not None:
+            return made
         if tensor.kind == "map" and tensor.dtype is F32 and len(tensor.args) == 2:
             operation, (first, second) = tensor.params, tensor.args
             if second.is_constant and operation == "subtract":
@@ -61,6 +63,18 @@ class _Rewriter:
                     if fits and (made := self.absorb(operation, whole, other)) is not None:
                         return made
         return self.note(tensor)
+
+    def fewer_rows(self, rows: Tensor) -> Tensor | None:
+        """A product of which only some rows are read computes only those."""
+        (whole,), (axis, first, steps) = rows.args, rows.params
+        if whole.kind != "product" or whole not in self.unshared or axis == whole.ndim - 1:
+            return None
+        a, b, *start = whole.args
+        if rows.size >= whole.size or b.ndim > 2 or any(each.ndim > 1 for each in start):
+            return None
+        a = self.note(views.select(a, axis, first, steps, rows.shape[axis : axis + len(steps)]))
+        with origin(whole.origin):
+            return self.note(product(a, b, next(iter(start), None), whole.params))
 
     def split(self, tensor: Tensor) -> Tensor:
         """[x h] · b = x · b[:k] + h · b[k:], so that the first half can leave the loop."""

@@ -55,6 +55,12 @@ def select(x: Tensor, axis: int, start: int, steps: Shape, sizes: Shape) -> Tens
         _, first, (stride,) = x.params
         strides = tuple(step * stride for step in steps)
         return select(x.args[0], axis, first + start * stride, strides, sizes)
+    if len(sizes) == 1 and x.kind == "permute":
+        return permute(select(x.args[0], x.params[axis], start, steps, sizes), x.params)
+    if len(sizes) == 1 and x.kind == "select" and x.params[0] > axis:
+        inner, first, strides = x.params  # outer axes go first, where slices of columns share them
+        rows = select(x.args[0], axis, start, steps, sizes)
+        return select(rows, inner, first, strides, x.shape[inner : inner + len(strides)])
     if x.kind == "concat" and steps == (1,) and sizes[0]:
         return _slice_parts(x, axis, start, start + sizes[0])
     if x.kind == "reshape" and solid(x.shape) == solid((whole := x.args[0]).shape):

@@ -1,14 +1,16 @@
 /* The interpreter of vector programs. Each instruction covers a tile that stays in L1, so that it
- * is decoded once for many vectors. A register holds a tile's rows one after the other, with no
- * padding; or it points at the operand itself, where that lies so already. */
+ * is decoded once for many vectors. An operand whose rows are dense is read where it lies, and any
+ * other is first copied to a register. A register's rows are padded to whole vectors, except that
+ * rows shorter than one vector follow each other with no gap. */
 #pragma once
 
 #include "functions.h"
 #include "steps.h"
 
+/* Bytes from one vector to the next, and from one row to the next. Either may be 0. */
 typedef struct {
-    const char *data;
-    ptrdiff_t step; /* bytes from one vector to the next: 0 if all are the same */
+    char *data;
+    ptrdiff_t step, pitch;
 } operand;
 
 INLINE float first_of(const char *p) {
@@ -33,35 +35,38 @@ INLINE void move_rows(rp_view to, rp_view from, bool repeats) {
     }
 }
 
-OUTLINE void move(const rp_kernels *kernels, const rp_view *to, const rp_view *from) {
-    if (to->column_stride == 4 && from->column_stride == 4)
-        move_rows(*to, *from, false);
-    else if (to->column_stride == 4 && from->column_stride == 0)
-        move_rows(*to, *from, true);
+OUTLINE void move(const rp_kernels *kernels, ptrdiff_t rows, ptrdiff_t columns, operand to,
+                  operand from) {
+    const rp_view a = {to.data, rows, columns, to.pitch, to.step, {RP_F32, 1, 0}};
+    const rp_view b = {from.data, rows, columns, from.pitch, from.step, {RP_F32, 1, 0}};
+    if (to.step == 4 && from.step == 4)
+        move_rows(a, b, false);
+    else if (to.step == 4 && from.step == 0)
+        move_rows(a, b, true);
     else
-        kernels->convert(to, from);
-}
-
-INLINE bool lies_flat(const rp_view *v) {
-    return v->column_stride == 4 && (v->rows == 1 || v->row_stride == 4 * v->columns);
-}
-
-INLINE rp_view tile_of(operand held, ptrdiff_t rows, ptrdiff_t columns) {
-    ptrdiff_t stride = held.step ? 4 : 0;
-    return (rp_view){(char *)held.data, rows, columns, stride * columns, stride, {RP_F32, 1, 0}};
+        kernels->convert(&a, &b);
 }
 
 #define EACH_VECTOR(name, result)                                                                  \
     case RP_DO_##name:                                                                             \
-        for (; out < end;                                                                          \
-             out += sizeof(vec), x.data += x.step, y.data += y.step, z.data += z.step) {           \
-            const vec a = load(x.data), b = load(y.data), c = load(z.data);                        \
-            (void)b, (void)c;                                                                      \
-            store(out, result);                                                                    \
+        for (; rows > 0; rows--) {                                                                 \
+            char *p = x.data, *q = y.data, *r = z.data, *to = out.data;                            \
+            for (ptrdiff_t left = vectors; left > 0; left--) {                                     \
+                const vec a = load(p), b = load(q), c = load(r);                                   \
+                (void)b, (void)c;                                                                  \
+                store(to, result);                                                                 \
+                p += x.step, q += y.step, r += z.step, to += out.step;                             \
+            }                                                                                      \
+            x.data += x.pitch, y.data += y.pitch, z.data += z.pitch, out.data += out.pitch;        \
         }                                                                                          \
         break
 
-INLINE void compute(int operation, char *out, const char *end, operand x, operand y, operand z) {
+INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand out, operand x,
+                    operand y, operand z) {
+    if (vectors == 1) { /* then the rows make the inner loop */
+        vectors = rows, rows = 1;
+        out.step = out.pitch, x.step = x.pitch, y.step = y.pitch, z.step = z.pitch;
+    }
     switch (operation) {
         EACH_VECTOR(add, a + b);
         EACH_VECTOR(subtract, a - b);
@@ -91,49 +96,53 @@ typedef struct {
     const rp_map *map;
     const rp_kernels *kernels;
     const uintptr_t *bases;
-    ptrdiff_t index[RP_MAX_AXES], row, column, rows, columns;
+    ptrdiff_t row, column, rows, columns, index[RP_MAX_AXES];
 } tile;
 
-INLINE rp_view part_of(const tile *t, ptrdiff_t place) {
-    rp_view whole = rp_matrix_at(&t->map->walk, place, t->bases, t->index);
-    return rp_block(&whole, t->row, t->column, t->rows, t->columns);
+/* Where a place's part of the tile starts. Here `step` goes from one element to the next. */
+INLINE operand part_of(const tile *t, ptrdiff_t place) {
+    const rp_view v = rp_matrix_at(&t->map->walk, place, t->bases, t->index);
+    return (operand){v.data + t->row * v.row_stride + t->column * v.column_stride, v.column_stride,
+                     v.row_stride};
+}
+
+INLINE void move_tile(const tile *t, operand to, operand from) {
+    move(t->kernels, t->rows, t->columns, to, from);
 }
 
 INLINE void run_tile(const tile *t, char *registers) {
     const rp_map *m = t->map;
-    const ptrdiff_t size = 4 * t->rows * t->columns;
-    const ptrdiff_t room = 4 * rp_round_up(m->tile_rows * m->tile_columns, RP_PANEL);
-    const bool whole = size % sizeof(vec) == 0;
+    const bool is_narrow = t->columns < LANES;
+    const ptrdiff_t rows = is_narrow ? 1 : t->rows, floats = t->columns * (is_narrow ? t->rows : 1);
+    const ptrdiff_t vectors = (size_t)(floats + LANES - 1) / LANES;
+    const ptrdiff_t pitch = is_narrow ? 4 * t->columns : vectors * (ptrdiff_t)sizeof(vec);
+    const bool is_whole = floats % LANES == 0;
     operand held[RP_REGISTERS];
-    for (const rp_instruction *i = m->code; i < m->code + m->length; i++) {
-        char *out = registers + i->out * room;
-        if (i->operation == RP_DO_load) {
-            const rp_view from = part_of(t, i->a);
-            if (i->store >= 0) {
-                const rp_view to = part_of(t, i->store);
-                move(t->kernels, &to, &from);
-            } else if (lies_flat(&from) && (whole || rp_place_of(&m->walk, i->a)->roomy)) {
-                held[i->out] = (operand){from.data, sizeof(vec)};
-            } else if (from.column_stride == 0 && (from.rows == 1 || from.row_stride == 0)) {
-                store(out, splat(first_of(from.data)));
-                held[i->out] = (operand){out, 0};
-            } else {
-                held[i->out] = (operand){out, sizeof(vec)};
-                const rp_view to = tile_of(held[i->out], t->rows, t->columns);
-                move(t->kernels, &to, &from);
-            }
+    for (const rp_instruction *i = m->code, *end = i + m->length; i < end; i++) {
+        operand own = {registers + i->out * 4 * m->register_floats, sizeof(vec), pitch};
+        const operand elements = {own.data, 4, pitch};
+        const bool loads = i->operation == RP_DO_load;
+        operand outer = elements;
+        if (loads || i->store >= 0) outer = part_of(t, loads ? i->a : i->store);
+        const bool lines_up =
+            outer.step == 4 && (!is_narrow || t->rows == 1 || outer.pitch == pitch);
+        if (!loads) {
+            if (lines_up && is_whole) own.data = outer.data, own.pitch = outer.pitch;
+            compute(i->operation, rows, vectors, own, held[i->a], held[i->b], held[i->c]);
+            if (own.data != outer.data) move_tile(t, outer, elements);
+        } else if (i->store >= 0) {
+            move_tile(t, part_of(t, i->store), outer);
+        } else if (lines_up && (is_whole || rp_place_of(&m->walk, i->a)->roomy)) {
+            own.data = outer.data, own.pitch = outer.pitch;
+        } else if (outer.step == 0 && (!is_narrow || t->rows == 1 || outer.pitch == 0)) {
+            own.step = 0, own.pitch = outer.pitch ? sizeof(vec) : 0; /* a vector for each row */
+            for (ptrdiff_t row = 0; row < (outer.pitch ? rows : 1); row++)
+                store(own.data + row * sizeof(vec),
+                      splat(first_of(outer.data + row * outer.pitch)));
         } else {
-            rp_view to;
-            bool moves = i->store >= 0;
-            if (moves) to = part_of(t, i->store);
-            if (moves && whole && lies_flat(&to)) out = to.data, moves = false;
-            compute(i->operation, out, out + size, held[i->a], held[i->b], held[i->c]);
-            held[i->out] = (operand){out, sizeof(vec)};
-            if (moves) {
-                const rp_view from = tile_of(held[i->out], t->rows, t->columns);
-                move(t->kernels, &to, &from);
-            }
+            move_tile(t, elements, outer);
         }
+        held[i->out] = own;
     }
 }
 

@@ -46,7 +46,7 @@ typedef struct {
 typedef struct {
     rp_walk walk;
     const rp_instruction *code;
-    ptrdiff_t length, tile_rows, tile_columns;
+    ptrdiff_t length, tile_rows, tile_columns, register_floats;
 } rp_map;
 
 typedef struct rp_graph_kernels {

@@ -21,7 +21,7 @@ cdef extern from "rnnprim/graph/steps.h" nogil:
     ctypedef struct rp_map:
         rp_walk walk
         const rp_instruction* code
-        Py_ssize_t length, tile_rows, tile_columns
+        Py_ssize_t length, tile_rows, tile_columns, register_floats
 
     ctypedef struct rp_graph_kernels:
         void (*map)(const rp_map*, const rp_kernels*, const uintptr_t* bases, Py_ssize_t first,

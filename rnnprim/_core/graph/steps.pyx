@@ -113,10 +113,10 @@ cdef class Map(Step):
     cdef object code
     cdef Py_ssize_t tiles
 
-    def __cinit__(self, number, rank, table, list code, tile_rows, tile_columns):
+    def __cinit__(self, number, rank, table, list code, tile_rows, tile_columns, register_floats):
         self.code = np.array(code, np.int32)
         self.map = rp_map(self.walk, <rp_instruction*>cnp.PyArray_DATA(self.code), len(code) // 6,
-                          tile_rows, tile_columns)
+                          tile_rows, tile_columns, register_floats)
         self.tiles = (self.matrices * divide_up(self.walk.shape[rank - 2], tile_rows)
                       * divide_up(self.walk.shape[rank - 1], tile_columns))
         self.work *= 0.5 + 0.5 * self.map.length
