@@ -11,9 +11,9 @@ from libc.stdint cimport INT32_MAX, INT32_MIN
 from rnnprim._core.base.arrays cimport as_array, check_apart, type_of, view_of
 from rnnprim._core.base.kernels cimport RP_S8, RP_U8, rp_view
 from rnnprim._core.base.targets cimport active_kernels
-from rnnprim._core.base.team cimport Status, Watch, check, start_watch
+from rnnprim._core.base.team cimport BRIEF_WORK, Status, Watch, check, start_watch
 from rnnprim._core.product.broadcast cimport Tensor
-from rnnprim._core.product.operands cimport LONG_WORK, as_integers, axes_of, output_for
+from rnnprim._core.product.operands cimport as_integers, axes_of, output_for
 from rnnprim._core.product.product cimport IntegerProduct, multiply_integers
 
 cnp.import_array()
@@ -94,7 +94,7 @@ def gemm_int8(a, b, c=None, *, a_offset=0, b_offset=0, c_offset=None, alpha=1.0,
 
     cdef Watch watch
     cdef Status status
-    if 2 * (p.c.rows + 4.0) * (p.c.columns + 4.0) * (p.a.columns + 4.0) < LONG_WORK:
+    if 2 * (p.c.rows + 4.0) * (p.c.columns + 4.0) * (p.a.columns + 4.0) < BRIEF_WORK:
         status = multiply_integers(active_kernels(), &p, NULL)
     else:
         watch = start_watch()

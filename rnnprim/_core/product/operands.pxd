@@ -3,10 +3,6 @@ cimport numpy as cnp
 from rnnprim._core.product.broadcast cimport Broadcast, Tensor
 
 
-cdef enum:
-    LONG_WORK = 500000  # f32 operations that repay releasing the GIL and watching for signals
-
-
 cdef struct Axes:  # how an array's axes map to those of a Tensor
     int rank
     bint has_rows, has_columns

@@ -4,7 +4,7 @@ import numpy as np
 
 from rnnprim._core.base.arrays cimport as_array, check_output, new_array, type_of
 from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_F32, RP_S32, rp_type
-from rnnprim._core.base.team cimport Status, Watch, check, start_watch
+from rnnprim._core.base.team cimport BRIEF_WORK, Status, Watch, check, start_watch
 from rnnprim._core.product.broadcast cimport MAX_RANK, count_of, multiply_all
 from rnnprim._core.product.product cimport work_of
 
@@ -111,7 +111,7 @@ cdef cnp.ndarray output_for(Tensor* c, Axes axes, object out, str name, bint int
 cdef int run(Broadcast* items) except -1:
     cdef Watch watch
     cdef Status status
-    if count_of(items) * (work_of(&items.first.product) + 1000) < LONG_WORK:
+    if count_of(items) * (work_of(&items.first.product) + 1000) < BRIEF_WORK:
         return check(multiply_all(items))
     watch = start_watch()
     items.first.product.watch = &watch

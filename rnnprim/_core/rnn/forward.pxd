@@ -5,6 +5,7 @@ from rnnprim._core.rnn.scan cimport Call, Scan
 from rnnprim._core.rnn.sequence cimport Sequence
 
 
+cdef bint is_brief(const Call* call) noexcept nogil
 cdef int threads_for_call(const Call* call) noexcept nogil
 cdef bint prepare_frame(Scan* frame, const Call* call) noexcept nogil
 cdef void forward_frame(Scan* frame) noexcept nogil

@@ -4,10 +4,12 @@ from libc.string cimport memset
 
 from rnnprim._core.base.kernels cimport rp_offset
 from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back, take, take_rows
-from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, share_out
+from rnnprim._core.base.team cimport BRIEF_WORK, DONE, INTERRUPTED, NO_MEMORY, share_out
 from rnnprim._core.rnn.layer cimport bytes_of
 from rnnprim._core.rnn.scan cimport lay_out_scan, run_frame, run_scan
-from rnnprim._core.rnn.schedule cimport Schedule, members_for, row_group, schedule_for, threads_of
+from rnnprim._core.rnn.schedule cimport (
+    Schedule, members_for, row_group, schedule_for, threads_of, work_of,
+)
 from rnnprim._core.rnn.sequence cimport (
     LOAD, STORE, Batch, Span, channels, move, next_chunk, packed_sequence, rows_before, span_of,
     zero_padding,
@@ -19,6 +21,7 @@ cdef enum:
     CHUNK_ROWS = 128
     # A layer of this size may not stay in L2 from one single step to the next.
     RETRACE_BYTES = 384 << 10
+    STEP_WORK = 5000  # even the smallest step takes as long as this many f32 operations
 
 
 cdef struct Job:
@@ -139,6 +142,11 @@ cdef void add_directions(void* context, Py_ssize_t index, int worker) noexcept n
 cdef inline void take_turn(Scan* scan) noexcept nogil:
     if scan.stepper.retraces:
         scan.stepper.last_first = (<Stack*>scan.call.stack).turn = not scan.call.stack.turn
+
+
+cdef bint is_brief(const Call* call) noexcept nogil:
+    """Whether the call should keep the GIL."""
+    return work_of(call.stack, &call.batch) + STEP_WORK * <double>call.batch.steps < BRIEF_WORK
 
 
 cdef int threads_for_call(const Call* call) noexcept nogil:

@@ -14,7 +14,7 @@ from rnnprim._core.rnn.arguments cimport (
     BATCH_TIME, PACKED, TIME, TIME_BATCH, Shape, deliver, new_state, prepare_output, read_attention,
     read_lengths, read_sequence, read_state, shape_of,
 )
-from rnnprim._core.rnn.forward cimport forward
+from rnnprim._core.rnn.forward cimport forward, is_brief
 from rnnprim._core.rnn.layer cimport Layer, cell_named, read_activations, read_matrices
 from rnnprim._core.rnn.leap cimport block_for
 from rnnprim._core.rnn.scan cimport Call
@@ -146,8 +146,11 @@ cdef class Network:
             start_recording(&call, &shape, keeps_x, (self, tables)) if trains else None
         )
         cdef Status status
-        with nogil:
+        if is_brief(&call):
             status = forward(&call)
+        else:
+            with nogil:
+                status = forward(&call)
         check(status)
         return deliver(y, out), final, recording
 

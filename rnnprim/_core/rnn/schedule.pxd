@@ -13,6 +13,7 @@ cdef struct Schedule:
     int threads, members  # threads that take tasks, or members that share each; one of them is 1
 
 
+cdef double work_of(const Stack* stack, const Batch* batch) noexcept nogil
 cdef int threads_of(const Stack* stack, const Batch* batch, int products) noexcept nogil
 cdef int members_for(const Stack* stack, const Batch* batch, int threads) noexcept nogil
 cdef Schedule schedule_for(Py_ssize_t rows, Py_ssize_t directions, int threads,

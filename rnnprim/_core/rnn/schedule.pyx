@@ -27,10 +27,15 @@ def take_last_shared():
     return last
 
 
+cdef double work_of(const Stack* stack, const Batch* batch) noexcept nogil:
+    """Of a forward call, in f32 operations."""
+    cdef double steps = batch.steps, rows = rows_before(batch, batch.steps)
+    return 2 * stack.weights * max(rows, STREAMING_ROWS * steps)
+
+
 cdef int threads_of(const Stack* stack, const Batch* batch, int products) noexcept nogil:
     """For a whole call, in which each weight takes part in so many products for each step."""
-    cdef double steps = batch.steps, rows = rows_before(batch, batch.steps)
-    return threads_for(2 * products * stack.weights * max(rows, STREAMING_ROWS * steps))
+    return threads_for(products * work_of(stack, batch))
 
 
 cdef int members_for(const Stack* stack, const Batch* batch, int threads) noexcept nogil:

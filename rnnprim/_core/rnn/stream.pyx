@@ -10,7 +10,7 @@ from rnnprim._core.rnn.arguments cimport (
     shape_of,
 )
 from rnnprim._core.rnn.forward cimport (
-    forward, forward_frame, forward_on, prepare_frame, scratch_for, threads_for_call,
+    forward, forward_frame, forward_on, is_brief, prepare_frame, scratch_for, threads_for_call,
 )
 from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.rnn.sequence cimport Sequence
@@ -103,8 +103,11 @@ cdef class Stream:
             y = prepare_output(stack, out, x, inputs, &shape, &call.y)
             call.batch.steps, call.serial = shape.steps, False
             call.watch = &watch if shape.steps > 1 else NULL
-            with nogil:
+            if is_brief(call):
                 status = advance(call)
+            else:
+                with nogil:
+                    status = advance(call)
             check(status)
         finally:
             self.busy = False
