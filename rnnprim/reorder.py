@@ -13,6 +13,7 @@ import numpy as _np
 from ._core.base import arrays as _arrays
 from ._core.base import targets as _targets
 from ._core.product import linear as _linear
+from ._core.product import matrix as _matrix
 from ._core.product import reorder as _native
 from ._network import packing as _packing
 from ._network import quantization as _quantization
@@ -135,8 +136,8 @@ class PackedWeights:
 
     There is one matrix, inputs by gates and outputs, for each layer, direction and part. `parts`
     counts the gates of each part, such as (2, 1) for a vanilla GRU's `weights_iter`. `transposed`
-    packs the matrices that backward multiplies by. `precision` is "f32", "bf16", "f16" or "int8".
-    int8 takes `multipliers`; by default each channel of each matrix fills the range. With s8
+    packs the matrices that backward multiplies by. `precision` is "f32", "bf16", "f16", "int16" or
+    "int8". int8 takes `multipliers`; by default each channel of each matrix fills the range. With s8
     weights they say what the values mean, and default to 1.
     """
 
@@ -159,8 +160,8 @@ class PackedWeights:
             raise ValueError(f"multipliers was given, but precision is {precision!r}, not 'int8'")
         if precision != "int8" and source.itemsize == 1:
             raise TypeError(f"weights has dtype int8; precision {precision!r} expects floats")
-        if precision == "int8" and transposed:
-            raise ValueError("transposed weights serve backward, which int8 does not have")
+        if _matrix.DOTS[precision].scaled and transposed:
+            raise ValueError(f"transposed weights serve backward, which {precision} does not have")
         factors = None
         if multipliers is not None or source.itemsize == 1:
             given = 1 if multipliers is None else multipliers
@@ -185,10 +186,8 @@ class PackedWeights:
     def _gates(self, part: int, width: int = 1) -> slice:
         return slice(sum(self._parts[:part]) * width, sum(self._parts[: part + 1]) * width)
 
-    def _channels(self, name: str) -> Array | None:
-        """An attribute that int8 matrices have for each output channel, as ldgo or ldo."""
-        if self._precision != "int8":
-            return None
+    def _channels(self, name: str) -> Array:
+        """An attribute that the matrices have for each output channel, as ldgo or ldo."""
         layers, directions, _, gates, units = self._shape
         values = _np.zeros((layers, directions, gates * units), _np.float32)
         for (*cell, part), product in self._products.items():
@@ -214,21 +213,28 @@ class PackedWeights:
 
     @property
     def scales(self) -> Array | None:
-        """The value of one int8 step in each output channel; None in other precisions."""
-        return self._channels("scales")
+        """The value of one step in each output channel; None in a float precision."""
+        return self._channels("scales") if _matrix.DOTS[self._precision].scaled else None
 
     @property
     def compensation(self) -> Array | None:
         """The f32 sums of the int8 values over the inputs; None in other precisions."""
-        return self._channels("column_sums")
+        return self._channels("column_sums") if self._precision == "int8" else None
 
     def unpack(self) -> Array:
-        """The stored values as ldigo or ldio: s8 for int8, and otherwise f32."""
-        values = _np.empty(self._shape, _np.int8 if self._precision == "int8" else _np.float32)
+        """The stored values as ldigo or ldio: s8 for int8, s16 for int16, and otherwise f32."""
+        values = _np.empty(
+            self._shape,
+            _packing.STORED_TYPES[self._precision]
+            if _matrix.DOTS[self._precision].scaled
+            else _np.float32,
+        )
         for (*cell, part), product in self._products.items():
             matrix = values[(*cell,)].reshape(self._shape[2], -1)
             matrix = matrix[:, self._gates(part, self._shape[4])]
-            product._matrix.unpack((matrix.T if self._transposed else matrix)[:, None])
+            _packing.unpack_parts(
+                [product._matrix], (matrix.T if self._transposed else matrix)[:, None]
+            )
         return values if self._gated else values[:, :, :, 0]
 
     def multiply(

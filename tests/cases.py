@@ -18,7 +18,7 @@ GATES = {"rnn": 1, "lstm": 4, "vanilla_gru": 3, "lbr_gru": 3, "vanilla_augru": 3
 CELLS = tuple(GATES)
 DIRECTIONS = ("left2right", "right2left", "concat", "sum")
 # The relative L2 error from float64 that each precision keeps to, on well-scaled weights.
-BOUNDS = {"f32": 5e-6, "f16": 2e-3, "bf16": 1e-2, "int8": 2.5e-2}
+BOUNDS = {"f32": 5e-6, "f16": 2e-3, "bf16": 1e-2, "int8": 2.5e-2, "int16": 1e-3}
 PRECISIONS = tuple(BOUNDS)
 # Case's keywords for each path through a step: the six cells, and the LSTM's two additions.
 KINDS = {cell: {"cell": cell} for cell in CELLS} | {

@@ -5,7 +5,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { RP_F32, RP_BF16, RP_F16, RP_U8, RP_S8, RP_S32 } rp_type;
+typedef enum {
+    RP_F32,
+    RP_BF16,
+    RP_F16,
+    RP_U8,
+    RP_S8,
+    RP_S32,
+    RP_S16 /* only when packed */
+} rp_type;
 
 /* What the loops need to know of a precision. dots/NAME.h has its arithmetic. */
 typedef struct {
@@ -17,6 +25,7 @@ typedef struct {
     bool has_zeros; /* it takes zero points, so that b has `column_sums` and `excess` */
     float overflow; /* the least magnitude that a weight cannot have; 0 if there is none */
     int max_depth;  /* of a product whose sums are to be exact; 0 if there is no limit */
+    int max_norm;   /* the L2 norm that a stored column may have; 0 if there is no limit */
 } rp_dot;
 
 /* clang-format off */
@@ -25,7 +34,9 @@ typedef struct {
     X(BF16, bf16, .type = RP_BF16, .group = 2, .narrows = true, .overflow = 0x1.ffp127f) \
     X(F16, f16, .type = RP_F16, .group = 1, .overflow = 65520) \
     X(INT8, int8, .type = RP_S8, .group = 4, .narrows = true, .scaled = true, .has_zeros = true, \
-      .max_depth = (1 << 17) - 1)
+      .max_depth = (1 << 17) - 1) \
+    X(INT16, int16, .type = RP_S16, .group = 2, .narrows = true, .scaled = true, \
+      .overflow = 0x1p100f, .max_norm = 46340)
 
 #define RP_DOT_NUMBER(NAME, ...) RP_DOT_##NAME,
 #define RP_DOT_ROW(NAME, lower, ...) {.name = #lower, __VA_ARGS__},
@@ -85,7 +96,8 @@ typedef struct {
     float scale;  /* the value of one step */
     float offset; /* added to each stored value, when the result is f32 */
     int32_t zero; /* subtracted from each stored value, exactly */
-    int32_t sum, excess;
+    int32_t sum;  /* of the stored values; only `encode` gives it */
+    int32_t excess;
 } rp_row_terms;
 
 /* The left operand of a product: f32 rows, or what `narrow` made of them. */
@@ -206,7 +218,7 @@ static inline ptrdiff_t rp_round_up(ptrdiff_t n, ptrdiff_t unit) {
 }
 
 static inline ptrdiff_t rp_size_of(rp_type type) {
-    return type == RP_F32 || type == RP_S32 ? 4 : type == RP_BF16 || type == RP_F16 ? 2 : 1;
+    return type == RP_F32 || type == RP_S32 ? 4 : type == RP_U8 || type == RP_S8 ? 1 : 2;
 }
 
 /* Bytes that one column takes in one group. */

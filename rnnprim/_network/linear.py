@@ -44,7 +44,7 @@ class Linear(PackedLinear):
         precision: str,
         target: targets.Target,
     ) -> Linear:
-        """`values` is (inputs, 1, outputs), and is s8 already if it has `scales`."""
+        """`values` is (inputs, 1, outputs), and is integer already if it has `scales`."""
         (matrix,) = pack_parts("weight", values, [1], precision, target, scales=scales)
         self._set(matrix, bias)
         self._precision = precision
@@ -94,7 +94,7 @@ class Linear(PackedLinear):
         return None if self._bias is None else self._bias.copy()
 
     def astype(self, precision: str) -> Linear:
-        """A layer in "f32", "bf16", "f16" or dynamic "int8", which mean what they do for RNN."""
+        """A layer in "f32", "bf16", "f16", "int16" or dynamic "int8", as for RNN."""
         precision = choice("precision", precision, PRECISIONS)
         if precision == self._precision:
             return self

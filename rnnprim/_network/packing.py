@@ -12,8 +12,8 @@ from .._core.base.targets import Target
 from .._core.product.matrix import DOTS, Matrix
 from .._core.product.reorder import find_largest
 from .._runtime.checks import Array, floats
-from .quantization import dynamic_multipliers
-from .settings import Settings
+from .quantization import channel_norms, dynamic_multipliers, norm_multipliers
+from .settings import LayerPrecision, Settings, precision_of
 from .weights import LayerWeights
 
 MATRICES = ("weights_layer", "weights_iter", "weights_projection")
@@ -65,6 +65,19 @@ def pack_parts(
         )
     if scales is not None:
         multipliers = None
+        if dot.max_norm:
+            weights = floats(name, weights)
+            if (norm := channel_norms(weights).max()) > dot.max_norm:
+                raise ValueError(
+                    f"{name} has an output channel of norm {norm:.0f}; sums in {precision} need "
+                    f"at most {dot.max_norm}"
+                )
+    elif dot.max_norm:
+        weights = floats(name, weights)
+        largest = largest_magnitudes(name, weights, precision)
+        factors = norm_multipliers(weights, largest, dot.max_norm)
+        weights *= factors
+        scales = np.float32(1) / factors
     elif STORED_TYPES[precision] != np.float32:
         if weights.itemsize == 1:
             weights = floats(name, weights)
@@ -90,18 +103,21 @@ def pack_parts(
 
 
 def unpack_parts(matrices: Sequence[Matrix], out: Array) -> Array | None:
-    """Writes the stored values to `out`, (inputs, gates, units), and returns int8's scales."""
+    """Writes the stored values to `out`, (inputs, gates, units), and returns any scales."""
+    values = np.empty(out.shape, np.float32) if out.dtype == np.int16 else out
     first = 0
     for matrix in matrices:
-        matrix.unpack(out[:, first : (first := first + matrix.gates)])
+        matrix.unpack(values[:, first : (first := first + matrix.gates)])
+    if values is not out:  # the kernels have no views of int16
+        out[...] = values
     scales = [scales for matrix in matrices if (scales := matrix.scales) is not None]
     return np.concatenate(scales) if scales else None
 
 
 def pack_layer(
-    settings: Settings, layer: int, weights: LayerWeights, precision: str, target: Target
+    settings: Settings, layer: int, weights: LayerWeights, precision: LayerPrecision, target: Target
 ) -> list[PackedCell]:
-    """A cell for each direction. An entry "NAME.scales" says that NAME is s8 already."""
+    """A cell for each direction. An entry "NAME.scales" says that NAME is integer already."""
     fixed = settings.quantization
 
     def pack(name: str, direction: int, *parts: int) -> list[Matrix]:
@@ -113,7 +129,7 @@ def pack_layer(
             f"{name}[{layer}]",
             values,
             [count for count in parts if count],
-            precision,
+            precision_of(name, precision),
             target,
             multipliers=multipliers,
             scales=None if scales is None else scales[direction],
@@ -123,8 +139,9 @@ def pack_layer(
         if name not in weights:
             return None
         values = floats(name, weights[name][direction])
-        if STORED_TYPES[precision] != np.float32 and not np.isfinite(values).all():
-            raise ValueError(f"{name}[{layer}] is not finite; {precision} needs finite weights")
+        narrow = [each for each in precision if STORED_TYPES[each] != np.float32]
+        if narrow and not np.isfinite(values).all():
+            raise ValueError(f"{name}[{layer}] is not finite; {narrow[0]} needs finite weights")
         return values
 
     cells = []
@@ -145,14 +162,18 @@ def _parts(cell: PackedCell, name: str) -> list[Matrix]:
     return [matrix for matrix in parts if matrix is not None]
 
 
-def unpack_layer(cells: Sequence[PackedCell], precision: str | None = None) -> LayerWeights:
+def unpack_layer(
+    cells: Sequence[PackedCell], precision: LayerPrecision | None = None
+) -> LayerWeights:
     """The weight arguments as f32 or, given the layer's precision, as they are stored."""
     weights: LayerWeights = {}
     for name in MATRICES:
         if not (parts := _parts(cells[0], name)):
             continue
         shape = len(cells), parts[0].rows, sum(part.gates for part in parts), parts[0].columns
-        values = np.empty(shape, STORED_TYPES[precision or "f32"])
+        values = np.empty(
+            shape, STORED_TYPES[precision_of(name, precision) if precision else "f32"]
+        )
         unpacked = [unpack_parts(_parts(cell, name), values[d]) for d, cell in enumerate(cells)]
         if scales := [scales for scales in unpacked if scales is not None]:
             if precision:
@@ -166,6 +187,20 @@ def unpack_layer(cells: Sequence[PackedCell], precision: str | None = None) -> L
     ):
         if rows:
             weights[name] = np.stack(rows)
+    return weights
+
+
+def repacking(
+    cells: list[PackedCell], old: LayerPrecision, new: LayerPrecision
+) -> LayerWeights | list[PackedCell]:
+    """What takes a layer to another precision. A matrix that keeps its own is not rounded again."""
+    if old == new:
+        return cells
+    weights = unpack_layer(cells)
+    kept = [name for name in MATRICES if precision_of(name, old) == precision_of(name, new)]
+    if any(DOTS[precision_of(name, old)].scaled for name in kept):
+        stored = unpack_layer(cells, old)
+        weights |= {key: array for key, array in stored.items() if key.split(".")[0] in kept}
     return weights
 
 

@@ -70,3 +70,21 @@ def multiplier(name: str, value: float) -> float:
 def dynamic_multipliers(largest: Array) -> Array:
     """Takes each channel's largest magnitude to 127. The floor serves channels of zeros."""
     return np.float32(127) / np.maximum(largest, np.float32(2**-100))
+
+
+def norm_multipliers(weights: Array, largest: Array, max_norm: int) -> Array:
+    """For int16: the most that keeps each channel within its range and, once rounded, `max_norm`.
+
+    Rounding adds at most half a step to each of the inputs, and at most doubles a value. The 340
+    steps that are kept back leave room for the first up to 460,000 inputs.
+    """
+    target = max(min(max_norm - 340, max_norm - 1 - len(weights) ** 0.5 / 2), max_norm / 2 - 1)
+    steps = np.maximum(channel_norms(weights) / target, largest / 32766)
+    multipliers: Array = (1 / np.maximum(steps, 2.0**-115)).astype(np.float32)
+    return multipliers
+
+
+def channel_norms(weights: Array) -> Array:
+    """The L2 norms over the inputs. No square of an f32 overflows or vanishes in float64."""
+    norms: Array = np.sqrt(np.einsum("i...,i...->...", weights, weights, dtype=np.float64))
+    return norms

@@ -15,12 +15,12 @@ from .._core.product.matrix import DOTS
 from .._core.rnn.layer import CELLS
 from .._core.rnn.network import Network
 from .._core.rnn.stream import Stream
-from .._runtime.checks import Array, choice, integer
+from .._runtime.checks import Array, integer
 from .._runtime.isas import target_named
 from . import snapshot as _snapshot
-from .packing import PackedCell, pack_layer, transposed, unpack_layer
+from .packing import PackedCell, pack_layer, repacking, transposed, unpack_layer
 from .quantization import Quantization
-from .settings import PRECISIONS, Settings, checked
+from .settings import LayerPrecision, Settings, checked, layer_precision, precision_entries
 from .training import State, Tape
 from .weights import AXES, LayerWeights, checked_layers
 
@@ -71,13 +71,13 @@ class RNN(Network):
             state_size = integer("state_size", state_size, 1, 2**31)
         arguments = weights_layer, weights_iter, bias, weights_peephole, weights_projection
         layers = checked_layers(settings, dict(zip(AXES, arguments, strict=True)), state_size)
-        self._pack(settings, layers, ["f32"] * len(layers), targets.active())
+        self._pack(settings, layers, [("f32", "f32")] * len(layers), targets.active())
 
     def _pack(
         self,
         settings: Settings,
         layers: Iterable[LayerWeights | list[PackedCell]],
-        precisions: Sequence[str],
+        precisions: Sequence[LayerPrecision],
         target: targets.Target,
     ) -> RNN:
         """A layer that is a list of cells is packed already, and is shared."""
@@ -145,9 +145,10 @@ class RNN(Network):
         return (projection or input_).columns * (1 + (self.direction == "concat"))
 
     @property
-    def precision(self) -> str | tuple[str, ...]:
-        """One name, or one for each layer where they differ."""
-        return self._precisions if len(set(self._precisions)) > 1 else self._precisions[0]
+    def precision(self) -> str | tuple[str | LayerPrecision, ...]:
+        """One name, or what `astype` takes for each layer where the matrices differ."""
+        names = {name for pair in self._precisions for name in pair}
+        return precision_entries(self._precisions) if len(names) > 1 else names.pop()
 
     @property
     def isa(self) -> str:
@@ -193,7 +194,7 @@ class RNN(Network):
         attention: ArrayLike | None = None,
     ) -> tuple[Array, State, Tape]:
         """Gives the y and state of a call, and the tape whose `backward` gives the gradients."""
-        if scaled := [name for name in self._precisions if DOTS[name].scaled]:
+        if scaled := [name for pair in self._precisions for name in pair if DOTS[name].scaled]:
             raise ValueError(
                 f"forward_train needs f32, bf16 or f16, but precision is {self.precision!r}: "
                 f"there is no {scaled[0]} training"
@@ -207,7 +208,10 @@ class RNN(Network):
     def _transposed(self) -> list[Any]:
         """The matrices of backward, packed by its first call."""
         return [
-            tuple(matrix and transposed(matrix, precision) for matrix in cell.matrices)
+            tuple(
+                matrix and transposed(matrix, precision[k > 0])
+                for k, matrix in enumerate(cell.matrices)
+            )
             for cells, precision in zip(self._layers, self._precisions, strict=True)
             for cell in cells
         ]
@@ -249,19 +253,23 @@ class RNN(Network):
             fixed.checked({name: array.shape for name, array in layers[0].items()})
         return self._blank()._pack(self._settings, layers, self._precisions, self._target)
 
-    def astype(self, precision: str | Sequence[str]) -> RNN:
-        """A network in "f32", "bf16", "f16" or dynamic "int8", or in one of them for each layer."""
+    def astype(self, precision: str | Sequence[str | Sequence[str]]) -> RNN:
+        """A network in "f32", "bf16", "f16", "int16" or dynamic "int8", or one for each layer.
+
+        A layer's entry may be a pair: that of its input matrix, then that of its recurrent and
+        projection matrices.
+        """
         if isinstance(precision, list | tuple):
             if len(precision) != self.num_layers:
                 raise ValueError(
                     f"precision has {len(precision)} names; expected one for each of the "
                     f"{self.num_layers} layers"
                 )
-            precisions = [choice("precision", name, PRECISIONS) for name in precision]
+            precisions = [layer_precision(entry) for entry in precision]
         else:
-            precisions = [choice("precision", precision, PRECISIONS)] * self.num_layers
+            precisions = [layer_precision(precision)] * self.num_layers
         layers = (
-            cells if old == new and not self._settings.quantization else unpack_layer(cells)
+            unpack_layer(cells) if self._settings.quantization else repacking(cells, old, new)
             for cells, old, new in zip(self._layers, self._precisions, precisions, strict=True)
         )
         settings = self._settings._replace(quantization=None)
@@ -288,7 +296,9 @@ class RNN(Network):
         )
         settings = self._settings._replace(quantization=fixed)
         layers = map(unpack_layer, self._layers)
-        return self._blank()._pack(settings, layers, ["int8"] * self.num_layers, self._target)
+        return self._blank()._pack(
+            settings, layers, [("int8", "int8")] * self.num_layers, self._target
+        )
 
     def linearized(self, gate_scales: ArrayLike, cell_scale: float = 1.0) -> RNN:
         """A network in test mode: each gate's activation, and the LSTM's tanh of c, is a line."""

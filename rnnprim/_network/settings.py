@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from numpy.typing import ArrayLike
@@ -20,6 +21,8 @@ _GATE_ACTIVATIONS = {
     "hard_sigmoid_0.2": ("hard_sigmoid", 0.2),
     "hard_sigmoid_1/6": ("hard_sigmoid", 1 / 6),
 }
+
+LayerPrecision = tuple[str, str]  # of the input matrix, and of the recurrent and projection ones
 
 
 class Settings(NamedTuple):
@@ -108,3 +111,24 @@ def checked(given: Settings) -> Settings:
             "no gates"
         )
     return settings
+
+
+def layer_precision(entry: object) -> LayerPrecision:
+    """From a layer's entry for `astype`: a name, or a pair of them."""
+    pair = entry if isinstance(entry, list | tuple) else (entry, entry)
+    if len(pair) != 2:
+        raise ValueError(
+            f"precision has {entry!r:.80} for a layer; expected a name, or a pair: that of its "
+            "input matrix and that of its others"
+        )
+    return choice("precision", pair[0], PRECISIONS), choice("precision", pair[1], PRECISIONS)
+
+
+def precision_entries(precisions: Sequence[LayerPrecision]) -> tuple[str | LayerPrecision, ...]:
+    """Each layer's entry for `astype`, which is a pair only where the two differ."""
+    return tuple(pair[0] if pair[0] == pair[1] else pair for pair in precisions)
+
+
+def precision_of(matrix: str, precision: LayerPrecision) -> str:
+    """That of one weight argument of a layer."""
+    return precision[matrix != "weights_layer"]

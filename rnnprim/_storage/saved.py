@@ -46,10 +46,10 @@ def read(tensors: Tensors, metadata: Mapping[str, str], whole: bool = False) -> 
     if not is_saved(metadata):
         raise ValueError("rnnprim did not write it")
     settings = json.loads(metadata.get(_SETTINGS_KEY, "{}"))
-    if (version := metadata[_VERSION_KEY]) != _version(settings):
+    if (version := metadata[_VERSION_KEY]) not in ("1", "2"):
         raise ValueError(
-            f"its format version is {version}, and this rnnprim reads version "
-            f"{_version(settings)}; a newer file needs a newer rnnprim"
+            f"its format version is {version}, and this rnnprim reads versions 1 and 2; a newer "
+            "file needs a newer rnnprim"
         )
     if whole and "graph" not in settings:
         raise ValueError("it holds a network, not a whole model; open it with rnnprim.load")
@@ -60,7 +60,13 @@ def read(tensors: Tensors, metadata: Mapping[str, str], whole: bool = False) -> 
 
 def _version(settings: Mapping[str, Any]) -> str:
     """The oldest that can hold these settings, so that older readers open what they can."""
-    return "2" if "graph" in settings else "1"
+    if "graph" in settings:
+        return "2"
+    entries = settings.get("precision")
+    is_new = isinstance(entries, list) and any(
+        entry == "int16" or isinstance(entry, list | tuple) for entry in entries
+    )
+    return "2" if is_new else "1"
 
 
 def _metadata(settings: Mapping[str, Any]) -> dict[str, str]:

@@ -13,20 +13,20 @@ import rnnprim
 from rnnprim._core.base import targets
 
 WORK = Path(os.environ["RNNPRIM_EMULATION_DIR"])
-# Vector multiply-adds for one sum and one group of weights: in f32 or f16, in bf16, and in int8.
-# On x86-64 it is at least one.
+# Vector multiply-adds for one sum and one group of weights: in f32 or f16, in bf16, in int8 and in
+# int16. On x86-64 it is at least one.
 COST = {
-    ("aarch64", "neon"): (1, 2, 4),
-    ("aarch64", "neon_dot"): (1, 2, 1),
-    ("s390x", "s390x_vx"): (2, 4, 4),
-    ("s390x", "s390x_vxe"): (1, 2, 4),
+    ("aarch64", "neon"): (1, 2, 4, 2),
+    ("aarch64", "neon_dot"): (1, 2, 1, 2),
+    ("s390x", "s390x_vx"): (2, 4, 4, 2),
+    ("s390x", "s390x_vxe"): (1, 2, 4, 2),
 }
 
 
 def check_loops(architecture, target, code):
     tiles = tile_loops(architecture, code)
-    real, bf16, int8 = COST.get((architecture, target), (1, 1, 1))
-    cost = {"f32": real, "f16": real, "bf16": bf16, "int8": int8}
+    real, bf16, int8, int16 = COST.get((architecture, target), (1, 1, 1, 1))
+    cost = {"f32": real, "f16": real, "bf16": bf16, "int8": int8, "int16": int16}
     assert {precision for precision, _, _ in tiles} >= cost.keys()
     for shape, loops in tiles.items():
         precision, rows, vectors = shape

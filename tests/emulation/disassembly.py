@@ -14,7 +14,7 @@ from typing import NamedTuple
 MULTIPLY_ADD = {
     "aarch64": r"(fmla|smlal2?|sdot) v\d+\.4s",
     "s390x": r"(vfma[sd]b|vma[eo]h) ",
-    "x86_64": r"(vfmadd\d+ps|vpmaddwd|vpdpbusd|vdpbf16ps) ",
+    "x86_64": r"(vfmadd\d+ps|vpmaddwd|vpdpbusd|vpdpwssd|vdpbf16ps) ",
 }
 STORE = {
     "aarch64": r"st\w+ \{?[qvds]\d",

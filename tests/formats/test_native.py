@@ -152,8 +152,8 @@ def test_keywords_apply_or_are_refused(path):
 
 
 def test_a_newer_version_is_refused(path):
-    edit(path, lambda metadata, _: metadata.update({"rnnprim.version": "2"}))
-    with pytest.raises(ValueError, match=r"net\.safetensors: .*version is 2.*newer rnnprim"):
+    edit(path, lambda metadata, _: metadata.update({"rnnprim.version": "3"}))
+    with pytest.raises(ValueError, match=r"net\.safetensors: .*version is 3.*newer rnnprim"):
         rnnprim.load(path)
 
 

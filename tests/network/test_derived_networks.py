@@ -54,6 +54,11 @@ def test_weights_come_back_as_they_are_stored(isa, precision, kind):
                 step = np.abs(given).max(axis=1, keepdims=True) / 127
                 assert np.abs(got / step - np.rint(got / step)).max() < 1e-4
                 assert np.abs((got - given) / step).max() < 0.5001
+            elif name in MATRICES and precision == "int16":
+                norm = np.linalg.norm(given, axis=1, keepdims=True)
+                step = np.maximum(norm / 46000, np.abs(given).max(axis=1, keepdims=True) / 32766)
+                assert np.abs(got / step - np.rint(got / step)).max() < 0.02
+                assert np.abs((got - given) / step).max() < 0.51
             else:
                 stored = round_to(precision, given) if name in MATRICES else given
                 assert same_bits(got, np.float32(stored)), name
@@ -140,5 +145,5 @@ def test_widening_keeps_the_stored_weights(isa, precision):
 
 def test_packed_weights_take_the_room_of_their_type(isa, precision):
     net = Case("lstm", inputs=256, hidden=256, layers=2).in_precision(precision)
-    plain = 2 * 512 * 1024 * {"f32": 4, "bf16": 2, "f16": 2, "int8": 1}[precision]
+    plain = 2 * 512 * 1024 * {"f32": 4, "bf16": 2, "f16": 2, "int8": 1, "int16": 2}[precision]
     assert plain <= net.nbytes == sum(net.layer_nbytes) < 1.07 * plain

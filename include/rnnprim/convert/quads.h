@@ -10,9 +10,6 @@ enum { ROWS_AT_ONCE = 16 }; /* of a source with dense rows: each is a stream for
 /* Loops over the quads of ROWS_AT_ONCE rows vanish, so that those stay in registers. */
 #define UNROLL_QUADS _Pragma("GCC unroll 4")
 
-/* The place of the k-th byte in memory within its lane. */
-INLINE int byte_shift(int k) { return __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? 24 - 8 * k : 8 * k; }
-
 INLINE pairs low_bytes(ivec quads) { return (pairs)((uvec)quads << 8) >> 8; }
 INLINE pairs high_bytes(ivec quads) { return (pairs)quads >> 8; }
 

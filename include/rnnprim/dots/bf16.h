@@ -2,7 +2,7 @@
  * word is such a pair too; without it each half is widened and meets a rounded f32 word. */
 #pragma once
 
-#include "dot.h"
+#include "rows.h"
 
 #ifdef bf16_dot
 enum { BF16_PARTS = 1 };
@@ -31,14 +31,30 @@ static ivec bf16_store(char *out, const char *in, ptrdiff_t stride, ptrdiff_t co
     return peak;
 }
 
-static void bf16_narrow(char *to, const float *from, ptrdiff_t depth, rp_row_terms *terms UNUSED,
-                        const rp_format *fixed UNUSED) {
-    for (ptrdiff_t i = 0; i < depth; i += LANES) {
-        vec rounded = round_to_bf16(first_lanes(load(from + i), depth - i));
-        if (BF16_PARTS == 1)
-            store_halves(to + 2 * i, (uvec)rounded >> 16);
-        else
-            store(to + 4 * i, rounded);
+/* The ISA's `round_to_bf16_pairs` flushes subnormals, as its dot product does anyway. */
+#ifndef round_to_bf16_pairs
+INLINE pairs round_to_bf16_pairs(vec a, vec b) {
+    return low_halves((vec)((uvec)round_to_bf16(a) >> 16), (vec)((uvec)round_to_bf16(b) >> 16));
+}
+#endif
+
+INLINE void narrow_bf16_columns(narrowing n, ptrdiff_t i, bool ragged) {
+    vec a = load_columns(n, 0, i, ragged), b = load_columns(n, 0, i + LANES, ragged);
+    if (BF16_PARTS == 1) {
+        store(n.to + 2 * i, (vec)round_to_bf16_pairs(a, b));
+    } else {
+        store(n.to + 4 * i, round_to_bf16(a));
+        if (!ragged || i + LANES < n.depth) store(n.to + 4 * (i + LANES), round_to_bf16(b));
+    }
+}
+
+static void bf16_narrow(const rp_operand *to, const rp_view *from, const rp_format *fixed UNUSED) {
+    narrowing n = narrowing_of(to, from);
+    for (ptrdiff_t left = from->rows; left > 0; left--) {
+        ptrdiff_t i = 0;
+        for (; i + 2 * LANES <= n.depth; i += 2 * LANES) narrow_bf16_columns(n, i, false);
+        if (i < n.depth) narrow_bf16_columns(n, i, true);
+        n.to += n.to_stride, n.from += n.from_stride;
     }
 }
 

@@ -17,15 +17,26 @@ typedef struct {
     vec (*weights)(const char *group, int part);
     void (*add)(dot_sums *sums, int i, vec word, vec weights);
     vec (*unpack)(const char *group, int k); /* the k-th weight of each column */
-    /* A float precision stores one vector of columns of f32 rows, and raises `peak` to them. */
+    /* Stores one vector of columns of f32 rows. A float precision raises `peak` to them. */
     ivec (*store)(char *group, const char *rows, ptrdiff_t stride, ptrdiff_t count, ivec peak);
-    /* A scaled one does all of `pack`. */
+    /* Or this does all of `pack`. */
     ivec (*pack)(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
                  const float *multipliers);
-    /* Makes one row of the left operand. It has room for its depth in f32, rounded up to whole
-     * panels, and for two panels at least. It may be `from` itself. */
-    void (*narrow)(char *to, const float *from, ptrdiff_t depth, rp_row_terms *terms,
-                   const rp_format *fixed);
+    /* Makes the left operand. Each row has room for its depth in f32, rounded up to whole panels,
+     * and for two panels at least. It may be that of `from` itself. */
+    void (*narrow)(const rp_operand *to, const rp_view *from, const rp_format *fixed);
 } dot_code;
 
 #define UNUSED __attribute__((unused))
+
+/* Clang 14 dissolves a loop of one trip too late to move the sums into registers: give it two. */
+#ifdef __clang__
+#define EACH(i, count)                                                                             \
+    UNROLL                                                                                         \
+    for (int i = 0; i <= (count); i++)                                                             \
+        if (i < (count))
+#else
+#define EACH(i, count)                                                                             \
+    UNROLL                                                                                         \
+    for (int i = 0; i < (count); i++)
+#endif

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "../convert/quads.h"
-#include "dot.h"
+#include "rows.h"
 
 /* The bytes of a lane are "low" or "high" by their place in its two int16. The encoding raises the
  * operand's low bytes, its high bytes and the weights' low bytes by constants, and what that adds
@@ -55,6 +55,11 @@ INLINE ivec first_bytes(uvec v, ptrdiff_t count) {
     return (ivec)v & (ivec)load((const char *)window + 64 - count);
 }
 
+/* What the weights' shift adds to the sums of a row, from the sum of its low bytes. */
+INLINE int32_t row_excess(int32_t low_sum, size_t depth) {
+    return WEIGHT_SHIFT * (low_sum + LOW_SHIFT * 2 * (int32_t)((depth + 3) / 4));
+}
+
 /* Turns a row of bytes into the ISA's words, from the end, so that `from` may be `row`. Bytes
  * beyond the last whole vector are in `row` already. `flip` is 0x80 in each byte if they are
  * unsigned, which lowers them by 128. */
@@ -71,7 +76,7 @@ INLINE void encode_row(char *row, const char *from, size_t depth, uint32_t flip,
     }
     int32_t low_sum;
     sum_lanes(low + high, low, &terms->sum, &low_sum);
-    terms->excess = WEIGHT_SHIFT * (low_sum + LOW_SHIFT * 2 * (int32_t)((depth + 3) / 4));
+    terms->excess = row_excess(low_sum, depth);
 }
 
 /* For a matrix of u8 or s8, with any strides. u8 is stored as s8, 128 lower. */
@@ -94,39 +99,74 @@ static void encode(const rp_operand *operand, const rp_view *from) {
     }
 }
 
-static float largest_magnitude(const float *values, ptrdiff_t count) {
-    ivec lanes = (ivec)splat(0x1p-100f); /* the floor keeps the reciprocal finite */
-    ptrdiff_t i = 0;
-    for (; i + LANES <= count; i += LANES) lanes = larger(lanes, magnitude(load(values + i)));
-    if (i < count) lanes = larger(lanes, magnitude(first_lanes(load(values + i), count - i)));
-    UNROLL
-    for (int round = 0; round < __builtin_ctz(LANES); round++) {
-        vec low, high;
-        zip((vec)lanes, (vec)lanes, &low, &high);
-        lanes = larger((ivec)low, (ivec)high);
+/* Quantizes four vectors of a row and stores their words. Gives the signed bytes. */
+INLINE ivec quantize_columns(narrowing n, ptrdiff_t i, bool ragged, vec multiplier,
+                             const rp_format *fixed) {
+    vec q[4];
+    EACH(k, 4) {
+        vec v = load_columns(n, 0, i + k * LANES, ragged);
+        q[k] = fixed ? (vec)quantize(v, fixed->type, multiplier, splat(fixed->shift))
+                     : multiply_add(v, multiplier, splat(ROUNDER));
     }
-    return ((vec)lanes)[0];
+    uvec bytes = low_quarters(q);
+    if (fixed) bytes ^= fixed->type == RP_U8 ? 0x80808080 : 0;
+    const ivec quads = fixed && ragged ? first_bytes(bytes, n.depth - i) : (ivec)bytes;
+    store_int8_operand(n.to + i * INT8_PARTS, quads);
+    return quads;
 }
 
-/* Without a `fixed` format, the row's largest magnitude becomes 127, and a NaN reaches the result
- * through the scale. */
-static void int8_narrow(char *to, const float *from, ptrdiff_t depth, rp_row_terms *terms,
-                        const rp_format *fixed) {
-    const bool is_unsigned = fixed && fixed->type == RP_U8;
-    if (fixed) {
-        const rp_format f = *fixed;
-        for (ptrdiff_t i = 0; i < depth; i += LANES)
-            store_bytes(to + i,
-                        quantize(load(from + i), f.type, splat(f.multiplier), splat(f.shift)));
-        *terms = (rp_row_terms){.scale = 1 / f.multiplier, .offset = 128 * is_unsigned - f.shift};
-    } else {
-        float largest = largest_magnitude(from, depth), multiplier = 127 / largest;
-        for (ptrdiff_t i = 0; i < depth; i += LANES)
-            store_bytes(to + i,
-                        (uvec)multiply_add(load(from + i), splat(multiplier), splat(ROUNDER)));
-        *terms = (rp_row_terms){.scale = largest * (1.0f / 127)};
+/* One pass from f32 to the ISA's words. Gives the row's excess, which takes no work where the ISA
+ * has a dot product. */
+INLINE int32_t quantize_row(narrowing n, vec multiplier, const rp_format *fixed) {
+    ivec low = {0};
+    ptrdiff_t i = 0;
+    for (; i + 4 * LANES <= n.depth; i += 4 * LANES)
+        low = add_pairs(low, low_bytes(quantize_columns(n, i, false, multiplier, fixed)));
+    if (i < n.depth)
+        low = add_pairs(low, low_bytes(quantize_columns(n, i, true, multiplier, fixed)));
+    int32_t low_sum;
+    sum_lanes(low, low, &low_sum, &low_sum);
+    return row_excess(low_sum, n.depth);
+}
+
+/* Each row's largest magnitude becomes 127, and a NaN reaches the result through the scale. */
+INLINE void narrow_int8_rows(narrowing n, int rows) {
+    vec peaks[BUNDLE];
+    EACH(r, rows) peaks[r] = splat(0x1p-100f); /* the floor keeps the reciprocal finite */
+    ptrdiff_t i = 0;
+    for (; i + 2 * LANES <= n.depth; i += 2 * LANES) raise_peaks(n, rows, i, false, peaks);
+    if (i < n.depth) raise_peaks(n, rows, i, true, peaks);
+    const vec largest = across_lanes(false, peaks, rows), multiplier = 127 / largest;
+    const vec scale = largest * (1.0f / 127);
+    EACH(r, rows) {
+        int32_t excess = quantize_row(rows_from(n, r), of_row(multiplier, r, rows), NULL);
+        n.terms[r] = (rp_row_terms){.scale = scale[r], .excess = excess};
     }
-    encode_row(to, to, depth, is_unsigned ? 0x80808080 : 0, terms);
+}
+
+OUTLINE void narrow_int8_bundles(const rp_operand *to, const rp_view *from) {
+    const narrowing n = narrowing_of(to, from);
+    for (ptrdiff_t row = 0; row + BUNDLE <= from->rows; row += BUNDLE)
+        narrow_int8_rows(rows_from(n, row), BUNDLE);
+}
+
+OUTLINE void narrow_to_fixed_format(const rp_operand *to, const rp_view *from, rp_format f) {
+    rp_row_terms terms = {.scale = 1 / f.multiplier, .offset = 128 * (f.type == RP_U8) - f.shift};
+    for (ptrdiff_t row = 0; row < from->rows; row++) {
+        const narrowing n = rows_from(narrowing_of(to, from), row);
+        terms.excess = quantize_row(n, splat(f.multiplier), &f);
+        *n.terms = terms;
+    }
+}
+
+static void int8_narrow(const rp_operand *to, const rp_view *from, const rp_format *fixed) {
+    if (fixed) {
+        narrow_to_fixed_format(to, from, *fixed);
+        return;
+    }
+    if (from->rows >= BUNDLE) narrow_int8_bundles(to, from);
+    for (ptrdiff_t row = from->rows & -BUNDLE; row < from->rows; row++)
+        narrow_int8_rows(rows_from(narrowing_of(to, from), row), 1);
 }
 
 /* A place in a packed matrix. */

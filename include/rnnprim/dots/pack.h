@@ -6,6 +6,7 @@
 
 #include "bf16.h"
 #include "f16.h"
+#include "int16.h"
 #include "int8.h"
 
 #define CODE(NAME, name, ...) &name##_code,
@@ -43,12 +44,12 @@ static ivec pack_piece(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_
 }
 
 /* Packs `from` with its corner at (row, column), which starts a group and a granule, and pads it
- * to whole ones. If scaled, `from` spans the whole depth, and is integer already or is quantized
+ * to whole ones. In int8, `from` spans the whole depth, and is integer already or is quantized
  * with `multipliers`, one for each column of `to`. Gives the largest magnitude that it narrowed. */
 static float pack(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, const rp_view *from,
                   const float *multipliers) {
     ivec peak = {0};
-    if (rp_dots[to->precision].scaled) {
+    if (dot_codes[to->precision]->pack) {
         peak = dot_codes[to->precision]->pack(to, row, column, from, multipliers);
     } else {
         /* Follow the source's memory: a few rows across all panels, or each panel to its end. */
@@ -80,8 +81,5 @@ static void unpack(const rp_view *to, const rp_matrix *from, ptrdiff_t column) {
 /* `from` has padded f32 rows. `fixed` is the format of static int8, or NULL. */
 static void narrow(const rp_operand *to, const rp_view *from, rp_precision precision,
                    const rp_format *fixed) {
-    for (ptrdiff_t row = 0; row < from->rows; row++)
-        dot_codes[precision]->narrow((char *)rp_offset(to->rows, row, 0).data,
-                                     (const float *)element(from, row, 0), from->columns,
-                                     to->terms + row, fixed);
+    dot_codes[precision]->narrow(to, from, fixed);
 }

@@ -67,18 +67,6 @@ OUTLINE void finish_scaled(const strip *s, ptrdiff_t row, int rows, const ivec *
         finish_scaled_as(s->gemm->offsets, false, s, row, rows, sums);
 }
 
-/* Clang 14 dissolves a loop of one trip too late to move the sums into registers: give it two. */
-#ifdef __clang__
-#define EACH(i, count)                                                                             \
-    UNROLL                                                                                         \
-    for (int i = 0; i <= (count); i++)                                                             \
-        if (i < (count))
-#else
-#define EACH(i, count)                                                                             \
-    UNROLL                                                                                         \
-    for (int i = 0; i < (count); i++)
-#endif
-
 /* A word of the left operand in every lane. Only a float may be loaded as one. */
 INLINE vec broadcast_word(rp_precision precision, const char *p) {
     int32_t bits;
@@ -189,7 +177,7 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
                 c += c_stride;
             }
             continue;
-        } else if (dot.scaled && (g->integer || g->offsets || !start)) {
+        } else if (dot.has_zeros && (g->integer || g->offsets)) {
             ivec spilled[TILE_SUMS];
             EACH(r, rows) EACH(v, vectors) spilled[r * vectors + v] = sums.integer[r * vectors + v];
             finish_scaled(s, row, rows, spilled);
@@ -197,14 +185,18 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
         } else if (dot.scaled) { /* the usual case of that, in registers */
             const float *scales = g->b->scales + s->column;
             const rp_row_terms *terms = g->a.terms + row;
+            static const float zeros[MAX_VECTORS * LANES];
+            const float *old = start ? start : zeros;
+            const ptrdiff_t old_stride = start ? before.stride : 0;
             EACH(r, rows) {
                 vec scale = splat(terms[r].scale);
                 EACH(v, vectors) {
                     vec value = to_float(sums.integer[r * vectors + v]) * load(scales + v * LANES);
-                    store(c + v * LANES, multiply_add(value, scale, load(start + v * LANES)));
+                    store(c + v * LANES, multiply_add(value, scale, load(old + v * LANES)));
                 }
-                start += before.stride, c += c_stride;
+                old += old_stride, c += c_stride;
             }
+            if (start) start = old;
             continue;
         } else if (g->add) {
             const float *old = c;

@@ -23,14 +23,6 @@ INLINE vec integer_below(vec x) {
     return nearest - one_where(nearest > x);
 }
 
-#ifndef square_root
-INLINE vec square_root(vec x) {
-    UNROLL
-    for (int i = 0; i < LANES; i++) x[i] = __builtin_sqrtf(x[i]);
-    return x;
-}
-#endif
-
 /* ln 2 as a sum, whose first part has so few bits that a product with an exponent is exact. */
 #define LN_2_HIGH 0x1.62ep-1f
 #define LN_2_LOW ((float)(LN_2 - LN_2_HIGH))

@@ -1,4 +1,4 @@
-/* AVX2 with the 8-bit dot product of AVX-VNNI. */
+/* AVX2 with the integer dot products of AVX-VNNI. */
 #pragma once
 
 #include "avx2.h"
@@ -9,3 +9,5 @@
 #define QUAD_SHIFT 128 /* vpdpbusd takes its first operand unsigned, and does not saturate */
 #define quad_dot(sum, a, b)                                                                        \
     ((ivec)_mm256_dpbusd_avx_epi32((__m256i)(sum), (__m256i)(a), (__m256i)(b)))
+#define int16_dot(sum, a, b)                                                                       \
+    ((ivec)_mm256_dpwssd_avx_epi32((__m256i)(sum), (__m256i)(a), (__m256i)(b)))

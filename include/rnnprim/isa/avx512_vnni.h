@@ -1,4 +1,4 @@
-/* AVX-512 with the 8-bit dot product of VNNI. */
+/* AVX-512 with the integer dot products of VNNI. */
 #pragma once
 
 #include "avx512.h"
@@ -8,3 +8,4 @@
 
 #define QUAD_SHIFT 128 /* vpdpbusd takes its first operand unsigned, and does not saturate */
 #define quad_dot(sum, a, b) ((ivec)_mm512_dpbusd_epi32((__m512i)(sum), (__m512i)(a), (__m512i)(b)))
+#define int16_dot(sum, a, b) ((ivec)_mm512_dpwssd_epi32((__m512i)(sum), (__m512i)(a), (__m512i)(b)))

@@ -30,6 +30,13 @@ INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {
     return vmlal_high_s16(vmlal_s16(sum, vget_low_s16(x), vget_low_s16(y)), x, y);
 }
 
+/* Each half of the weights meets one int16 of the word, which the instruction picks itself. */
+#define planar_dot planar_dot
+INLINE ivec planar_dot(ivec sum, ivec word, ivec weights) {
+    int16x8_t a = (int16x8_t)word, w = (int16x8_t)weights;
+    return vmlal_high_laneq_s16(vmlal_laneq_s16(sum, vget_low_s16(w), a, 0), w, a, 1);
+}
+
 /* Conversions keep f16 subnormals, whatever the flushing mode. */
 #define load_f16(p) ((vec)vcvt_f32_f16((float16x4_t)vld1_u8((const void *)(p))))
 #define store_f16(p, v) vst1_u8((void *)(p), (uint8x8_t)vcvt_f16_f32(v))

@@ -34,11 +34,30 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
+INLINE ivec lane_numbers(void) {
+    static const int32_t index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)load(index);
+}
+
 /* The first `count` lanes of v, and zero in the others. */
 INLINE vec first_lanes(vec v, ptrdiff_t count) {
-    static const int32_t index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (vec)((ivec)v & ((ivec)load(index) < splat_int((int32_t)min(count, LANES))));
+    return (vec)((ivec)v & (lane_numbers() < splat_int((int32_t)min(count, LANES))));
 }
+
+/* Lane i takes lane i ^ distance, where that is a constant power of two. */
+INLINE vec swap_lanes(vec v, int distance) {
+#ifdef __clang__
+    vec swapped = v;
+    UNROLL
+    for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
+    return swapped;
+#else
+    return __builtin_shuffle(v, lane_numbers() ^ distance);
+#endif
+}
+
+/* The place of the k-th byte in memory within its lane. */
+INLINE int byte_shift(int k) { return __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ ? 24 - 8 * k : 8 * k; }
 
 #ifndef load_part /* Fewer than LANES floats, touching no others. `rest` fills the other lanes. */
 INLINE vec load_part(const char *p, ptrdiff_t count, vec rest) {
@@ -77,6 +96,14 @@ INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
 #ifndef at_most /* NaN in x stays NaN */
 INLINE vec at_most(vec x, vec limit) { return choose(x > limit, limit, x); }
 INLINE vec at_least(vec x, vec limit) { return choose(x < limit, limit, x); }
+#endif
+
+#ifndef square_root
+INLINE vec square_root(vec x) {
+    UNROLL
+    for (int i = 0; i < LANES; i++) x[i] = __builtin_sqrtf(x[i]);
+    return x;
+}
 #endif
 
 #ifndef larger
@@ -121,6 +148,26 @@ INLINE uvec load_bytes(const void *p) {
 INLINE void store_bytes(void *p, uvec v) {
     bytes narrow = __builtin_convertvector(v, bytes);
     memcpy(p, &narrow, sizeof narrow);
+}
+#endif
+
+/* The low 16 bits of each lane of a, and then of b. */
+INLINE pairs low_halves(vec a, vec b) {
+    union {
+        vec half[2];
+        int32_t both __attribute__((vector_size(2 * sizeof(vec))));
+    } wide = {{a, b}};
+    return __builtin_convertvector(wide.both, pairs);
+}
+
+#ifndef low_quarters /* The low byte of each lane of four vectors, in their order. */
+INLINE uvec low_quarters(const vec v[4]) {
+    typedef int8_t quarters __attribute__((vector_size(sizeof(vec))));
+    union {
+        pairs half[2];
+        int16_t both __attribute__((vector_size(2 * sizeof(vec))));
+    } wide = {{low_halves(v[0], v[1]), low_halves(v[2], v[3])}};
+    return (uvec) __builtin_convertvector(wide.both, quarters);
 }
 #endif
 

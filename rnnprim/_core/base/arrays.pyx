@@ -13,7 +13,7 @@ cdef extern from "numpy/arrayobject.h":
 
 # Tags 16-bit words as bf16 where ml_dtypes may be missing.
 BF16 = np.dtype([("bfloat16", np.uint16)])
-DTYPES = tuple(map(np.dtype, ("f4", BF16, "f2", "u1", "i1", "i4")))  # of each rp_type
+DTYPES = tuple(map(np.dtype, ("f4", BF16, "f2", "u1", "i1", "i4", "i2")))  # of each rp_type
 
 
 cdef int type_of(cnp.dtype dtype) except -2:

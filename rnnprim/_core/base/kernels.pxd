@@ -12,7 +12,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
     ctypedef struct rp_dot:
         const char* name
         rp_type type
-        int group, max_depth
+        int group, max_depth, max_norm
         bint narrows, scaled, has_zeros
         float overflow
 

@@ -70,7 +70,8 @@ cdef class Matrix:
     """Gates of one shape, (rows, columns), packed side by side, each padded to whole granules.
 
     `stacked` puts them one below the other instead, as the products of backward need them.
-    A scaled precision takes `scales`, (gates, columns), and for float gates `multipliers` too.
+    A scaled precision takes `scales`, (gates, columns), and int8 for float gates `multipliers` too;
+    int16 only rounds its gates, which are floats.
     A `transient` matrix takes its memory from the scratch cache.
     `has_extremes` tells that it narrowed a value which is not finite, or is beyond f16.
     """
@@ -132,7 +133,7 @@ cdef class Matrix:
 
     @property
     def scales(self):
-        """The value of one int8 step, (gates, columns); None in other precisions."""
+        """The value of one integer step, (gates, columns); None in a float precision."""
         return self.padded_scales()[:, : self.columns].copy() if self.packed.scales else None
 
     @property
@@ -144,7 +145,7 @@ cdef class Matrix:
         return np.array(<int32_t[:self.gates, :width]>self.packed.column_sums)[:, : self.columns]
 
     def unpack(self, out):
-        """Writes the stored values, for int8 the integers, to `out`, (rows, gates, columns)."""
+        """Writes the stored values, integers if scaled, to `out`, (rows, gates, columns)."""
         cdef rp_view view
         cdef Py_ssize_t gate
         if out.shape != (self.rows, self.gates, self.columns) or self.packed.depth != self.rows:
