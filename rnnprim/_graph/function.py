@@ -18,7 +18,7 @@ from .lower import build_program
 from .rewrite import simplify
 from .tensor import F32, Tensor, ancestors, constant, engine_type, node, placeholder
 
-MAX_PLANS = 64  # of one function; the one that was used longest ago goes first
+MAX_PLANS = 256  # of one function; the one that was used longest ago goes first
 MAX_TENSORS = 200_000  # of one plan
 MAX_GUARDS = 256  # of one plan, each of which costs a run of the graph so far
 _PROFILE_RUNS = 5
@@ -88,17 +88,17 @@ class Function(Runner):
         self.trace, self.target = trace, target or targets.active()
         self.inputs = {name: engine_type(dtype) for name, dtype in inputs.items()}
         super().__init__([f"input {name!r}" for name in inputs], list(self.inputs.values()))
-        self._programs: OrderedDict[Program, Any] = OrderedDict()  # each with its inputs' shapes
+        # By the inputs' shapes and the first few guards' values: a plan that starts so.
+        self._programs: OrderedDict[Any, Program] = OrderedDict()
         self._lock = threading.Lock()
 
     def _plan(self, arrays: list[Array], seen: tuple[bytes, ...]) -> Program:
         """A program for arrays of these shapes whose first guards expect the values `seen`."""
-        shapes = [array.shape for array in arrays]
+        shapes = tuple([array.shape for array in arrays])
         with self._lock:
-            for program, planned in reversed(self._programs.items()):
-                if planned == shapes and program.plan.values[: len(seen)] == seen:
-                    self._programs.move_to_end(program)
-                    return program
+            if program := self._programs.get((shapes, seen)):
+                self._programs.move_to_end((shapes, seen))
+                return program
         token = _tracing.set(tracing := _Tracing(self, arrays, seen))
         try:
             results = self.trace(*tracing.inputs)
@@ -106,8 +106,10 @@ class Function(Runner):
         finally:
             _tracing.reset(token)
         with self._lock:
-            self._programs[program] = shapes
-            if len(self._programs) > MAX_PLANS:
+            values = program.plan.values
+            for count in range(len(values) + 1):
+                self._programs[shapes, values[:count]] = program
+            while len(self._programs) > MAX_PLANS:
                 self._programs.popitem(last=False)
         return program
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,6 +15,7 @@ from .folding import value_of
 from .tensor import Shape, Tensor, constant
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_ALL = slice(None)
 _MOST_RUNS = 8  # constant indices that form up to this many even runs become slices
 
 
@@ -29,11 +30,15 @@ def offers(*functions: Any) -> Callable[[_Function], _Function]:
 
 
 def _integers(values: Any) -> Shape:
-    many = isinstance(values, Iterable) and getattr(values, "shape", None) != ()
+    if type(values) is int:
+        return (values,)
+    many = hasattr(values, "__iter__") and getattr(values, "shape", None) != ()
     return tuple(map(operator.index, values if many else [values]))
 
 
 def axes_of(given: Any, rank: int) -> Shape:
+    if type(given) is int and -rank <= given < rank:
+        return (given % rank,)
     axes = _integers(given)
     if not all(-rank <= axis < rank for axis in axes) or len({a % rank for a in axes}) < len(axes):
         raise ValueError(f"axes {list(axes)} do not fit an array of {rank} axes")
@@ -68,9 +73,12 @@ def _swapaxes(x: Tensor, first: int, second: int) -> Tensor:
 
 @offers(np.moveaxis)
 def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
-    moved = dict(zip(axes_of(destination, x.ndim), axes_of(source, x.ndim), strict=True))
-    others = (axis for axis in range(x.ndim) if axis not in moved.values())
-    return views.permute(x, [moved[a] if a in moved else next(others) for a in range(x.ndim)])
+    sources, order = axes_of(source, x.ndim), list(range(x.ndim))
+    for axis in sources:
+        order.remove(axis)
+    for place, axis in sorted(zip(axes_of(destination, x.ndim), sources, strict=True)):
+        order.insert(place, axis)
+    return views.permute(x, order)
 
 
 @offers(np.expand_dims)
@@ -108,11 +116,15 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
     for item in items:
         if item is None:
             x = _expand_dims(x, axis)
-        elif isinstance(item, slice):
+        elif type(item) is slice and item == _ALL:
+            pass
+        elif type(item) is slice:
             span = range(x.shape[axis])[item]
             x = views.select(x, axis, span.start if span else 0, (span.step,), (len(span),))
         elif item is not ...:
-            x, axis = _take(x, np.array(operator.index(item)), axis), axis - 1
+            if not -(size := x.shape[axis]) <= (item := operator.index(item)) < size:
+                raise ValueError(f"an index is {item}; expected {-size} to {size - 1}")
+            x, axis = views.select(x, axis, item % size, (), ()), axis - 1
         axis += spare if item is ... else 1
     return x
 
@@ -166,6 +178,8 @@ def _take(x: Any, indices: Any, axis: int) -> Tensor:
 
 
 def _take_by_slices(x: Tensor, indices: Any, axis: int) -> Tensor | None:
+    if not indices.ndim:
+        return views.select(x, axis, int(indices), (), ())
     differences = [np.diff(indices, axis=index) for index in range(indices.ndim)]
     steps = tuple(int(each.flat[0]) if each.size else 1 for each in differences)
     if all((each == step).all() for each, step in zip(differences, steps, strict=True)):
@@ -192,16 +206,14 @@ def _pad(x: Tensor, widths: Any, mode: Any = "constant", constant_values: Any = 
     for axis, (before, after) in enumerate(map(_integers, widths)):
         if min(before, after) < 0:
             raise ValueError(f"a padding of {min(before, after)} is negative")
+        if not (before or after):
+            continue
         if mode == "constant":
             shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in (before, after)]
             ends = [views.expand(filler, shape) for shape in shapes]
-        elif before or after:
-            places = np.pad(np.arange(x.shape[axis]), (before, after), mode)
-            ends = [
-                _take(x, each, axis) for each in (places[:before], places[len(places) - after :])
-            ]
         else:
-            continue
+            places = np.pad(np.arange(x.shape[axis]), (before, after), mode)
+            ends = [_take(x, at, axis) for at in (places[:before], places[len(places) - after :])]
         x = views.concat([ends[0], x, ends[1]], axis)
     return x
 

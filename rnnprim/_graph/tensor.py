@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -25,6 +26,7 @@ _FOLDABLE = VIEWS | {"map", "concat", "reduce", "product"}
 _SMALL_BYTES = 1024  # arrays up to this size are told apart by value, and larger ones by address
 
 _origin: ContextVar[str] = ContextVar("origin", default="")
+_is_constant, _serial = operator.attrgetter("is_constant"), operator.attrgetter("serial")
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
@@ -36,6 +38,10 @@ class Tensor(NDArrayOperatorsMixin):
     Equal computations are one object, so they run once, and plans share their packed weights.
     """
 
+    __slots__ = (
+        "__weakref__", "args", "dtype", "is_constant", "kept", "kind", "ndim", "origin", "params",
+        "serial", "shape", "size",
+    )  # fmt: skip
     functions: ClassVar[dict[Any, Callable[..., Any]]] = {}  # what each NumPy function does here
 
     def __init__(
@@ -46,8 +52,8 @@ class Tensor(NDArrayOperatorsMixin):
         if self.size > MAX_VIEW:
             raise ValueError(f"an array of shape {shape} is too large")
         self.serial, self.origin = next(_serials), _origin.get()
-        self.is_constant: bool = kind == "constant" or (
-            kind in _FOLDABLE and all(arg.is_constant for arg in args)
+        self.is_constant = kind == "constant" or (
+            kind in _FOLDABLE and all(map(_is_constant, args))
         )
         self.kept: dict[Any, Any] = {}  # of a constant: its forms for the kernels, by ISA
 
@@ -169,7 +175,7 @@ def ancestors(
             seen[tensor] = None
             if stop is None or not stop(tensor):
                 pending += tensor.args
-    return sorted(seen, key=lambda tensor: tensor.serial)
+    return sorted(seen, key=_serial)
 
 
 def descendants(sources: Iterable[Tensor], tensors: Iterable[Tensor]) -> set[Tensor]:
@@ -183,7 +189,7 @@ def descendants(sources: Iterable[Tensor], tensors: Iterable[Tensor]) -> set[Ten
 
 def with_args(tensor: Tensor, args: Sequence[Tensor]) -> Tensor:
     """The same primitive on other arguments of the same shapes."""
-    if all(new is old for new, old in zip(args, tensor.args, strict=True)):
+    if all(map(operator.is_, args, tensor.args)):
         return tensor
     made = node(tensor.kind, tensor.params, args, tensor.shape, tensor.dtype)
     made.origin = tensor.origin

@@ -9,7 +9,7 @@ from .tensor import Shape, Tensor, node
 
 def solid(shape: Shape) -> Shape:
     """The sizes of the axes that have other than one element."""
-    return tuple(size for size in shape if size != 1)
+    return tuple([size for size in shape if size != 1])
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:
@@ -19,7 +19,7 @@ def reshape(x: Tensor, shape: Shape) -> Tensor:
 
 
 def permute(x: Tensor, order: Sequence[int]) -> Tensor:
-    shape = tuple(x.shape[axis] for axis in order)
+    shape = tuple([x.shape[axis] for axis in order])
     if x.kind == "permute":
         x, order = x.args[0], [x.params[axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] != 1]
@@ -44,7 +44,7 @@ def select(x: Tensor, axis: int, start: int, steps: Shape, sizes: Shape) -> Tens
     With one new axis this is a slice, with none an index, and with two a sliding window.
     """
     shape = x.shape[:axis] + sizes + x.shape[axis + 1 :]
-    if len(solid(sizes)) < len(sizes) != 1 or not sizes:  # a slice, and axes of one element
+    if len(sizes) != 1 and (1 in sizes or not sizes):  # a slice, and axes of one element
         pairs = [pair for pair in zip(steps, sizes, strict=True) if pair[1] != 1] or [(1, 1)]
         return reshape(select(x, axis, start, *zip(*pairs, strict=True)), shape)
     if sizes == (1,):
