@@ -74,11 +74,22 @@ cdef int run(const Network* network, Py_ssize_t steps, Py_ssize_t batch,
              const float* x, Py_ssize_t x_size, float* y, Py_ssize_t y_size,
              float* state, Py_ssize_t state_size, const float* attention) noexcept nogil
 
-# Floats for all of a stream's rows, or a negative status. These five stay on the caller's thread,
+# The same, with a byte for each step and row, laid out like x: one that is not 0 starts a new
+# sequence from a state of zero. `resets` may be NULL.
+cdef int run_with_resets(const Network* network, Py_ssize_t steps, Py_ssize_t batch,
+                         const float* x, Py_ssize_t x_size, float* y, Py_ssize_t y_size,
+                         float* state, Py_ssize_t state_size, const float* attention,
+                         const unsigned char* resets) noexcept nogil
+
+# Floats for all of a stream's rows, or a negative status. These six stay on the caller's thread,
 # allocate nothing and take no lock.
 cdef Py_ssize_t stream_size(const Stream* stream, int which) noexcept nogil
 cdef int step(Stream* stream, const float* frame, Py_ssize_t frame_size, float* y,
               Py_ssize_t y_size, const float* attention) noexcept nogil
+# Steps `count` distinct rows. The arrays hold only those, in that order; the others stand still.
+cdef int step_rows(Stream* stream, const Py_ssize_t* rows, Py_ssize_t count, const float* frame,
+                   Py_ssize_t frame_size, float* y, Py_ssize_t y_size,
+                   const float* attention) noexcept nogil
 cdef int reset(Stream* stream, Py_ssize_t row) noexcept nogil
 cdef int get_state(Stream* stream, float* state, Py_ssize_t state_size) noexcept nogil
 cdef int set_state(Stream* stream, const float* state, Py_ssize_t state_size) noexcept nogil

@@ -4,14 +4,13 @@ from libc.math cimport isfinite
 from libc.string cimport memcpy, memset
 
 from rnnprim._core.base cimport team
-from rnnprim._core.graph.carrier cimport Carrier
-from rnnprim._core.graph.steps cimport FINISHED, OTHER_VALUE, OUT_OF_RANGE, Outcome
-from rnnprim._core.rnn cimport network as networks, stream as streams
 from rnnprim._core.base.arrays cimport overlap, plain_format
 from rnnprim._core.base.kernels cimport (
     RP_BF16, RP_F16, RP_F32, RP_S32, RP_S8, RP_U8, rp_size_of, rp_transposed, rp_type, rp_view,
 )
 from rnnprim._core.base.targets cimport active_kernels
+from rnnprim._core.graph.carrier cimport Carrier
+from rnnprim._core.graph.steps cimport FINISHED, OTHER_VALUE, OUT_OF_RANGE, Outcome
 from rnnprim._core.product.product cimport IntegerProduct, multiply_floats, multiply_integers
 from rnnprim._core.product.reorder cimport convert_matrix
 from rnnprim._core.rnn.arguments cimport output_width
@@ -19,6 +18,7 @@ from rnnprim._core.rnn.forward cimport forward
 from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.rnn.scan cimport Call
 from rnnprim._core.rnn.sequence cimport Sequence
+from rnnprim._core.rnn cimport network as networks, stream as streams
 
 __all__ = []
 
@@ -151,6 +151,14 @@ cdef int bind(Call* call, Py_ssize_t steps, const float* x, Py_ssize_t x_size, f
 cdef int run(const Network* network, Py_ssize_t steps, Py_ssize_t batch,
              const float* x, Py_ssize_t x_size, float* y, Py_ssize_t y_size,
              float* state, Py_ssize_t state_size, const float* attention) noexcept nogil:
+    return run_with_resets(network, steps, batch, x, x_size, y, y_size, state, state_size,
+                           attention, NULL)
+
+
+cdef int run_with_resets(const Network* network, Py_ssize_t steps, Py_ssize_t batch,
+                         const float* x, Py_ssize_t x_size, float* y, Py_ssize_t y_size,
+                         float* state, Py_ssize_t state_size, const float* attention,
+                         const unsigned char* resets) noexcept nogil:
     if network == NULL or (state == NULL and state_size):
         return NULL_POINTER
     cdef const Stack* stack = stack_of(network)
@@ -163,16 +171,21 @@ cdef int run(const Network* network, Py_ssize_t steps, Py_ssize_t batch,
     cdef Call call
     memset(&call, 0, sizeof(call))
     call.stack, call.batch.rows = stack, batch
-    cdef int status = bind(&call, steps, x, x_size, y, y_size, attention,
-                           (<networks.Network><void*>network).time_second)
+    cdef bint time_second = (<networks.Network><void*>network).time_second
+    cdef int status = bind(&call, steps, x, x_size, y, y_size, attention, time_second)
     if status != OK:
         return status
     if y == NULL and state == NULL:
         return NULL_POINTER if x_size else OK
     if (overlap(state, 4 * state_size, x, 4 * x_size)
             or overlap(state, 4 * state_size, y, 4 * y_size)
-            or overlap(state, 4 * state_size, attention, 4 * steps * batch)):
+            or overlap(state, 4 * state_size, attention, 4 * steps * batch)
+            or overlap(state, 4 * state_size, resets, steps * batch)
+            or overlap(y, 4 * y_size, resets, steps * batch)):
         return OVERLAP
+    call.batch.resets.view.data = <char*>resets
+    call.batch.resets.view.row_stride = steps if time_second else 1
+    call.batch.resets.step_stride = 1 if time_second else batch
     # A scan reads its own part of the state before it writes it, so one array serves as both.
     cdef Py_ssize_t cells = stack.levels * stack.directions
     call.first_h = call.last_h = dense(state, cells, batch, stack.outputs, False)
@@ -194,6 +207,34 @@ cdef int step(Stream* stream, const float* frame, Py_ssize_t frame_size, float* 
     if status == OK:
         call.serial, call.watch = True, NULL  # the call for which the stream holds scratch
         status = status_of(streams.advance(call))
+    busy_flag(stream)[0] = False
+    return status
+
+
+cdef int step_rows(Stream* stream, const Py_ssize_t* rows, Py_ssize_t count, const float* frame,
+                   Py_ssize_t frame_size, float* y, Py_ssize_t y_size,
+                   const float* attention) noexcept nogil:
+    if stream == NULL or (rows == NULL and count):
+        return NULL_POINTER
+    if busy_flag(stream)[0]:
+        return BUSY
+    cdef Call call = call_of(stream)[0]
+    cdef Py_ssize_t i
+    if not 0 <= count <= call.batch.rows:
+        return BAD_SIZE
+    for i in range(count):
+        if not 0 <= rows[i] < call.batch.rows:
+            return BAD_VALUE
+    busy_flag(stream)[0] = True
+    call.batch.rows, call.serial, call.watch = count, True, NULL
+    cdef int status = bind(&call, 1, frame, frame_size, y, y_size, attention, False)
+    if status == OK and overlap(y, 4 * y_size, rows, count * sizeof(Py_ssize_t)):
+        status = OVERLAP
+    cdef char* seen = (<streams.Stream><void*>stream).seen
+    if status == OK and streams.repeated_row(rows, count, seen) >= 0:
+        status = BAD_VALUE
+    if status == OK:
+        status = status_of(streams.advance_rows(&call, rows))
     busy_flag(stream)[0] = False
     return status
 

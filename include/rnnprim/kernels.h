@@ -178,6 +178,8 @@ typedef struct {
     bool keeps_zh;   /* the recurrent product goes to zh, and its last gate has a bias of its own */
     bool reads_h;    /* h reaches the new h directly too, not only through the products */
     rp_stage forward[2], backward[2];
+    rp_stage trace;     /* turns `saved` into the values that a trace shows beside h; or NULL */
+    const char *traced; /* their names, with spaces between */
 } rp_cell;
 
 typedef struct {

@@ -192,6 +192,7 @@ class RNN(Network):
         *,
         lengths: ArrayLike | None = None,
         attention: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
     ) -> tuple[Array, State, Tape]:
         """Gives the y and state of a call, and the tape whose `backward` gives the gradients."""
         if scaled := [name for pair in self._precisions for name in pair if DOTS[name].scaled]:
@@ -199,7 +200,9 @@ class RNN(Network):
                 f"forward_train needs f32, bf16 or f16, but precision is {self.precision!r}: "
                 f"there is no {scaled[0]} training"
             )
-        y, final, recording = self._run(x, state, lengths=lengths, attention=attention, trains=True)
+        y, final, recording = self._run(
+            x, state, lengths=lengths, attention=attention, reset=reset, trains=True
+        )
         parts = (state or (None, None)) if CELLS[self.cell].has_c else (state,)
         shapes = [None if part is None else np.shape(part) for part in parts]
         return y, final, Tape(recording, lambda: self._transposed, self._shapes, shapes)

@@ -41,10 +41,10 @@ def test_the_members_of_networks_and_streams():
         *("cell", "direction", "stacking", "batch_first", "num_layers", "precision", "isa"),
         *("input_size", "hidden_size", "output_size", "nbytes", "layer_nbytes", "weights"),
         *("activation", "alpha", "gate_activation"),
-        *("final_state", "stream", "forward_train", "save"),
+        *("final_state", "trace", "stream", "forward_train", "save"),
         *("with_weights", "astype", "quantize", "linearized", "to_isa"),
     }
-    assert public(rnnprim.Stream) == {"network", "batch", "state", "step", "reset"}
+    assert public(rnnprim.Stream) == {"network", "batch", "state", "step", "reset", "take"}
 
 
 def test_a_network_can_be_built_again_from_its_members():

@@ -65,6 +65,23 @@ def step(address stream, address frame, size frame_size, address y, size y_size,
     return status
 
 
+def run_with_resets(address network, size steps, size batch, address x, size x_size, address y,
+                    size y_size, address state, size state_size, address attention, address resets):
+    with nogil:
+        status = rp.run_with_resets(<rp.Network*>network, steps, batch, <float*>x, x_size,
+                                    <float*>y, y_size, <float*>state, state_size,
+                                    <float*>attention, <unsigned char*>resets)
+    return status
+
+
+def step_rows(address stream, address rows, size count, address frame, size frame_size, address y,
+              size y_size, address attention):
+    with nogil:
+        status = rp.step_rows(<rp.Stream*>stream, <size*>rows, count, <float*>frame, frame_size,
+                              <float*>y, y_size, <float*>attention)
+    return status
+
+
 def reset(address stream, size row):
     return rp.reset(<rp.Stream*>stream, row)
 
@@ -157,10 +174,16 @@ def count_allocations(address counter, network, stream, address room):
     cdef float* attention = x if rp.stream_size(s, rp.ATTENTION_SIZE) else NULL
     cdef volatile long* count = <long*>counter
     cdef long start, stepped, ran
+    cdef size i, some = min(batch, 96)
+    cdef size[96] rows
     cdef int _, status = 0
+    for i in range(some):
+        rows[i] = batch - 1 - i
     with nogil:
         start = count[0]
         for _ in range(3):
+            status |= rp.step_rows(s, rows, some, x, inputs // batch * some, x + inputs,
+                                   outputs // batch * some, attention)
             status |= rp.step(s, x, inputs, x + inputs, outputs, attention)
             status |= rp.get_state(s, x + inputs, states) | rp.reset(s, rp.ALL_ROWS)
             status |= rp.set_state(s, x + inputs, states)

@@ -171,6 +171,40 @@ def test_a_step_allocates_nothing(consumer, tmp_path):
     assert in_run[0] > 0  # the counter sees the library's allocations
 
 
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_resets_have_the_bits_of_the_python_call(api, batch_first):
+    case = Case(layers=2, direction="concat", batch_first=batch_first)
+    x, given = case.inputs(steps=6, batch=3)
+    reset = case.rng.random(x.shape[:2]) < 0.3
+    expected, final = case.net(x, reset=reset, **given)
+    y, state = np.empty_like(expected), flat(given["state"])
+    arguments = case.net, 6, 3, x, x.size, y, y.size, state, state.size, None
+    assert api.run_with_resets(*arguments, y) == api.OVERLAP
+    assert api.run_with_resets(*arguments, reset) == api.OK
+    assert same_bits((y, state), (expected, flat(final)))
+
+
+def test_step_rows_moves_only_those_rows(api):
+    case = Case(layers=2)
+    stream, twin, x, y = (
+        case.net.stream(5),
+        case.net.stream(5),
+        case.uniform(2, 5),
+        case.uniform(2, 7),
+    )
+
+    def step(*rows):
+        return api.step_rows(stream, np.array(rows, np.intp), len(rows), x, x.size, y, y.size, None)
+
+    for rows in (4, 1), (1, 0):
+        assert step(*rows) == api.OK
+        assert same_bits(y, twin.step(x, rows=rows))
+    assert step(1, 1) == step(0, 5) == step(-1, 0) == api.BAD_VALUE
+    assert step(0, 1, 2) == api.BAD_SIZE
+    assert api.step_rows(stream, None, 2, x, x.size, y, y.size, None) == api.NULL_POINTER
+    assert same_bits(stream.state, twin.state)
+
+
 def stored(values, transposed):
     """A matrix in memory with a gap after each row, and its leading dimension."""
     padded = np.ascontiguousarray(np.pad(values.T if transposed else values, [(0, 0), (0, 3)]))

@@ -52,13 +52,17 @@ INLINE void gru_reset_gradients(place *p) {
     PUT(out, 0, reset * h);
 }
 
+INLINE void gru_shown(place *p) { show_gates(p, 3); }
+
+PLAIN_STAGE(gru_trace, gru_shown)
 STAGE(gru_forward_first, gru_usual, gru_gates, NULL)
 STAGE(gru_forward_second, gru_usual, gru_output, NULL)
 STAGE(gru_backward_first, gru_usual, gru_blend_gradients, NULL)
 STAGE(gru_backward_second, gru_usual, gru_reset_gradients, NULL)
 
 #define GRU                                                                                        \
-    .usual = &gru_usual, .gates = 3, .late_gates = 1, .saved_gates = 3, .reads_h = true,           \
+    .usual = &gru_usual, .trace = gru_trace, .traced = "update reset candidate", .gates = 3,       \
+    .late_gates = 1, .saved_gates = 3, .reads_h = true,                                            \
     .forward = {gru_forward_first, gru_forward_second},                                            \
     .backward = {gru_backward_first, gru_backward_second}
 static const rp_cell gru_cell = {.name = "vanilla_gru", GRU};

@@ -31,7 +31,8 @@ STAGE(lbr_gru_forward, gru_usual, lbr_gru_gates, gru_output)
 STAGE(lbr_gru_backward, gru_usual, lbr_gru_gradients, NULL)
 
 #define LBR_GRU                                                                                    \
-    .usual = &gru_usual, .gates = 3, .saved_gates = 4, .keeps_zh = true, .reads_h = true,          \
-    .forward = {lbr_gru_forward}, .backward = {lbr_gru_backward}
+    .usual = &gru_usual, .trace = gru_trace, .traced = "update reset candidate", .gates = 3,       \
+    .saved_gates = 4, .keeps_zh = true, .reads_h = true, .forward = {lbr_gru_forward},             \
+    .backward = {lbr_gru_backward}
 static const rp_cell lbr_gru_cell = {.name = "lbr_gru", LBR_GRU};
 static const rp_cell lbr_augru_cell = {.name = "lbr_augru", .attends = true, LBR_GRU};

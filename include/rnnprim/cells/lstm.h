@@ -61,6 +61,14 @@ INLINE void lstm_gradients(place *p) {
     if (p->step.out.data) PUT(out, 0, output * squashed);
 }
 
+/* The new c takes the place of the old one. */
+INLINE void lstm_shown(place *p) {
+    show_gates(p, 4);
+    vec added = GET(saved, INPUT) * GET(saved, CANDIDATE);
+    PUT(saved, OLD_C, multiply_add(GET(saved, FORGET), GET(saved, OLD_C), added));
+}
+
+PLAIN_STAGE(lstm_trace, lstm_shown)
 STAGE(lstm_forward, lstm_usual, lstm_memory, lstm_output)
 STAGE(lstm_backward, lstm_usual, lstm_gradients, NULL)
 
@@ -74,4 +82,6 @@ static const rp_cell lstm_cell = {
     .projects = true,
     .forward = {lstm_forward},
     .backward = {lstm_backward},
+    .trace = lstm_trace,
+    .traced = "input forget candidate output c",
 };

@@ -32,6 +32,11 @@ INLINE vec gate_slope(const place *p, int g) {
     return derivative_from(p->f->gate[g], GET(saved, g));
 }
 
+/* For a trace: puts the outputs of the gates in place of what was saved of them. */
+INLINE void show_gates(const place *p, int gates) {
+    for (int g = 0; g < gates; g++) PUT(saved, g, saved_gate(p, g));
+}
+
 typedef void (*equations)(place *);
 
 /* A row takes two passes where the second starts from the end of a long chain in the first: the
@@ -61,6 +66,12 @@ INLINE void each_vector(const rp_step *step, ptrdiff_t from, ptrdiff_t to, const
             each_vector(step, from, to, &usual, first, second, false);                             \
         else                                                                                       \
             each_vector(step, from, to, &usual, first, second, true);                              \
+    }
+
+/* A stage whose speed does not matter. */
+#define PLAIN_STAGE(name, equations)                                                               \
+    static void name(const rp_step *step, ptrdiff_t from, ptrdiff_t to) {                          \
+        each_vector(step, from, to, step->activations, equations, NULL, false);                    \
     }
 
 #define LOGISTIC {RP_LOGISTIC, 0}

@@ -98,6 +98,8 @@ cdef extern from "rnnprim/kernels.h" nogil:
         bint has_c, attends, projects, keeps_zh, reads_h
         rp_stage forward[2]
         rp_stage backward[2]
+        rp_stage trace
+        const char* traced
 
     ctypedef struct rp_kernels:
         const char* name

@@ -28,6 +28,8 @@ cdef tuple read_state(const Stack* stack, object state, str name, const Shape* s
                       Py_ssize_t width, Sequence* h, Sequence* c)
 cdef object new_state(const Stack* stack, tuple like, const Shape* shape, Py_ssize_t width,
                       Sequence* h, Sequence* c)
+cdef cnp.ndarray read_resets(object reset, const Shape* shape, Batch* batch)
+cdef cnp.ndarray read_rows(object rows, Py_ssize_t batch)
 cdef object read_lengths(object lengths, const Shape* shape, Batch* batch)
 
 

@@ -190,24 +190,68 @@ cdef object new_state(const Stack* stack, tuple like, const Shape* shape, Py_ssi
     return new_h, new_sequence(stack, following(like[1], NULL), &own, stack.hidden, c)
 
 
+cdef cnp.ndarray plain_array(object value, str name, str contents):
+    if cnp.PyArray_CheckExact(value):
+        return value
+    if hasattr(value, "_mask") and np.ma.is_masked(value):
+        raise TypeError(f"{name} has masked values; expected a plain array: fill them first")
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"{name} cannot be read as an array of {contents}: {error}") from None
+
+
+cdef cnp.ndarray read_resets(object reset, const Shape* shape, Batch* batch):
+    """Points the batch at a copy, which is returned. Backward may read it much later."""
+    batch.resets.view.data = NULL
+    if reset is None:
+        return None
+    given = plain_array(reset, "reset", "booleans")
+    if given.dtype.kind != "b" and given.size:
+        raise TypeError(f"reset must be booleans; got dtype {given.dtype}")
+    cdef cnp.ndarray flags = given.astype(np.uint8)[..., None]
+    if not has_shape(flags, shape, 1):
+        axes = AXIS_NAMES[shape.axes].rstrip(", ")
+        raise ValueError(f"reset has shape {(<object>given).shape}; expected "
+                         f"({axes}) = {expected(shape, 1)[: len(axes.split())]}")
+    describe(flags, "reset", shape.axes, NULL, &batch.resets)
+    return flags
+
+
+cdef cnp.ndarray read_rows(object rows, Py_ssize_t batch):
+    """Indices or a mask, as a new array of indices from 0 to below `batch`."""
+    cdef cnp.ndarray given = plain_array(rows, "rows", "integers")
+    cdef bint is_mask = cnp.PyArray_ISBOOL(given)
+    if not (is_mask or cnp.PyArray_ISINTEGER(given) or cnp.PyArray_SIZE(given) == 0):
+        raise TypeError(f"rows must be integers or a boolean mask; got dtype {given.dtype}")
+    if given.ndim != 1 or is_mask and given.shape[0] != batch:
+        raise ValueError(f"rows has shape {(<object>given).shape}; expected a list of indices, or "
+                         f"a mask of shape (batch,) = ({batch},)")
+    cdef cnp.ndarray picked = cnp.PyArray_Cast(given.nonzero()[0] if is_mask else given,
+                                               cnp.NPY_INTP)
+    cdef Py_ssize_t* indices = <Py_ssize_t*>picked.data
+    cdef Py_ssize_t i, lowest = -batch if cnp.PyArray_ISSIGNED(given) else 0
+    for i in range(picked.shape[0]):
+        if not lowest <= indices[i] < batch:
+            raise ValueError(f"rows[{i}] is {given[i]}; expected an index below {batch}, the batch")
+        indices[i] += batch * (indices[i] < 0)
+    return picked
+
+
 cdef object read_lengths(object lengths, const Shape* shape, Batch* batch):
     """Fills in the batch, and returns the array that it points into."""
     batch.steps, batch.rows = shape.steps, shape.rows
     batch.lengths = batch.rest = batch.order = NULL
     if lengths is None:
         return None
-    if hasattr(lengths, "_mask") and np.ma.is_masked(lengths):
-        raise TypeError("lengths has masked values; expected a plain array: fill them first")
-    try:
-        given = np.asarray(lengths)
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"lengths cannot be read as an array of integers: {error}") from None
+    given = plain_array(lengths, "lengths", "integers")
     if given.dtype.kind not in "iu" and given.size:
         raise TypeError(
             f"lengths must be integers from 0 to {shape.steps}; got dtype {given.dtype}"
         )
-    if given.shape != (shape.rows,) and not (shape.axes == TIME and given.ndim == 0):
-        raise ValueError(f"lengths has shape {given.shape}; expected (batch,) = ({shape.rows},)")
+    if (<object>given).shape != (shape.rows,) and not (shape.axes == TIME and given.ndim == 0):
+        raise ValueError(f"lengths has shape {(<object>given).shape}; "
+                         f"expected (batch,) = ({shape.rows},)")
     if not given.size:
         return None
 

@@ -17,8 +17,8 @@ from rnnprim._core.product.product cimport Product, multiply
 from rnnprim._core.rnn.layer cimport runs_leftwards
 from rnnprim._core.rnn.schedule cimport Schedule, row_group, schedule_for
 from rnnprim._core.rnn.sequence cimport (
-    LOAD, LOAD_ADD, STORE, STORE_ADD, Move, Span, alive, alive_in, move, move_state, next_chunk,
-    rows_before, span_of,
+    LOAD, LOAD_ADD, STORE, STORE_ADD, Move, Span, alive, alive_in, any_reset, move, move_state,
+    next_chunk, rows_before, span_of, zero_reset_rows,
 )
 
 cdef enum:
@@ -116,7 +116,10 @@ cdef void run_step(const Work* w, const Span* span) noexcept nogil:
     if p.transposed.late or p.transposed.projection:
         step.out, step.dout = rp_offset(w.middle, row, 0), rp_offset(w.dmiddle, span.first, 0)
 
+    cdef bint resets = any_reset(p.batch, span.begin, span.first, span.rows, not w.descends)
     recall_h(w, span, step.h)
+    if resets:
+        zero_reset_rows(p.batch, span, not w.descends, step.h)
     move(LOAD_ADD, p.stack.kernels, p.batch, &p.dy, span, dh)
     if p.transposed.projection:
         copy_rows(p.stack.kernels, rp_offset(w.dprojected, row, 0), dh, span.rows,
@@ -129,6 +132,9 @@ cdef void run_step(const Work* w, const Span* span) noexcept nogil:
         step.dattention.data = NULL
         layer.cell.backward[1](&step, 0, layer.gate_stride)
     multiply_rows(w, span, dh, layer.cell.reads_h, step.zh, p.transposed.recurrent)
+    if resets:
+        zero_reset_rows(p.batch, span, not w.descends, dh)
+        zero_reset_rows(p.batch, span, not w.descends, step.c)
 
 
 cdef struct Round:  # one chunk of each of some directions
@@ -139,7 +145,8 @@ cdef struct Round:  # one chunk of each of some directions
 cdef void run_group(void* context, Py_ssize_t index, int worker) noexcept nogil:
     cdef const Schedule* schedule = &(<Round*>context).schedule
     cdef const Work* w = &(<Round*>context).works[index % schedule.directions]
-    cdef Batch live = Batch(0, alive(w.p.batch, w.chunk.begin), NULL, NULL, NULL)
+    cdef Batch live = w.p.batch[0]
+    live.rows, live.lengths = alive(w.p.batch, w.chunk.begin), NULL
     cdef Span group = row_group(&live, index // schedule.directions, schedule.groups), span
     cdef Py_ssize_t visit, time
     for visit in range(w.chunk.end - w.chunk.begin):

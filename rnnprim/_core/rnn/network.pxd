@@ -15,5 +15,5 @@ cdef class Network:
     cdef list matrices
 
     cdef Axes axes_of(self, cnp.ndarray x, str name) except *
-    cdef tuple run(self, x, state, lengths, attention, out, bint gives_y, bint trains, bint packed,
-                   bint keeps_x=*)
+    cdef tuple run(self, x, state, lengths, attention, reset, out, bint gives_y, bint trains,
+                   bint packed, bint keeps_x=*)

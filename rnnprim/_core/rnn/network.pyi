@@ -12,6 +12,7 @@ class Network:
         *,
         lengths: ArrayLike | None = None,
         attention: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
         out: NDArray[Any] | None = None,
     ) -> tuple[NDArray[Any], Any]: ...
     def final_state(
@@ -21,7 +22,17 @@ class Network:
         *,
         lengths: ArrayLike | None = None,
         attention: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
     ) -> Any: ...
+    def trace(
+        self,
+        x: ArrayLike,
+        state: Any = None,
+        *,
+        lengths: ArrayLike | None = None,
+        attention: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
+    ) -> list[dict[str, NDArray[Any]]]: ...
     def _set_up(self, settings: Settings, layers: list[Any]) -> None: ...
     def _run(
         self,
@@ -30,6 +41,7 @@ class Network:
         *,
         lengths: ArrayLike | None = None,
         attention: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
         out: NDArray[Any] | None = None,
         trains: bool = False,
         packed: bool = False,

@@ -12,13 +12,14 @@ from rnnprim._core.base.team cimport Status, Watch, check, start_watch
 from rnnprim._core.product.matrix cimport Matrix
 from rnnprim._core.rnn.arguments cimport (
     BATCH_TIME, PACKED, TIME, TIME_BATCH, Shape, deliver, new_state, prepare_output, read_attention,
-    read_lengths, read_sequence, read_state, shape_of,
+    read_lengths, read_resets, read_sequence, read_state, shape_of,
 )
 from rnnprim._core.rnn.forward cimport forward, is_brief
 from rnnprim._core.rnn.layer cimport Layer, cell_named, read_activations, read_matrices
 from rnnprim._core.rnn.leap cimport block_for
 from rnnprim._core.rnn.scan cimport Call
 from rnnprim._core.rnn.tape cimport Recording, start_recording
+from rnnprim._core.rnn.trace cimport trace_of
 
 cnp.import_array()
 
@@ -104,8 +105,8 @@ cdef class Network:
         raise ValueError(f"{name} has shape {(<object>x).shape}; "
                          f"expected ({axes}, {width}) or, unbatched, (steps, {width})")
 
-    cdef tuple run(self, x, state, lengths, attention, out, bint gives_y, bint trains, bint packed,
-                   bint keeps_x=True):
+    cdef tuple run(self, x, state, lengths, attention, reset, out, bint gives_y, bint trains,
+                   bint packed, bint keeps_x=True):
         """Gives (y, state, recording)."""
         cdef const Stack* stack = &self.stack
         if stack.layers == NULL:
@@ -129,6 +130,7 @@ cdef class Network:
         if stack.state_size != stack.outputs and (shape.steps != 1 or tables is not None):
             raise ValueError(f"x has {shape.steps} steps, or lengths leave some out; a network "
                              "whose state_size differs from its output takes exactly one")
+        flags = read_resets(reset, &shape, &call.batch)
         scores = read_attention(stack, attention, &shape, &call.attention)
         parts = read_state(stack, state, "state", &shape, stack.state_size, &call.first_h,
                            &call.first_c)
@@ -143,7 +145,7 @@ cdef class Network:
         final = new_state(stack, parts, &shape, stack.outputs, &call.last_h, &call.last_c)
 
         cdef Recording recording = (
-            start_recording(&call, &shape, keeps_x, (self, tables)) if trains else None
+            start_recording(&call, &shape, keeps_x, (self, tables, flags)) if trains else None
         )
         cdef Status status
         if is_brief(&call):
@@ -154,22 +156,32 @@ cdef class Network:
         check(status)
         return deliver(y, out), final, recording
 
-    def __call__(self, x, state=None, *, lengths=None, attention=None, out=None):
+    def __call__(self, x, state=None, *, lengths=None, attention=None, reset=None, out=None):
         """Runs whole sequences and returns (y, state).
 
         x is (steps, batch, channels), (batch, steps, channels) with `batch_first`, or unbatched
         (steps, channels). `state` is h, or (h, c) for an LSTM, each (layers * directions, batch,
         width); it defaults to zero. Past a row's entry in `lengths`, y is 0 and the state stands
-        still. `attention`, for the AUGRU cells, is like x with one channel. `out` takes y.
+        still. `attention`, for the AUGRU cells, is like x with one channel. `reset` has a
+        boolean for each step and row, true where a new sequence starts from zero. `out` takes y.
         """
-        y, final, _ = self.run(x, state, lengths, attention, out, True, False, False)
+        y, final, _ = self.run(x, state, lengths, attention, reset, out, True, False, False)
         return y, final
 
-    def final_state(self, x, state=None, *, lengths=None, attention=None):
+    def final_state(self, x, state=None, *, lengths=None, attention=None, reset=None):
         """The state that calling the network would return, without storing y."""
-        return self.run(x, state, lengths, attention, None, False, False, False)[1]
+        return self.run(x, state, lengths, attention, reset, None, False, False, False)[1]
 
-    def _run(self, x, state=None, *, lengths=None, attention=None, out=None, bint trains=False,
-             bint packed=False, bint keeps_x=True):
+    def trace(self, x, state=None, *, lengths=None, attention=None, reset=None):
+        """A dict for each layer, with its h, gates and c at every step of a call.
+
+        Each is f32, like x with the axes (directions, width) in place of its channels. Gates are
+        taken after their activation. Everything is 0 past a row's length.
+        """
+        results = self.run(x, state, lengths, attention, reset, None, False, True, False, False)
+        return trace_of(results[2])
+
+    def _run(self, x, state=None, *, lengths=None, attention=None, reset=None, out=None,
+             bint trains=False, bint packed=False, bint keeps_x=True):
         """Gives (y, state, recording). A `packed` x is (rows, channels), as PyTorch packs it."""
-        return self.run(x, state, lengths, attention, out, True, trains, packed, keeps_x)
+        return self.run(x, state, lengths, attention, reset, out, True, trains, packed, keeps_x)

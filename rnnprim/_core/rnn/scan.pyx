@@ -11,7 +11,8 @@ from rnnprim._core.base.team cimport interrupted
 from rnnprim._core.rnn.layer cimport Layer, runs_leftwards
 from rnnprim._core.rnn.leap cimport LEAP_ROWS, NEITHER, Leap, leap, may_leap
 from rnnprim._core.rnn.sequence cimport (
-    LOAD, STORE, Move, alive_in, move, move_state, next_chunk, rows_before, span_of,
+    LOAD, STORE, Move, alive_in, any_reset, move, move_state, next_chunk, rows_before, span_of,
+    zero_reset_rows,
 )
 from rnnprim._core.rnn.step cimport multiply_input, run_phase, run_step
 
@@ -40,6 +41,15 @@ cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
     return arena.size
 
 
+cdef void reset_rows(const Scan* scan, Span span, bint leftwards) noexcept nogil:
+    cdef const Stepper* s = &scan.stepper
+    cdef rp_view h = rp_view_of(s.step.h, span.rows, s.layer.state_size)
+    zero_reset_rows(&scan.call.batch, &span, leftwards, s.step.h)
+    zero_reset_rows(&scan.call.batch, &span, leftwards, s.step.c)
+    if s.stack.fixed:  # 8 bits may not hold 0 exactly
+        s.stack.kernels.requantize(&h, s.stack.fixed)
+
+
 cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
                     Py_ssize_t rows) noexcept nogil:
     """Takes a chunk of `rows` live rows through one layer, to scan.hidden."""
@@ -49,7 +59,7 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     cdef Py_ssize_t index = level * stack.directions + scan.direction
     cdef const Layer* layer = &stack.layers[index]
     cdef bint leftwards = runs_leftwards(stack, scan.direction)
-    cdef bint leaps = batch.steps > 2 and may_leap(layer, s.members)
+    cdef bint resets, leaps = batch.steps > 2 and may_leap(layer, s.members)
     cdef rp_step* step = &s.step
     if level != scan.bottom:  # the h of the layer below is this one's x
         scan.x, scan.hidden = scan.hidden, scan.x
@@ -65,7 +75,8 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     if layer.cell.has_c:
         step.c = rp_offset(scan.c, (level - scan.bottom) * chunk.rows, 0)
 
-    # h is read where the step before left it. It returns to the state when rows end or begin.
+    # h is read where the step before left it. It returns to the state when rows end, begin
+    # or are reset.
     cdef Py_ssize_t visit, time, live, offset = rows if leftwards else 0
     cdef Py_ssize_t steps = chunk.end - chunk.begin, onwards = -1 if leftwards else 1
     cdef Leap now
@@ -73,9 +84,12 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     for visit in range(steps):
         time = chunk.end - 1 - visit if leftwards else chunk.begin + visit
         live = alive_in(batch, chunk, time)
-        if visit and live != step.rows:
+        resets = any_reset(batch, time, chunk.first, live, leftwards)
+        if visit and (resets or live != step.rows):
             copy_rows(stack.kernels, state, step.h, step.rows, layer.outputs)
             step.h = state
+        if resets:
+            reset_rows(scan, span_of(time, time + 1, chunk.first, live), leftwards)
         if leftwards:
             offset -= live
         step.rows, step.z = live, rp_offset(scan.z, offset, 0)
@@ -90,6 +104,7 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
             now.next = onwards * live * (
                 live <= LEAP_ROWS and step.h.data != state.data and visit + 1 < steps
                 and alive_in(batch, chunk, time + onwards) == live
+                and not any_reset(batch, time + onwards, chunk.first, live, leftwards)
             )
         if now.next or now.done != NEITHER:
             leap(&now)

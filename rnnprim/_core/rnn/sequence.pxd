@@ -1,14 +1,6 @@
 from rnnprim._core.base.kernels cimport rp_kernels, rp_rows, rp_view
 
 
-# The engine numbers rows longest first, so that those alive at any step are the first ones.
-cdef struct Batch:
-    Py_ssize_t steps, rows
-    const Py_ssize_t* lengths  # of each row; NULL if all have `steps`
-    const Py_ssize_t* rest  # rest[i] is the sum of lengths[i:]
-    const Py_ssize_t* order  # the caller's number for each row; NULL if it is the same
-
-
 # A vector for each step and row. A state is one too, with a step for each layer and direction.
 cdef struct Sequence:
     rp_view view  # of step 0; absent if its data is NULL
@@ -16,6 +8,15 @@ cdef struct Sequence:
     bint packed  # each step has only its live rows, in the engine's order, after the step before
     const Py_ssize_t* index  # the array's row for each of the engine's; NULL for the batch's order
     Py_ssize_t addend  # if not 0, reading adds the vector that lies this many bytes further on
+
+
+# The engine numbers rows longest first, so that those alive at any step are the first ones.
+cdef struct Batch:
+    Py_ssize_t steps, rows
+    const Py_ssize_t* lengths  # of each row; NULL if all have `steps`
+    const Py_ssize_t* rest  # rest[i] is the sum of lengths[i:]
+    const Py_ssize_t* order  # the caller's number for each row; NULL if it is the same
+    Sequence resets  # a byte that is not 0 where a step starts a new sequence; may be absent
 
 
 # Steps begin to end of some rows. A buffer holds their live rows packed, step after step.
@@ -64,6 +65,26 @@ cdef inline char* address_of(const Batch* batch, const Sequence* sequence, Py_ss
             + (index[row] if index else row) * sequence.view.row_stride)
 
 
+cdef inline bint is_reset(const Batch* batch, Py_ssize_t step, Py_ssize_t row,
+                          bint leftwards) noexcept nogil:
+    """Whether a live row meets this step with a state of zero. The batch has resets.
+
+    From the right, a new sequence is met at the step before the one that is marked.
+    """
+    if leftwards and step + 1 == (batch.lengths[row] if batch.lengths else batch.steps):
+        return False
+    return address_of(batch, &batch.resets, step + leftwards, row)[0] != 0
+
+
+cdef inline bint any_reset(const Batch* batch, Py_ssize_t step, Py_ssize_t first, Py_ssize_t rows,
+                           bint leftwards) noexcept nogil:
+    cdef Py_ssize_t row
+    for row in range(first, first + rows if batch.resets.view.data else first):
+        if is_reset(batch, step, row, leftwards):
+            return True
+    return False
+
+
 cdef inline Span span_of(Py_ssize_t begin, Py_ssize_t end, Py_ssize_t first,
                          Py_ssize_t rows) noexcept nogil:
     cdef Span span
@@ -80,5 +101,7 @@ cdef void move(Move how, const rp_kernels* kernels, const Batch* batch, const Se
                const Span* span, rp_rows buffer) noexcept nogil
 cdef void move_state(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* state,
                      Py_ssize_t index, const Span* span, rp_rows buffer) noexcept nogil
+cdef void zero_reset_rows(const Batch* batch, const Span* span, bint leftwards,
+                          rp_rows buffer) noexcept nogil
 cdef void zero_padding(const rp_kernels* kernels, const Batch* batch,
                        const Sequence* sequence) noexcept nogil

@@ -136,6 +136,15 @@ cdef void move_state(Move how, const rp_kernels* kernels, const Batch* batch, co
         move_step(how, kernels, batch, state, index, span.first, span.rows, buffer)
 
 
+cdef void zero_reset_rows(const Batch* batch, const Span* span, bint leftwards,
+                          rp_rows buffer) noexcept nogil:
+    """Zeroes those of the span's rows, all live, that are reset at its first step."""
+    cdef Py_ssize_t row
+    for row in range(span.rows if buffer.data else 0):
+        if is_reset(batch, span.begin, span.first + row, leftwards):
+            memset(rp_offset(buffer, row, 0).data, 0, buffer.stride * sizeof(float))
+
+
 cdef void zero_padding(const rp_kernels* kernels, const Batch* batch,
                        const Sequence* sequence) noexcept nogil:
     """Writes 0 past each row's length."""

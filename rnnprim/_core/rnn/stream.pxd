@@ -15,9 +15,14 @@ cdef class Stream:
     cdef Block scratch
     cdef tuple current, spare  # a chunk reads one state and writes the other, so it is all or none
     cdef bint busy
+    cdef bytearray marks  # a 0 for each row, for `repeated_row`
+    cdef char* seen
 
-    cdef object run(self, object given, cnp.ndarray x, str name, Axes axes, attention, out)
+    cdef object run(self, object given, cnp.ndarray x, str name, Axes axes, cnp.ndarray rows,
+                    lengths, attention, reset, out)
     cdef tuple parts(self)
 
 
 cdef Status advance(Call* call) noexcept nogil
+cdef Status advance_rows(Call* call, const Py_ssize_t* rows) noexcept nogil
+cdef Py_ssize_t repeated_row(const Py_ssize_t* rows, Py_ssize_t count, char* seen) noexcept nogil

@@ -15,14 +15,20 @@ class Stream:
         self,
         chunk: ArrayLike,
         *,
+        rows: ArrayLike | None = None,
+        lengths: ArrayLike | None = None,
         attention: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
         out: NDArray[Any] | None = None,
     ) -> NDArray[Any]: ...
     def step(
         self,
         frame: ArrayLike,
         *,
+        rows: ArrayLike | None = None,
         attention: ArrayLike | None = None,
+        reset: ArrayLike | None = None,
         out: NDArray[Any] | None = None,
     ) -> NDArray[Any]: ...
+    def take(self, rows: ArrayLike) -> Stream: ...
     def reset(self, rows: ArrayLike | None = None) -> None: ...

@@ -6,13 +6,14 @@ from rnnprim._core.base.arrays cimport as_array
 from rnnprim._core.base.memory cimport new_block, row_stride
 from rnnprim._core.base.team cimport DONE, Watch, check, start_watch
 from rnnprim._core.rnn.arguments cimport (
-    BATCH, NO_AXES, TIME, Shape, deliver, prepare_output, read_attention, read_sequence, read_state,
-    shape_of,
+    BATCH, NO_AXES, TIME, Shape, deliver, prepare_output, read_attention, read_lengths, read_resets,
+    read_rows, read_sequence, read_state, shape_of,
 )
 from rnnprim._core.rnn.forward cimport (
-    forward, forward_frame, forward_on, is_brief, prepare_frame, scratch_for, threads_for_call,
+    forward, forward_frame, forward_on, prepare_frame, scratch_for, threads_for_call,
 )
 from rnnprim._core.rnn.layer cimport Stack
+from rnnprim._core.rnn.schedule cimport GROUP_ROWS
 from rnnprim._core.rnn.sequence cimport Sequence
 
 cnp.import_array()
@@ -29,6 +30,34 @@ cdef Status advance(Call* call) noexcept nogil:
         call.first_h, call.last_h = call.last_h, call.first_h
         call.first_c, call.last_c = call.last_c, call.first_c
     return status
+
+
+cdef Status advance_rows(Call* call, const Py_ssize_t* rows) noexcept nogil:
+    """Runs a copy of a stream's call, whose batch is these of its rows, in the engine's order."""
+    call.first_h.index = call.first_c.index = call.last_h.index = call.last_c.index = rows
+    if call.watch == NULL:  # nothing can stop it half way
+        call.last_h, call.last_c = call.first_h, call.first_c
+        return forward(call)
+    cdef Status status = forward(call)
+    if status != DONE:
+        return status
+    # A call of no steps copies the new states back.
+    call.first_h, call.last_h = call.last_h, call.first_h
+    call.first_c, call.last_c = call.last_c, call.first_c
+    call.batch.steps, call.batch.lengths, call.serial, call.watch = 0, NULL, True, NULL
+    return forward(call)
+
+
+cdef Py_ssize_t repeated_row(const Py_ssize_t* rows, Py_ssize_t count, char* seen) noexcept nogil:
+    """A row that comes twice, or -1. `seen` has a 0 for each row, before and after."""
+    cdef Py_ssize_t i, repeated = -1
+    for i in range(count):
+        if seen[rows[i]]:
+            repeated = rows[i]
+        seen[rows[i]] = 1
+    for i in range(count):
+        seen[rows[i]] = 0
+    return repeated
 
 
 cdef tuple padded_state(const Stack* stack, const Shape* shape, Sequence* h, Sequence* c):
@@ -71,10 +100,13 @@ cdef class Stream:
         cdef Call* call = &self.call
         cdef Shape shape
         shape.axes, shape.steps, shape.rows, shape.total = BATCH, 1, self.batch, 0
-        call.stack, call.batch.steps, call.batch.rows, call.serial = stack, 1, self.batch, True
+        call.stack, call.batch.steps, call.serial = stack, 1, True
         self.current = padded_state(stack, &shape, &call.first_h, &call.first_c)
         self.spare = padded_state(stack, &shape, &call.last_h, &call.last_c)
-        call.scratch_size = scratch_for(call)
+        self.marks = bytearray(self.batch)
+        self.seen = self.marks
+        call.batch.rows = min(self.batch, <Py_ssize_t>GROUP_ROWS)  # no choice of rows needs more
+        call.scratch_size, call.batch.rows = scratch_for(call), self.batch
         self.scratch = new_block(call.scratch_size, False)
         call.scratch = self.scratch.data
         if prepare_frame(&self.frame, call):
@@ -85,51 +117,84 @@ cdef class Stream:
         is_current = (<cnp.ndarray>self.current[0]).data == self.call.first_h.view.data
         return self.current if is_current else self.spare
 
-    cdef object run(self, object given, cnp.ndarray x, str name, Axes axes, attention, out):
+    cdef object run(self, object given, cnp.ndarray x, str name, Axes axes, cnp.ndarray rows,
+                    lengths, attention, reset, out):
         cdef Call* call = &self.call
         cdef const Stack* stack = call.stack
         cdef Watch watch = start_watch()
         cdef Status status
         cdef Shape shape = shape_of(x, axes)
-        shape.rows = self.batch
+        cdef Call own
+        cdef const Py_ssize_t* index = NULL
+        shape.rows = self.batch if rows is None else rows.shape[0]
         check_idle(self)
         self.busy = True
         try:
+            if rows is not None or lengths is not None or reset is not None:
+                own = self.call
+                call = &own
             read_sequence(stack, x, name, &shape, stack.layers[0].inputs, &call.x)
+            tables = read_lengths(lengths, &shape, &call.batch)
+            _flags = read_resets(reset, &shape, &call.batch)
             scores = read_attention(stack, attention, &shape, &call.attention)
+            if rows is not None:
+                twice = repeated_row(<Py_ssize_t*>rows.data, shape.rows, self.seen)
+                if twice >= 0:
+                    raise ValueError(f"rows has row {twice} twice; expected distinct rows")
+                if call.batch.order:
+                    rows = rows[np.asarray(tables)[: shape.rows]]
+                index = <Py_ssize_t*>rows.data
             inputs = None if out is None else {
                 name: given if isinstance(given, cnp.ndarray) else x, "attention": scores
             }
             y = prepare_output(stack, out, x, inputs, &shape, &call.y)
-            call.batch.steps, call.serial = shape.steps, False
-            call.watch = &watch if shape.steps > 1 else NULL
-            if is_brief(call):
-                status = advance(call)
-            else:
-                with nogil:
-                    status = advance(call)
+            call.serial, call.watch = False, &watch if shape.steps > 1 else NULL
+            with nogil:
+                status = advance_rows(call, index) if call == &own else advance(call)
             check(status)
         finally:
             self.busy = False
         return deliver(y, out)
 
-    def step(self, frame, *, attention=None, out=None):
-        """Takes one frame, (batch, channels) or for batch 1 (channels,), and returns its y."""
+    def step(self, frame, *, rows=None, attention=None, reset=None, out=None):
+        """Takes one frame, (batch, channels) or for one row (channels,), and returns its y.
+
+        With `rows`, distinct indices or a mask, the arrays hold only those rows, in that order, and
+        the others stand still. `reset` has a boolean for each row, true to start it from zero.
+        """
         cdef cnp.ndarray x = as_array(frame, "frame")
-        cdef Axes axes = NO_AXES if x.ndim == 1 and self.batch == 1 else BATCH
+        cdef cnp.ndarray picked = None if rows is None else read_rows(rows, self.batch)
+        cdef Py_ssize_t count = self.batch if rows is None else picked.shape[0]
+        cdef Axes axes = NO_AXES if x.ndim == 1 and count == 1 else BATCH
         if axes == BATCH and x.ndim != 2:
             raise ValueError(f"frame has shape {(<object>x).shape}; expected (batch, channels) = "
-                             f"{(self.batch, self.call.stack.layers[0].inputs)}")
-        return self.run(frame, x, "frame", axes, attention, out)
+                             f"{(count, self.call.stack.layers[0].inputs)}")
+        return self.run(frame, x, "frame", axes, picked, None, attention, reset, out)
 
-    def __call__(self, chunk, *, attention=None, out=None):
-        """Takes any number of steps, laid out like the network's x, and returns their y."""
+    def __call__(self, chunk, *, rows=None, lengths=None, attention=None, reset=None, out=None):
+        """Takes any number of steps, laid out like the network's x, and returns their y.
+
+        `rows` is as for `step`, and the other arguments are as for the network.
+        """
         cdef cnp.ndarray x = as_array(chunk, "chunk")
+        cdef cnp.ndarray picked = None if rows is None else read_rows(rows, self.batch)
+        cdef Py_ssize_t count = self.batch if rows is None else picked.shape[0]
         cdef Axes axes = self.network.axes_of(x, "chunk")
-        if axes == TIME and self.batch != 1:
+        if axes == TIME and count != 1:
             raise ValueError(f"chunk has shape {(<object>x).shape}, with no batch axis; expected "
-                             f"one of size {self.batch} (for a single frame, call step)")
-        return self.run(chunk, x, "chunk", axes, attention, out)
+                             f"one of size {count} (for a single frame, call step)")
+        return self.run(chunk, x, "chunk", axes, picked, lengths, attention, reset, out)
+
+    def take(self, rows):
+        """A new stream whose row i has the state of rows[i]. Rows may repeat, or be a mask."""
+        picked = read_rows(rows, self.batch)
+        if not picked.size:
+            raise ValueError("rows is empty; expected one row at least")
+        cdef Stream taken = Stream(self.network, picked.size)
+        check_idle(self)
+        for new, old in zip(taken.parts(), self.parts()):
+            new[...] = old[:, picked]
+        return taken
 
     def reset(self, rows=None):
         """Zeroes the state of all rows, or of those picked by indices or a boolean mask."""

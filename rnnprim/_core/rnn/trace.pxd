@@ -1,0 +1,4 @@
+from rnnprim._core.rnn.tape cimport Recording
+
+
+cdef list trace_of(Recording recording)
