@@ -10,10 +10,11 @@ from .layout import LINE, Place, merged, order_of, round_up
 from .tensor import Tensor
 
 _LOAD, _COPY = OPERATIONS["load"], OPERATIONS["copy"]
+_PAIRS = OPERATIONS.keys() - {"less_equal"}  # some names join those of two operations
 COPY_CODE = [_LOAD, 0, 0, 0, 0, 1]  # from the first place to the second
 # Floats of a tile, and of all that are in use together. Longer ones are decoded less often; the
 # registers and the operands that stream past them share L1.
-_TILE, _NEAR_FLOATS = 1024, REGISTER_FLOATS // 4
+_TILE, _NEAR_FLOATS = 1024, REGISTER_FLOATS // 2
 _COPY_TILE = 1 << 14  # a plain copy has no registers, and is cut only for the threads' sake
 _ROW_COST = 3  # starting a row takes about as long as moving this many elements one by one
 
@@ -25,11 +26,12 @@ def compile_group(
     uses = Counter(arg for tensor in group for arg in tensor.args)
     operations = {tensor: (tensor.params, tensor.args) for tensor in group}
     for tensor in group:
-        for first, second in (tensor.args, tensor.args[::-1]) if tensor.params == "add" else ():
-            is_product = first in operations and first.params == "multiply"
-            if is_product and uses[first] == 1 and not stores[first]:
-                operations[tensor] = "multiply_add", (*operations.pop(first)[1], second)
-                break
+        for side, first in enumerate(tensor.args if len(tensor.args) == 2 else ()):
+            if first in operations and uses[first] == 1 and not stores[first]:
+                second = "from" if side and tensor.params == "subtract" else tensor.params
+                if (pair := f"{operations[first][0]}_{second}") in _PAIRS:
+                    operations[tensor] = pair, (*operations.pop(first)[1], tensor.args[1 - side])
+                    break
 
     code: list[int] = []
     places: list[Place] = []

@@ -33,11 +33,12 @@ INLINE vec integer_below(vec x) {
 INLINE vec natural_exponential(vec x) {
     x = at_most(at_least(x, splat(-87.5f)), splat(89.5f));
     vec rounder = splat(ROUNDER + 126), rounded = multiply_add(x, splat(LOG2_E), rounder);
-    vec minus_n = rounder - rounded, series = splat(2.0f / 5040);
+    vec minus_n = rounder - rounded;
     vec r = multiply_add(minus_n, splat(LN_2_LOW), multiply_add(minus_n, splat(LN_2_HIGH), x));
-    static const float terms[] = {2.0f / 720, 2.0f / 120, 2.0f / 24, 2.0f / 6, 1, 2, 2};
-    UNROLL
-    for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(terms[i]));
+#define PAIR(factorial, next) multiply_add(r, splat(2.0f / next), splat(2.0f / factorial))
+    vec square = r * r, tail = multiply_add(PAIR(720, 5040), square, PAIR(24, 120));
+    vec series = multiply_add(multiply_add(tail, square, PAIR(2, 6)), square, PAIR(1, 1));
+#undef PAIR
     return series * (vec)((uvec)rounded << 23);
 }
 

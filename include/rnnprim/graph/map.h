@@ -35,18 +35,6 @@ INLINE void move_rows(rp_view to, rp_view from, bool repeats) {
     }
 }
 
-OUTLINE void move(const rp_kernels *kernels, ptrdiff_t rows, ptrdiff_t columns, operand to,
-                  operand from) {
-    const rp_view a = {to.data, rows, columns, to.pitch, to.step, {RP_F32, 1, 0}};
-    const rp_view b = {from.data, rows, columns, from.pitch, from.step, {RP_F32, 1, 0}};
-    if (to.step == 4 && from.step == 4)
-        move_rows(a, b, false);
-    else if (to.step == 4 && from.step == 0)
-        move_rows(a, b, true);
-    else
-        kernels->convert(&a, &b);
-}
-
 #define EACH_VECTOR(name, result)                                                                  \
     case RP_DO_##name:                                                                             \
         for (; rows > 0; rows--) {                                                                 \
@@ -72,7 +60,6 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(subtract, a - b);
         EACH_VECTOR(multiply, a * b);
         EACH_VECTOR(divide, a / b);
-        EACH_VECTOR(multiply_add, a * b + c);
         EACH_VECTOR(maximum, maximum(a, b));
         EACH_VECTOR(minimum, minimum(a, b));
         EACH_VECTOR(less, one_where(a < b));
@@ -89,86 +76,117 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(logistic, logistic(a));
         EACH_VECTOR(erf, error_function(a));
         EACH_VECTOR(copy, a);
+        EACH_VECTOR(add_add, a + b + c);
+        EACH_VECTOR(add_multiply, (a + b) * c);
+        EACH_VECTOR(subtract_multiply, (a - b) * c);
+        EACH_VECTOR(multiply_add, a * b + c);
+        EACH_VECTOR(multiply_subtract, a * b - c);
+        EACH_VECTOR(multiply_from, c - a * b);
+        EACH_VECTOR(multiply_multiply, a * b * c);
     }
 }
 
 typedef struct {
-    const rp_map *map;
     const rp_kernels *kernels;
     const uintptr_t *bases;
-    ptrdiff_t row, column, rows, columns, index[RP_MAX_AXES];
+    ptrdiff_t rows, columns;
+    ptrdiff_t index[RP_MAX_AXES]; /* of its first element */
 } tile;
 
 /* Where a place's part of the tile starts. Here `step` goes from one element to the next. */
-INLINE operand part_of(const tile *t, ptrdiff_t place) {
-    const rp_view v = rp_matrix_at(&t->map->walk, place, t->bases, t->index);
-    return (operand){v.data + t->row * v.row_stride + t->column * v.column_stride, v.column_stride,
-                     v.row_stride};
+INLINE operand part_of(const tile *t, const rp_place *place, ptrdiff_t rank) {
+    const ptrdiff_t *strides = place->strides;
+    uintptr_t address = t->bases[place->base] + place->offset;
+    const ptrdiff_t step = strides[rank - 1], pitch = strides[rank - 2];
+    for (ptrdiff_t axis = 0; axis < rank - 2; axis++) address += t->index[axis] * strides[axis];
+    address += t->index[rank - 2] * pitch + t->index[rank - 1] * step;
+    return (operand){(char *)address, step, pitch};
+}
+
+/* The parts go one by one, in registers. */
+OUTLINE void move(const tile *t, char *to, ptrdiff_t to_step, ptrdiff_t to_pitch, char *from,
+                  ptrdiff_t from_step, ptrdiff_t from_pitch) {
+#define VIEW(x) ((rp_view){x, t->rows, t->columns, x##_pitch, x##_step, {RP_F32, 1, 0}})
+    if (to_step == 4 && from_step == 4)
+        move_rows(VIEW(to), VIEW(from), false);
+    else if (to_step == 4 && from_step == 0)
+        move_rows(VIEW(to), VIEW(from), true);
+    else
+        t->kernels->convert(&VIEW(to), &VIEW(from));
+#undef VIEW
 }
 
 INLINE void move_tile(const tile *t, operand to, operand from) {
-    move(t->kernels, t->rows, t->columns, to, from);
+    move(t, to.data, to.step, to.pitch, from.data, from.step, from.pitch);
 }
 
-INLINE void run_tile(const tile *t, char *registers) {
-    const rp_map *m = t->map;
-    const bool is_narrow = t->columns < LANES;
+INLINE void run_tile(const rp_map *m, const tile *t, char *registers, ptrdiff_t rank) {
+    const rp_walk walk = {rank, NULL, m->walk.places};
+    const bool is_narrow = t->columns < LANES, is_row = t->rows == 1;
     const ptrdiff_t rows = is_narrow ? 1 : t->rows, floats = t->columns * (is_narrow ? t->rows : 1);
-    const ptrdiff_t vectors = (size_t)(floats + LANES - 1) / LANES;
+    const ptrdiff_t vectors = (size_t)(floats + LANES - 1) / LANES, room = 4 * m->register_floats;
     const ptrdiff_t pitch = is_narrow ? 4 * t->columns : vectors * (ptrdiff_t)sizeof(vec);
-    const bool is_whole = floats % LANES == 0;
-    operand held[RP_REGISTERS];
+    const bool is_whole = floats % LANES == 0, any_pitch = is_row || !is_narrow;
+    /* What each register holds. In one array of structs, the compiler would copy them by loads that
+     * are wider than the stores before, and wait for those to retire. */
+    char *data[RP_REGISTERS];
+    ptrdiff_t steps[RP_REGISTERS], pitches[RP_REGISTERS];
+#define HELD(number) ((operand){data[number], steps[number], pitches[number]})
     for (const rp_instruction *i = m->code, *end = i + m->length; i < end; i++) {
-        operand own = {registers + i->out * 4 * m->register_floats, sizeof(vec), pitch};
+        operand own = {registers + i->out * room, sizeof(vec), pitch};
         const operand elements = {own.data, 4, pitch};
-        const bool loads = i->operation == RP_DO_load;
-        operand outer = elements;
-        if (loads || i->store >= 0) outer = part_of(t, loads ? i->a : i->store);
-        const bool lines_up =
-            outer.step == 4 && (!is_narrow || t->rows == 1 || outer.pitch == pitch);
-        if (!loads) {
-            if (lines_up && is_whole) own.data = outer.data, own.pitch = outer.pitch;
-            compute(i->operation, rows, vectors, own, held[i->a], held[i->b], held[i->c]);
-            if (own.data != outer.data) move_tile(t, outer, elements);
-        } else if (i->store >= 0) {
-            move_tile(t, part_of(t, i->store), outer);
-        } else if (lines_up && (is_whole || rp_place_of(&m->walk, i->a)->roomy)) {
-            own.data = outer.data, own.pitch = outer.pitch;
-        } else if (outer.step == 0 && (!is_narrow || t->rows == 1 || outer.pitch == 0)) {
-            own.step = 0, own.pitch = outer.pitch ? sizeof(vec) : 0; /* a vector for each row */
-            for (ptrdiff_t row = 0; row < (outer.pitch ? rows : 1); row++)
-                store(own.data + row * sizeof(vec),
-                      splat(first_of(outer.data + row * outer.pitch)));
+        if (i->operation == RP_DO_load) {
+            const rp_place *place = rp_place_of(&walk, i->a);
+            const operand from = part_of(t, place, rank);
+            if (i->store >= 0) {
+                move_tile(t, part_of(t, rp_place_of(&walk, i->store), rank), from);
+            } else if (from.step == 4 && (any_pitch || from.pitch == pitch) &&
+                       (is_whole || place->roomy)) {
+                own.data = from.data, own.pitch = from.pitch;
+            } else if (from.step == 0 && (is_row || from.pitch == 0)) {
+                own.step = own.pitch = 0;
+                store(own.data, splat(first_of(from.data)));
+            } else if (from.step == 0 && !is_narrow) { /* one vector for each row */
+                own.step = 0, own.pitch = sizeof(vec);
+                for (ptrdiff_t row = 0; row < rows; row++)
+                    store(own.data + row * own.pitch,
+                          splat(first_of(from.data + row * from.pitch)));
+            } else {
+                move_tile(t, elements, from);
+            }
         } else {
-            move_tile(t, elements, outer);
+            operand to = elements;
+            if (i->store >= 0) to = part_of(t, rp_place_of(&walk, i->store), rank);
+            if (to.step == 4 && (any_pitch || to.pitch == pitch) && is_whole)
+                own.data = to.data, own.pitch = to.pitch;
+            compute(i->operation, rows, vectors, own, HELD(i->a), HELD(i->b), HELD(i->c));
+            if (own.data != to.data) move_tile(t, to, elements);
         }
-        held[i->out] = own;
+        data[i->out] = own.data, steps[i->out] = own.step, pitches[i->out] = own.pitch;
     }
+#undef HELD
 }
 
 static void map(const rp_map *m, const rp_kernels *kernels, const uintptr_t *bases, ptrdiff_t first,
                 ptrdiff_t last) {
     _Alignas(64) float registers[RP_REGISTER_FLOATS];
-    const ptrdiff_t rows = m->walk.shape[m->walk.rank - 2];
-    const ptrdiff_t columns = m->walk.shape[m->walk.rank - 1];
-    ptrdiff_t matrix = 0;
+    const ptrdiff_t rank = m->walk.rank;
+    const ptrdiff_t rows = m->walk.shape[rank - 2], columns = m->walk.shape[rank - 1];
+    ptrdiff_t matrix = 0, row = 0, column = 0;
     tile t;
-    t.map = m, t.kernels = kernels, t.bases = bases, t.row = t.column = 0;
+    t.kernels = kernels, t.bases = bases;
     if (first) {
         ptrdiff_t across = divide_up(columns, m->tile_columns),
                   down = divide_up(rows, m->tile_rows);
-        t.column = first % across * m->tile_columns, t.row = first / across % down * m->tile_rows;
+        column = first % across * m->tile_columns, row = first / across % down * m->tile_rows;
         matrix = first / across / down;
     }
-    rp_unravel(&m->walk, matrix, t.index);
-    for (; first < last; first++) {
-        t.rows = min(m->tile_rows, rows - t.row);
-        t.columns = min(m->tile_columns, columns - t.column);
-        run_tile(&t, (char *)registers);
-        if ((t.column += t.columns) < columns) continue;
-        t.column = 0;
-        if ((t.row += t.rows) < rows) continue;
-        t.row = 0;
-        rp_unravel(&m->walk, ++matrix, t.index);
+    for (bool is_new = true; first < last; first++) {
+        if (is_new) rp_unravel(&m->walk, matrix++, t.index);
+        t.index[rank - 2] = row, t.rows = min(m->tile_rows, rows - row);
+        t.index[rank - 1] = column, t.columns = min(m->tile_columns, columns - column);
+        run_tile(m, &t, (char *)registers, rank);
+        if ((column += t.columns) == columns) column = 0, row += t.rows;
+        if ((is_new = row == rows)) row = 0;
     }
 }

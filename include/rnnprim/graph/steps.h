@@ -4,12 +4,14 @@
 #include "../kernels.h"
 
 /* The operations of a vector program, under NumPy's names where it has them. A comparison gives 0
- * or 1. `multiply_add` rounds twice, so that fusing two operations into it changes no bit. */
+ * or 1. FIRST_SECOND is (a first b) second c, and rounds twice, so that joining two operations into
+ * one changes no bit. */
 /* clang-format off */
 #define RP_OPERATIONS(X) \
-    X(load) X(copy) X(add) X(subtract) X(multiply) X(divide) X(multiply_add) X(maximum) \
-    X(minimum) X(less) X(less_equal) X(equal) X(where) X(absolute) X(floor) X(rint) X(sqrt) \
-    X(exp) X(log) X(tanh) X(logistic) X(erf)
+    X(load) X(copy) X(add) X(subtract) X(multiply) X(divide) X(maximum) X(minimum) X(less) \
+    X(less_equal) X(equal) X(where) X(absolute) X(floor) X(rint) X(sqrt) X(exp) X(log) X(tanh) \
+    X(logistic) X(erf) X(add_add) X(add_multiply) X(subtract_multiply) X(multiply_add) \
+    X(multiply_subtract) X(multiply_from) X(multiply_multiply)
 #define RP_OPERATION_NUMBER(name) RP_DO_##name,
 #define RP_OPERATION_NAME(name) #name " "
 enum { RP_OPERATIONS(RP_OPERATION_NUMBER) };
