@@ -137,8 +137,8 @@ class PackedWeights:
     There is one matrix, inputs by gates and outputs, for each layer, direction and part. `parts`
     counts the gates of each part, such as (2, 1) for a vanilla GRU's `weights_iter`. `transposed`
     packs the matrices that backward multiplies by. `precision` is "f32", "bf16", "f16", "int16" or
-    "int8". int8 takes `multipliers`; by default each channel of each matrix fills the range. With s8
-    weights they say what the values mean, and default to 1.
+    "int8". int8 takes `multipliers`; by default each channel of each matrix fills the range. With
+    s8 weights they say what the values mean, and default to 1.
     """
 
     def __init__(

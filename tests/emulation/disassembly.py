@@ -84,4 +84,4 @@ def tile_loops(architecture, code):
 if __name__ == "__main__":
     tiles = tile_loops(sys.argv[1], functions(*sys.argv[1:]))
     for (precision, rows, vectors), loops in sorted(tiles.items()):
-        print(f"{precision:5}{rows} x {vectors:<3}", *loops)
+        print(f"{precision:6}{rows} x {vectors:<3}", *loops)

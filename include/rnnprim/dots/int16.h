@@ -29,10 +29,14 @@ enum { INT16_PARTS = 1, SHALLOW_DEPTH = 1 << 18 };
 
 /* With the ISA's `planar_dot`, a vector of weights holds the first one of each column and then the
  * second ones. Otherwise each lane holds its column's two. */
-#ifdef planar_dot
+#if defined(planar_dot)
 #define int16_dot planar_dot
-#elif !defined(int16_dot)
+#define INT16_EXTRAS .word = planar_word
+#elif defined(int16_dot)
+#define INT16_EXTRAS
+#else
 #define int16_dot pair_dot
+#define INT16_EXTRAS .takes_register = true
 #endif
 
 INLINE vec int16_weights(const char *group, int part UNUSED) { return load(group); }
@@ -158,5 +162,5 @@ static void int16_narrow(const rp_operand *to, const rp_view *from, const rp_for
     }
 }
 
-static const dot_code int16_code = {int16_weights, int16_add, int16_unpack, int16_store,
-                                    .narrow = int16_narrow};
+static const dot_code int16_code = {int16_weights,          int16_add,   int16_unpack, int16_store,
+                                    .narrow = int16_narrow, INT16_EXTRAS};

@@ -47,7 +47,7 @@ INLINE vec join_lanes(bool is_sum, vec a, vec b) {
 
 /* Lanes that are `distance` apart are joined: those of a in the first lane, of b in the second. */
 INLINE vec join_vectors(bool is_sum, vec a, vec b, int distance) {
-    const ivec second = (lane_numbers() & distance) != 0;
+    const ivec second = (LANE_NUMBERS & distance) != 0;
     return join_lanes(is_sum, choose(second, b, a), swap_lanes(choose(second, a, b), distance));
 }
 

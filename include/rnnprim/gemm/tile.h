@@ -9,9 +9,12 @@
 
 enum {
     PANEL_VECTORS = RP_PANEL / LANES,
+    REGISTERS = TILE_SUMS < 16 ? 16 : 32,
     /* Each panel of a tile is a stream for the prefetcher and takes an address register. */
     MAX_VECTORS = 8 * PANEL_VECTORS < 16 ? 8 * PANEL_VECTORS : 16,
 };
+
+static const _Alignas(64) float ZEROS[MAX_VECTORS * LANES] = {0}; /* as wide as any tile */
 
 /* Tiles of one shape, one below the other, over a range of groups. */
 typedef struct {
@@ -69,6 +72,7 @@ OUTLINE void finish_scaled(const strip *s, ptrdiff_t row, int rows, const ivec *
 
 /* A word of the left operand in every lane. Only a float may be loaded as one. */
 INLINE vec broadcast_word(rp_precision precision, const char *p) {
+    if (dot_codes[precision]->word) return dot_codes[precision]->word(p);
     int32_t bits;
     float value;
     memcpy(&bits, p, sizeof bits), memcpy(&value, p, sizeof value);
@@ -89,6 +93,13 @@ INLINE void tile_step(rp_precision precision, int rows, int vectors, dot_sums *s
     if (rows < vectors) {
         EACH(part, parts) EACH(r, rows) held[part * rows + r] = OPERAND(r, part);
         EACH(v, vectors) EACH(part, parts) {
+            if (code->takes_register && rows * vectors + rows + 2 > REGISTERS) {
+                EACH(r, rows) { /* with no register left for them, each row loads the weights */
+                    __asm__("" : "+r"(b));
+                    code->add(sums, r * vectors + v, held[part * rows + r], WEIGHTS(v, part));
+                }
+                continue;
+            }
             vec w = WEIGHTS(v, part);
             if (rows > 1) PIN(w);
             EACH(r, rows) code->add(sums, r * vectors + v, held[part * rows + r], w);
@@ -133,7 +144,11 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
                 sums.integer[r * vectors + v] = own - (ivec)load(excess + v * LANES);
             }
         } else if (dot.scaled) {
-            EACH(r, rows) EACH(v, vectors) sums.integer[r * vectors + v] = splat_int(0);
+            const float *zeros = ZEROS; /* GCC spills sums if it can see what they start from */
+            __asm__ volatile("" : "+r"(zeros));
+            EACH(r, rows) {
+                EACH(v, vectors) sums.integer[r * vectors + v] = (ivec)load(zeros + v * LANES);
+            }
         } else if (start) {
             EACH(r, rows) {
                 EACH(v, vectors) sums.real[r * vectors + v] = load(start + v * LANES);
@@ -185,8 +200,7 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
         } else if (dot.scaled) { /* the usual case of that, in registers */
             const float *scales = g->b->scales + s->column;
             const rp_row_terms *terms = g->a.terms + row;
-            static const float zeros[MAX_VECTORS * LANES];
-            const float *old = start ? start : zeros;
+            const float *old = start ? start : ZEROS;
             const ptrdiff_t old_stride = start ? before.stride : 0;
             EACH(r, rows) {
                 vec scale = splat(terms[r].scale);

@@ -56,6 +56,18 @@ INLINE void store_bytes(void *p, uvec v) {
         p, _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
 
+/* Packing works within 128 bits, so the words are then put back in order. */
+#define low_quarters low_quarters
+INLINE uvec low_quarters(const vec v[4]) {
+    const ivec order = {0, 4, 1, 5, 2, 6, 3, 7};
+    __m256i low[4];
+    UNROLL
+    for (int k = 0; k < 4; k++) low[k] = (__m256i)((ivec)v[k] & 0xff);
+    __m256i packed = _mm256_packus_epi16(_mm256_packus_epi32(low[0], low[1]),
+                                         _mm256_packus_epi32(low[2], low[3]));
+    return (uvec)_mm256_permutevar8x32_epi32(packed, (__m256i)order);
+}
+
 #define zip zip
 INLINE void zip(vec a, vec b, vec *low, vec *high) {
     vec first = _mm256_unpacklo_ps(a, b), second = _mm256_unpackhi_ps(a, b);

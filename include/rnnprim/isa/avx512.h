@@ -42,6 +42,18 @@ INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {
 #define load_bytes(p) ((uvec)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)(p))))
 #define store_bytes(p, v) _mm_storeu_si128((void *)(p), _mm512_cvtepi32_epi8((__m512i)(v)))
 
+/* Packing works within 128 bits, so the words are then put back in order. */
+#define low_quarters low_quarters
+INLINE uvec low_quarters(const vec v[4]) {
+    const ivec order = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
+    __m512i low[4];
+    UNROLL
+    for (int k = 0; k < 4; k++) low[k] = (__m512i)((ivec)v[k] & 0xff);
+    __m512i packed = _mm512_packus_epi16(_mm512_packus_epi32(low[0], low[1]),
+                                         _mm512_packus_epi32(low[2], low[3]));
+    return (uvec)_mm512_permutexvar_epi32((__m512i)order, packed);
+}
+
 #define zip zip
 INLINE void zip(vec a, vec b, vec *low, vec *high) {
     const ivec index = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};

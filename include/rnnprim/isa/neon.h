@@ -37,6 +37,14 @@ INLINE ivec planar_dot(ivec sum, ivec word, ivec weights) {
     return vmlal_high_laneq_s16(vmlal_laneq_s16(sum, vget_low_s16(w), a, 0), w, a, 1);
 }
 
+/* Its word, in the first lane alone. Compilers spend a shuffle on any other way to say this. */
+INLINE vec planar_word(const char *p) {
+    typedef int32_t any_word __attribute__((may_alias));
+    vec word;
+    __asm__("ldr %s0, %1" : "=w"(word) : "m"(*(const any_word *)p));
+    return word;
+}
+
 /* Conversions keep f16 subnormals, whatever the flushing mode. */
 #define load_f16(p) ((vec)vcvt_f32_f16((float16x4_t)vld1_u8((const void *)(p))))
 #define store_f16(p, v) vst1_u8((void *)(p), (uint8x8_t)vcvt_f16_f32(v))

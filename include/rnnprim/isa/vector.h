@@ -34,14 +34,17 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
     return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
 }
 
-INLINE ivec lane_numbers(void) {
-    static const int32_t index[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return (ivec)load(index);
-}
+#if LANES == 4
+#define LANE_NUMBERS ((ivec){0, 1, 2, 3})
+#elif LANES == 8
+#define LANE_NUMBERS ((ivec){0, 1, 2, 3, 4, 5, 6, 7})
+#else
+#define LANE_NUMBERS ((ivec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#endif
 
 /* The first `count` lanes of v, and zero in the others. */
 INLINE vec first_lanes(vec v, ptrdiff_t count) {
-    return (vec)((ivec)v & (lane_numbers() < splat_int((int32_t)min(count, LANES))));
+    return (vec)((ivec)v & (LANE_NUMBERS < splat_int((int32_t)min(count, LANES))));
 }
 
 /* Lane i takes lane i ^ distance, where that is a constant power of two. */
@@ -52,7 +55,7 @@ INLINE vec swap_lanes(vec v, int distance) {
     for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
     return swapped;
 #else
-    return __builtin_shuffle(v, lane_numbers() ^ distance);
+    return __builtin_shuffle(v, LANE_NUMBERS ^ distance);
 #endif
 }
 
@@ -153,11 +156,18 @@ INLINE void store_bytes(void *p, uvec v) {
 
 /* The low 16 bits of each lane of a, and then of b. */
 INLINE pairs low_halves(vec a, vec b) {
-    union {
-        vec half[2];
-        int32_t both __attribute__((vector_size(2 * sizeof(vec))));
-    } wide = {{a, b}};
-    return __builtin_convertvector(wide.both, pairs);
+    const int low = __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__; /* its place in a lane */
+#ifdef __clang__
+    pairs both = {0};
+    UNROLL
+    for (int i = 0; i < LANES; i++)
+        both[i] = ((pairs)a)[2 * i + low], both[LANES + i] = ((pairs)b)[2 * i + low];
+    return both;
+#else
+    const ivec first = 4 * LANE_NUMBERS + low;
+    const pairs index = (pairs)((first + 2 * low) | (first + 2 * !low) << 16);
+    return __builtin_shuffle((pairs)a, (pairs)b, index);
+#endif
 }
 
 #ifndef low_quarters /* The low byte of each lane of four vectors, in their order. */
