@@ -138,7 +138,11 @@ def _parser() -> _Parser:
         "--attention", type=_file_name, metavar="FILE", help="a .npy file with an AUGRU's attention"
     )
     choice = convert.add_mutually_exclusive_group()
-    choice.add_argument("--precision", help="f32, bf16, f16 or int8, or one per layer: f32,int8")
+    choice.add_argument(
+        "--precision",
+        help="f32, bf16, f16, int16 or int8; or one per layer, where a pair is for the input "
+        "matrix and the others: f32/int16,int8",
+    )
     choice.add_argument(
         "--calibrate",
         nargs="+",
@@ -148,6 +152,9 @@ def _parser() -> _Parser:
     )
     convert.add_argument(
         "--tolerance", type=float, help="the relative error of y that --calibrate allows (0.01)"
+    )
+    convert.add_argument(
+        "--prefer", choices=["size", "speed"], help="what --calibrate makes the most of (size)"
     )
     return parser
 
@@ -185,21 +192,30 @@ def _run(args: argparse.Namespace) -> None:
 
 
 def _convert(args: argparse.Namespace) -> None:
-    if args.tolerance is not None and not args.calibrate:
-        raise ValueError("--tolerance applies only with --calibrate")
+    for option in "tolerance", "prefer":
+        if getattr(args, option) is not None and not args.calibrate:
+            raise ValueError(f"--{option} applies only with --calibrate")
     _protect_inputs(args.output, args.model, *args.calibrate or ())
     if args.output.lower().endswith(_FOREIGN_SUFFIXES):
         raise ValueError(f"the output is a .safetensors file, so it cannot be named {args.output}")
     net = _load(args)
     if args.calibrate:
         tolerance = 0.01 if args.tolerance is None else args.tolerance
-        net, report = rnnprim.calibrate(net, map(_read_array, args.calibrate), tolerance=tolerance)
+        net, report = rnnprim.calibrate(
+            net, map(_read_array, args.calibrate), tolerance=tolerance, prefer=args.prefer or "size"
+        )
         print(report)
     elif args.precision is not None:
-        names = [name.strip().lower() for name in args.precision.split(",")]
-        net = net.astype(names if len(names) > 1 else names[0])
+        net = net.astype(_precisions(args.precision, net.num_layers))
     net.save(args.output)
     print(f"{args.output}: {net!r}")
+
+
+def _precisions(text: str, layers: int) -> list[str | list[str]]:
+    """From names or pairs such as f32/int16, between commas. A single one serves every layer."""
+    pairs = [[name.strip() for name in entry.split("/")] for entry in text.lower().split(",")]
+    entries = [pair if len(pair) > 1 else pair[0] for pair in pairs]
+    return entries if len(entries) > 1 else entries * layers
 
 
 def _load(args: argparse.Namespace) -> "rnnprim.RNN":

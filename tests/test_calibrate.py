@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rnnprim
+from rnnprim._network import search, timing
 from rnnprim.driver.reference import Reference
 
 WIDTH, ORDER = 32, ["int8", "bf16", "f16", "f32"]
@@ -112,6 +113,92 @@ def test_the_report_prints_as_a_table():
     ]
 
 
+def pretend_times(monkeypatch, **costs):
+    """Each matrix takes the time of its precision, or 1."""
+
+    def seconds(net):
+        return sum(costs.get(name, 1) for pair in net._precisions for name in pair)
+
+    def relative_times(nets, *_):
+        return [seconds(net) / seconds(nets[0]) for net in nets]
+
+    monkeypatch.setattr(search, "relative_times", relative_times)
+
+
+@pytest.mark.parametrize("tolerance", [0, 1e-4, 1e-3, 0.1])
+def test_the_fastest_choice_keeps_the_tolerance_and_can_be_repeated(net, tolerance):
+    samples = sequences()
+    fast, report = rnnprim.calibrate(net, samples, tolerance=tolerance, prefer="speed")
+    assert report.error == pytest.approx(error(fast, net, samples)) and report.error <= tolerance
+    assert np.array_equal(outputs(fast, samples), outputs(net.astype(report.precisions), samples))
+    assert report.speedup >= 1 and not report.is_slower
+
+
+@pytest.mark.parametrize(
+    ("costs", "tolerance", "expected"),
+    [
+        ({"int16": 0.6, "int8": 0.4}, 0.1, "int8"),
+        ({"int16": 0.6, "int8": 0.4}, 4e-4, "int16"),
+        ({"int16": 0.6, "int8": 0.7}, 0.1, "int16"),
+        ({"int16": 0.6, "bf16": 0.59, "int8": 0.585}, 0.1, "int16"),
+        ({"int16": 0.98, "f16": 0.99, "bf16": 2, "int8": 1.5}, 0.1, "f32"),
+    ],
+)
+def test_speed_takes_less_accuracy_only_for_a_clear_gain(
+    net, costs, tolerance, expected, monkeypatch
+):
+    pretend_times(monkeypatch, **costs)
+    fast, report = rnnprim.calibrate(net, sequences(), tolerance=tolerance, prefer="speed")
+    assert fast.precision == expected
+    assert report.speedup == pytest.approx(1 / costs.get(expected, 1))
+
+
+def test_speed_keeps_only_the_input_matrix_wide_for_inputs_that_span_decades(monkeypatch):
+    pretend_times(monkeypatch, int16=0.5)
+    layer, recurrent = weights(layers=2)
+    layer[0, 0, 0] = 0
+    samples = [x * np.float32([1e4] + [1] * (WIDTH - 1)) for x in sequences()]
+    net = rnnprim.RNN("lstm", layer, recurrent)
+    fast, report = rnnprim.calibrate(net, samples, tolerance=1e-3, prefer="speed")
+    assert fast.precision == report.precisions == (("f32", "int16"), "int16")
+    assert report.rejected[0].keys() == {"input int16"} and report.rejected[0]["input int16"] > 0.01
+    assert str(report).splitlines()[1].startswith("    0  f32/int16  ")
+
+
+def test_speed_narrows_the_matrices_that_a_precision_can_hold(monkeypatch):
+    pretend_times(monkeypatch, f16=0.5)
+    layer, recurrent = weights(layers=2)
+    layer[0, 0, 0, 0, 0] = 1e6
+    net = rnnprim.RNN("lstm", layer, recurrent)
+    _, report = rnnprim.calibrate(net, sequences(), tolerance=0.01, prefer="speed")
+    assert report.precisions == (("f32", "f16"), "f16")
+    assert report.rejected == ({"input f16": np.inf}, {})
+
+
+@pytest.mark.parametrize(
+    ("given", "int8", "longer"), [("f32", 1.5, 1.5), ("f32", 1.02, None), ("int16", 0.8, 1.6)]
+)
+def test_the_report_says_when_the_result_is_slower(net, given, int8, longer, monkeypatch):
+    pretend_times(monkeypatch, int8=int8, int16=0.5)
+    _, report = rnnprim.calibrate(net.astype(given), sequences(), tolerance=0.1)
+    assert report.speedup == pytest.approx(1 / int8)
+    assert report.is_slower == ("slower than what was given" in str(report)) == bool(longer)
+    assert not longer or f"{longer:.2f} times as long" in str(report)
+
+
+@pytest.mark.parametrize("seconds", [1e-4, 0.05])
+def test_the_timing_survives_stalls_and_a_load_that_comes_and_goes(seconds, monkeypatch):
+    rng, now = np.random.default_rng(0), [0.0]
+
+    def run(cost, _):
+        load = 3 if now[0] % 1.7 > 0.85 else 1
+        now[0] += seconds * cost * load + (0.03 if rng.random() < 0.1 else 0)
+
+    monkeypatch.setattr(timing, "_clock", lambda: lambda: now[0])
+    times = timing.relative_times([1, 0.5, 1.5], range(40), run)
+    assert times == pytest.approx([1, 0.5, 1.5], rel=0.02)
+
+
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_shows_on_a_terminal_only(net, terminal, monkeypatch):
     screen = io.StringIO()
@@ -134,6 +221,7 @@ def test_progress_shows_on_a_terminal_only(net, terminal, monkeypatch):
         ({"tolerance": True}, TypeError, "tolerance must be a number"),
         ({"tolerance": -0.1}, ValueError, "tolerance is -0.1"),
         ({"tolerance": np.nan}, ValueError, "tolerance must be finite.*nan"),
+        ({"prefer": "fast"}, ValueError, "prefer must be one of 'size', 'speed'"),
         ({"samples": None}, TypeError, "samples is a NoneType"),
         ({"samples": []}, ValueError, "samples is empty"),
         ({"samples": [np.ones((0, 2, WIDTH))]}, ValueError, "samples is empty"),

@@ -79,7 +79,13 @@ def test_run_takes_attention(command):
 
 @pytest.mark.parametrize(
     ("option", "precision"),
-    [("", "f32"), ("--precision bf16", "bf16"), ("--precision 'F16, int8'", ["f16", "int8"])],
+    [
+        ("", "f32"),
+        ("--precision bf16", "bf16"),
+        ("--precision 'F16, int8'", ["f16", "int8"]),
+        ("--precision f32/int16,int16", [("f32", "int16"), "int16"]),
+        ("--precision f16/int16", [("f16", "int16")] * 2),
+    ],
 )
 def test_convert_saves_in_the_precision_asked(command, option, precision):
     expected = rnnprim.from_torch(LSTM).astype(precision)
@@ -92,6 +98,14 @@ def test_convert_calibrates(command, tolerance, precision):
     status, out, _ = command(f"convert one.npz -o out --calibrate x.npy --tolerance {tolerance}")
     assert (status, rnnprim.load("out").precision) == (0, precision)
     assert f"tolerance {tolerance}" in out
+
+
+def test_convert_passes_on_what_to_prefer(command, monkeypatch):
+    monkeypatch.setattr(rnnprim, "calibrate", lambda net, _, **given: (net, given["prefer"]))
+    convert = "convert one.npz -o out --calibrate x.npy"
+    assert command(convert)[1].startswith("size\n")
+    assert command(f"{convert} --prefer speed")[1].startswith("speed\n")
+    assert "--prefer applies only" in command("convert one.npz -o out --prefer speed")[2]
 
 
 def test_bench_hands_over_its_arguments_untouched(command, monkeypatch):

@@ -10,6 +10,7 @@ import speaker
 from fetch import fetch
 
 import rnnprim
+from rnnprim._network import search
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,23 @@ def test_the_same_speaker_scores_higher_than_the_other(isa, turns):
     different = scores[::2, 1::2]
     assert [scores[0, 2], scores[1, 3]] == pytest.approx([0.86, 0.92], abs=0.005)
     assert [different.min(), different.max()] == pytest.approx([0.73, 0.79], abs=0.005)
+
+
+def test_the_fastest_choice_within_1e_3_keeps_the_scores_to_three_decimals(turns, monkeypatch):
+    """On a CPU where every narrower type is faster. The demo's test has this CPU's own times."""
+    costs = {"f32": 1, "f16": 0.9, "int16": 0.55, "bf16": 0.5, "int8": 0.3}
+
+    def relative_times(nets, *_):
+        return [np.mean([costs[name] for pair in n._precisions for name in pair]) for n in nets]
+
+    monkeypatch.setattr(search, "relative_times", relative_times)
+    encoder, clips = speaker.Encoder(), [speaker.mel_windows(samples) for samples in turns]
+    exact, _ = encoder.scores(clips)
+    encoder.lstm, report = rnnprim.calibrate(
+        encoder.lstm, clips[:2], tolerance=1e-3, prefer="speed"
+    )
+    assert abs(encoder.scores(clips)[0] - exact).max() < 5e-4
+    assert report.speedup > 1.4
 
 
 def test_calibration_on_one_half_keeps_the_embeddings_of_the_other():
@@ -91,11 +109,12 @@ def test_the_demo_prints_matches_isa_and_calibration(monkeypatch, capsys):
     rows = [line for line in printed.splitlines() if line[3:].startswith("speaker")]
     assert [row.count("speaker A") for row in rows] == [2, 0, 2, 0]
     assert f"f32 on {rnnprim.isa.active()}:" in printed
-    assert "no score moved by more than 0.0" in printed
+    assert float(printed.split("no score moved by more than ")[1]) < 5e-4
 
 
 def test_the_demo_compares_the_users_files(turns, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(search, "relative_times", lambda nets, *_: [1] * len(nets))  # no race
     for name, samples in zip("abc", turns, strict=False):
         soundfile.write(f"{name}.wav", samples, speaker.RATE)
     run(monkeypatch, "a.wav", "b.wav", "c.wav")

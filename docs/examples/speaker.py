@@ -33,7 +33,7 @@ LOUDNESS = 10 ** (-30 / 20)  # -30 dBFS
 
 SHORTEST = 0.25  # seconds: less says nothing about a voice
 BLOCK = 4096  # frames transformed at once, which bounds the memory that a long file takes
-TOLERANCE = 0.05
+TOLERANCE = 1e-3
 
 
 def read_audio(path: Path) -> Floats:
@@ -131,14 +131,16 @@ def compare(sounds: list[tuple[str, Floats]]) -> None:
     print_scores([name for name, _ in sounds], scores)
     print(f"\nf32 on {encoder.lstm.isa}: {duration:.1f} s of speech in {seconds * 1e3:.1f} ms")
 
-    print(f"\nCalibrating on the first half of the clips, with tolerance {TOLERANCE}:")
+    print(f"\nCalibrating for speed on the first half of the clips, with tolerance {TOLERANCE}:")
     seen = clips[: len(clips) // 2]
-    encoder.lstm, report = rnnprim.calibrate(encoder.lstm, seen, tolerance=TOLERANCE)
+    encoder.lstm, report = rnnprim.calibrate(
+        encoder.lstm, seen, tolerance=TOLERANCE, prefer="speed"
+    )
     narrow_scores, narrow_seconds = encoder.scores(clips)
     print(report)
     print(
         f"\nCalibrated: {narrow_seconds * 1e3:.1f} ms, {seconds / narrow_seconds:.2f} times the "
-        f"speed of f32; no score moved by more than {abs(narrow_scores - scores).max():.4f}"
+        f"speed of f32; no score moved by more than {abs(narrow_scores - scores).max():.5f}"
     )
 
 
