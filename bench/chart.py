@@ -9,7 +9,12 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-TITLES = {"f16": "f16 (against our own f32)", "train": "training", "torch": "drop-in torch modules"}
+TITLES = {
+    "f16": "f16 (against our own f32)",
+    "int16": "int16 (against f32)",
+    "train": "training",
+    "torch": "drop-in torch modules",
+}
 WIDTH, LEFT, RIGHT, TOP, ROW, FOOT = 720, 210, 70, 44, 28, 52  # pixels
 
 

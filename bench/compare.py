@@ -1,9 +1,9 @@
 """Time rnnprim beside its peers; print its lead over the fastest and its share of the limit.
 
-Suites f32, bf16 and int8 are inference; f16 is measured against our own f32. `train` is forward
-and backward, and `torch` the same through the drop-in modules. Results are checked against
-float64 after the timing: an engine that is off is shown with `!` and not counted. The limit is
-the larger of this machine's arithmetic time and weight-streaming time.
+Suites f32, bf16 and int8 are inference; int16 is measured against the peers' f32, and f16 against
+our own. `train` is forward and backward, and `torch` the same through the drop-in modules. Results
+are checked against float64 after the timing: an engine that is off is shown with `!` and not
+counted. The limit is the larger of this machine's arithmetic time and weight-streaming time.
 """
 
 from __future__ import annotations
@@ -31,10 +31,23 @@ from .timing import Call, make_parser, positive, summary, time_round
 from .workloads import TRAINING, WORKLOADS, Array, Problem, Workload
 
 # Relative L2 errors allowed to rnnprim. A peer counts with up to PEER_ALLOWANCE times as much.
-TOLERANCE = {"f32": 5e-6, "bf16": 1e-2, "f16": 2e-3, "int8": 2.5e-2, "train": 5e-6, "torch": 5e-6}
+TOLERANCE = {
+    "f32": 5e-6,
+    "bf16": 1e-2,
+    "f16": 2e-3,
+    "int16": 1e-3,
+    "int8": 2.5e-2,
+    "train": 5e-6,
+    "torch": 5e-6,
+}
 PEER_ALLOWANCE, GRADIENT_TOLERANCE = 3, 1e-4
 PEERS = ["onednn", "onnxruntime", "openvino", "pytorch"]
 CAPPED_PEERS = ["onednn", "openvino"]  # those that can be held to AVX2
+PEERS_SUITE = {"int16": "f32"}  # no peer has it: they run this instead, on its workloads
+
+
+def offers(workload: str, suite: str) -> bool:
+    return PEERS_SUITE.get(suite, suite) in WORKLOADS[workload].suites.split()
 
 
 def plain(array: Any) -> Array:
@@ -79,6 +92,7 @@ def serve(engine: str, threads: int, pipe: Connection) -> None:
                 pipe.send(engines.version(engine))
             elif isinstance(request, tuple):
                 suite, workload = request
+                suite = suite if engine == "rnnprim" else PEERS_SUITE.get(suite, suite)
                 call = engines.BUILDERS[engine](Problem(workload), suite, threads)
                 pipe.send(bool(time_round(call)))
             elif request == "time":
@@ -162,7 +176,7 @@ def run_suite(suite: str, args: argparse.Namespace, machine: Machine) -> dict[st
         print(", ".join(f"{engine} {version}" for engine, version in versions.items()))
         print(" " * 15 + "".join(f"{e:>12}" for e in workers), "  lead      limit  share    error")
         for name in args.only:
-            if suite in WORKLOADS[name].suites.split():
+            if offers(name, suite):
                 rows[name] = measure(WORKLOADS[name], suite, workers, args.rounds, machine)
                 print(format_row(name, rows[name], list(workers)), flush=True)
     print("lead over the fastest other:", summary([r["lead"] for r in rows.values() if r["lead"]]))
@@ -184,7 +198,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
     for suite in args.suites:
-        if not any(suite in WORKLOADS[name].suites.split() for name in args.only):
+        if not any(offers(name, suite) for name in args.only):
             parser.error(f"suite {suite} has none of these workloads: {', '.join(args.only)}")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"there is no folder {args.json.parent}")

@@ -20,7 +20,7 @@ import numpy as np
 from .timing import positive
 from .workloads import Array, Problem
 
-WEIGHT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int8": 1}
+WEIGHT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int16": 2, "int8": 1}
 PAGE = 4096
 # A limit is the best of many trials, since a neighbour may slow the core for a while. Each is long
 # beside the time that threads take to start. Streaming is measured at many sizes, so it gets fewer.

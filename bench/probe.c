@@ -64,16 +64,27 @@ double peak_bf16(int64_t repeats) { return peak_f32(repeats); }
 #endif
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+static inline bits int16_step(bits sum, bits a, bits b) { return X86(dpwssd_epi32)(sum, a, b); }
+
+double peak_int16(int64_t repeats) { return chains(int16_step, repeats, 2 * BYTES / 2); }
+#elif defined(__x86_64__)
+/* The sum is one of the operands, or the product would be hoisted. */
+static inline bits int16_step(bits sum, bits a, bits b) {
+    return X86(add_epi32)(X86(madd_epi16)(sum, a), b);
+}
+
+double peak_int16(int64_t repeats) { return chains(int16_step, repeats, 2 * BYTES / 2); }
+#else
+double peak_int16(int64_t repeats) { return 0 * repeats; }
+#endif
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
 static inline bits int8_step(bits sum, bits a, bits b) { return X86(dpbusd_epi32)(sum, a, b); }
 
 double peak_int8(int64_t repeats) { return chains(int8_step, repeats, 2 * BYTES); }
 #elif defined(__x86_64__)
-/* Exact sums need 16-bit operands here. The sum is one of them, or the product would be hoisted. */
-static inline bits int8_step(bits sum, bits a, bits b) {
-    return X86(add_epi32)(X86(madd_epi16)(sum, a), b);
-}
-
-double peak_int8(int64_t repeats) { return chains(int8_step, repeats, 2 * BYTES / 2); }
+/* Exact sums need 16-bit operands here. */
+double peak_int8(int64_t repeats) { return peak_int16(repeats); }
 #elif defined(__ARM_FEATURE_DOTPROD)
 #include <arm_neon.h>
 
