@@ -151,6 +151,24 @@ def test_keywords_apply_or_are_refused(path):
         rnnprim.load(path, "encoder")
 
 
+@pytest.mark.parametrize(
+    ("entry", "version"), [("int8", "1"), ("int16", "2"), (("f32", "f16"), "2")]
+)
+def test_a_file_has_the_oldest_version_that_holds_it(entry, version, path):
+    rnnprim.RNN("lstm", **arguments()).astype([entry] * 4).save(path)
+    seen = {}
+    edit(path, lambda metadata, _: seen.update(metadata))
+    assert seen["rnnprim.version"] == version
+
+
+def test_int16_weights_whose_sums_could_overflow_are_refused(path):
+    rnnprim.RNN("lstm", **arguments()).astype("int16").save(path)
+    name = "0.weights_layer"
+    edit(path, lambda _, arrays: arrays.update({name: np.full_like(arrays[name], 32767)}))
+    with pytest.raises(ValueError, match=r"weights_layer\[0\] has an output channel of norm"):
+        rnnprim.load(path)
+
+
 def test_a_newer_version_is_refused(path):
     edit(path, lambda metadata, _: metadata.update({"rnnprim.version": "3"}))
     with pytest.raises(ValueError, match=r"net\.safetensors: .*version is 3.*newer rnnprim"):

@@ -1,6 +1,7 @@
 """A network's properties and weights, and the networks that are made from it."""
 
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -133,6 +134,50 @@ def test_each_layer_may_have_its_own_precision(isa, direction):
         weights = {name: [layers[layer]] for name, layers in case.weights.items()}
         y, _ = rnnprim.RNN("lbr_gru", **weights, direction=direction).astype(precision)(y)
     assert same_bits(net(x)[0], y)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "pair", [("f32", "int16"), ("int16", "f32"), ("int8", "bf16")], ids="/".join
+)
+def test_a_layers_input_matrix_may_have_its_own_precision(isa, kind, pair):
+    case = Case(inputs=9, hidden=21, layers=2, direction="concat", **KINDS[kind])
+    net, (x, given) = case.net.astype([pair, [pair[1]] * 2]), case.inputs()
+    assert net.precision == (pair, pair[1])
+    assert error(net(x, **given), case.reference(x, **given)) < max(map(BOUNDS.get, pair))
+    for name, layers in net.weights.items():
+        alike = case.net.astype(pair[name != "weights_layer"])
+        assert same_bits(layers[0], alike.weights[name][0]), name
+    for twin in pickle.loads(pickle.dumps(net)), net.with_weights(), net.astype(net.precision):
+        assert twin.precision == net.precision and same_bits(twin(x, **given), net(x, **given))
+
+
+def test_a_matrix_that_keeps_its_precision_keeps_its_values():
+    net = Case(inputs=90, hidden=70).net.astype("int16")
+    mixed = net.astype([("f32", "int16")])
+    assert mixed.precision == (("f32", "int16"),)
+    assert same_bits(list(mixed.weights.values()), list(net.weights.values()))
+
+
+def test_a_pair_of_float_precisions_trains_and_one_with_int16_does_not(isa):
+    case = Case(inputs=9, hidden=21)
+    x, _ = case.inputs()
+
+    def gradients(net):
+        y, _, tape = net.forward_train(x)
+        result = tape.backward(np.ones_like(y))
+        return result.x, result.weights_layer, result.weights_iter
+
+    for pair in ("f32", "bf16"), ("bf16", "f16"):
+        assert error(gradients(case.net.astype([pair])), gradients(case.net)) < BOUNDS["bf16"]
+    with pytest.raises(ValueError, match="there is no int16 training"):
+        gradients(case.net.astype([("f32", "int16")]))
+
+
+@pytest.mark.parametrize("entry", [(), ("f32",), ("f32",) * 3, ("f32", "int4"), ("f32", None)])
+def test_a_bad_pair_is_refused(entry):
+    with pytest.raises((TypeError, ValueError), match=r"precision (has .* or a pair|must be one)"):
+        Case().net.astype([entry])
 
 
 @pytest.mark.parametrize("precision", [*BOUNDS, "u8"])

@@ -59,7 +59,7 @@ def test_equals_float64_on_rounded_operands(isa, precision):
         check(rng, precision, (m,), k, n)
 
 
-@every_precision
+@pytest.mark.parametrize("precision", ["f32", "bf16", "f16", "int16", "int8"])
 def test_a_row_keeps_its_bits_in_any_batch_on_any_threads(isa, precision):
     rng = np.random.default_rng(1)
     layer = Linear(normal(rng, 150, 700), normal(rng, 150)).astype(precision)

@@ -31,6 +31,15 @@ def test_a_saved_file(name, isa):
     assert error(net(X)[0], RESULTS[name]) < 1e-5
 
 
+@each(("name", "precision"), [("int16", "int16"), ("pairs", (("f32", "int16"), ("int8", "f16")))])
+def test_a_saved_file_of_version_2(name, precision, isa):
+    folder = FOLDER.with_name("version2")
+    net = rnnprim.load(folder / f"{name}.safetensors")
+    assert net.precision == precision
+    with np.load(folder / "results.npz") as results:  # an ISA's norms may round an operand apart
+        assert error(net(results["x"])[0], results[name]) < 1e-4
+
+
 def test_a_pickled_network(isa):
     net = unpickled("network")
     assert net.precision == ("f16", "int8")
