@@ -45,6 +45,7 @@ class Runner:
         _operator.RUNNERS[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """The pickle of a frozen module names this class."""
         return Runner, (self.frozen, self.precision)
 
     def network(

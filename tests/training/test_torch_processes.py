@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from modules import pair
+from modules import pair, unrolled
 
 import rnnprim._core.base.team
 
@@ -37,10 +37,17 @@ assert threads() > before
 ONE_RANK = """
 import sys, torch, rnnprim.torch
 
+class Decoded(torch.nn.ModuleList):
+    def forward(self, x):
+        hs = [None]
+        for frame in self[0](x)[0]:
+            hs.append(self[1](frame, hs[-1]))
+        return torch.stack(hs[1:]), hs[-1]
+
 rank, folder = int(sys.argv[1]), sys.argv[2]
 torch.distributed.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
 module, batches = torch.load(f"{folder}/given.pt", weights_only=False)
-model = torch.nn.parallel.DistributedDataParallel(module)
+model = torch.nn.parallel.DistributedDataParallel(Decoded(module))
 for x in batches:
     model.zero_grad()
     model(x.chunk(2, dim=1)[rank])[0].square().mean().backward()
@@ -68,7 +75,8 @@ def test_torchs_thread_limit_ends_with_the_call():
 
 @pytest.mark.slow
 def test_distributed_data_parallel_gives_the_gradients_of_one_process(tmp_path):
-    ours, theirs = pair("LSTM", 5, 19, 2, bidirectional=True)
+    pairs = pair("LSTM", 5, 19, 2, bidirectional=True), pair("GRUCell", 38, 7)
+    ours, theirs = map(torch.nn.ModuleList, zip(*pairs, strict=True))
     batches = torch.randn(3, 6, 8, 5)
     torch.save((ours, batches), tmp_path / "given.pt")
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
@@ -83,7 +91,7 @@ def test_distributed_data_parallel_gives_the_gradients_of_one_process(tmp_path):
             rank.kill()
     for x in batches:
         theirs.zero_grad()
-        theirs(x)[0].square().mean().backward()
+        unrolled(theirs[1], theirs[0](x)[0])[0].square().mean().backward()
         torch.optim.SGD(theirs.parameters(), 1.0).step()
     for rank in "01":
         expected = [weight.grad for weight in theirs.parameters()]

@@ -85,6 +85,14 @@ cdef cnp.ndarray new_like(const Strided* like, Py_ssize_t columns):
     return new_array(own.ndim, own.shape, F32)
 
 
+cdef cnp.ndarray cached_array(int ndim, cnp.npy_intp* shape):
+    """From the scratch cache, which spares each update a fault for each page."""
+    cdef Block block = new_block(4.0 * cnp.PyArray_MultiplyList(shape, ndim), True)
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(ndim, shape, cnp.NPY_FLOAT32, block.data)
+    cnp.set_array_base(array, block)
+    return array
+
+
 cdef inline rp_view dense(cnp.ndarray array, Py_ssize_t level, Py_ssize_t rows) noexcept:
     cdef Py_ssize_t columns = array.shape[array.ndim - 1]
     return rp_view_of(rows_at(<float*>array.data + level * rows * columns, columns), rows, columns)
@@ -194,7 +202,7 @@ cdef class Stepper:
         if len(weights) != self.levels * self.count:
             raise ValueError("the weights are not those of this stack")
         cdef cnp.npy_intp[3] shape = [self.levels, rows, self.saved_width]
-        cdef cnp.ndarray saved = new_array(3, shape, F32), new_h = new_like(&state, hidden)
+        cdef cnp.ndarray saved = cached_array(3, shape), new_h = new_like(&state, hidden)
         cdef cnp.ndarray new_c = new_like(&state, hidden) if self.cell.has_c else None
         cdef cnp.ndarray y = new_like(&input, hidden) if self.stacked else None
         cdef Stage stage
@@ -342,13 +350,13 @@ cdef class Ledger:
         cdef bint adds = self.sums is not None
         cdef Py_ssize_t level, index
         cdef rp_view gates
-        if not adds:
-            self.sums = [
-                np.empty([stack.gates] + [stack.width_of(level, index)] * (index < 2), F32)
-                for level in range(stack.levels) for index in range(stack.count)
-            ]
+        cdef cnp.npy_intp[2] shape
+        self.sums = self.sums or []
         for level in range(stack.levels):
             for index in range(stack.count):
+                if not adds:
+                    shape[0], shape[1] = stack.gates, stack.width_of(level, index)
+                    self.sums.append(cached_array(2 if index < 2 else 1, shape))
                 gates = self.gates_at(level, index % 2, 0, self.rows)
                 sums = self.sums[level * stack.count + index]
                 if index < 2:
