@@ -1,6 +1,7 @@
 """Benchmarks. Run each from the checkout as `python -m bench.NAME`; `--help` gives its options.
 
 compare      whole networks beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
+programs     whole PyTorch and Keras programs, with and without `accelerate`
 primitives   gemm_int8, matmul and Linear beside oneDNN and NumPy
 reorders     reorders beside a plain copy
 scaling      cliffs, threads, growth with size, and fixed costs

@@ -124,3 +124,9 @@ def test_scaling_prints_every_part():
 @pytest.mark.slow
 def test_primitives_check_their_products_and_give_a_mean():
     assert "lead over numpy: geometric mean" in bench("primitives --rounds 1 --shapes small")
+
+
+@pytest.mark.slow
+def test_every_pytorch_program_gives_torchs_results():
+    *rows, last = bench("programs", "--rounds", "1").splitlines()[1:]
+    assert len(rows) == 18 and last.startswith("lead: geometric mean")

@@ -173,7 +173,7 @@ def forward(
         (_floats(h), _floats(c)) if is_lstm else _floats(h),
         lengths=None if plan.lengths is None else plan.lengths.numpy(),
         attention=array_of(attention),
-        **({} if plan.reset is None else {"reset": plan.reset.numpy()}),
+        reset=None if plan.reset is None else plan.reset.numpy(),
         out=array_of(y),
         trains=trains,
         packed=plan.packed,

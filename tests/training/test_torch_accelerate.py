@@ -171,7 +171,7 @@ def test_a_model_that_was_made_in_inference_mode_can_be_frozen(packings):
     assert len(packings) == 1
 
 
-@each("precision", ["bf16", "int8", ["f32", "f16"]], ids=str)
+@each("precision", ["bf16", "int8", [("f32", "int16"), "f16"]], ids=str)
 @each("kind, options", [*((kind, {}) for kind in KINDS), ("LSTM", {"proj_size": 3})])
 def test_a_precision_gives_the_bits_of_astype_and_the_gradients_of_f32(kind, options, precision):
     ours, _ = pair(kind, 5, 7, 2, bidirectional=True, **options)
