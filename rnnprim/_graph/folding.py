@@ -56,3 +56,10 @@ def value_of(result: Tensor) -> Array:
             value = _KINDS[tensor.kind](tensor, *(values[arg] for arg in tensor.args))
             values[tensor] = np.asarray(value, tensor.dtype)
     return values[result]
+
+
+def is_zero(tensor: Tensor) -> bool:
+    """Whether it is a view of the constant 0."""
+    while tensor.kind in VIEWS:
+        tensor = tensor.args[0]
+    return tensor.is_constant and tensor.size == 1 and not value_of(tensor).any()

@@ -15,6 +15,7 @@ import numpy as np
 
 from . import views
 from .batching import can_batch, with_steps
+from .folding import is_zero
 from .primitives import elementwise, full, outputs_of, product, reduce
 from .rewrite import simplify
 from .tensor import (
@@ -107,7 +108,7 @@ def loop(
         stacked = [full((0, *each.shape), 0, each.dtype) for each in outputs]
         return first, stacked, [full(term.shape, 0) for term in terms]
 
-    summands = terms if conditional else _summands(terms, set(_varying(old + items, terms)))
+    summands = terms if conditional else summands_of(terms, old + items)
     results = simplify([*new, *outputs, *summands], old, lambda tensor: tensor.serial < start)
     step = _Step(old, items, _prepare_products(old, items, results), len(outputs), conditional)
     finals, stacked = step.run(
@@ -119,21 +120,36 @@ def loop(
     return finals[: len(first)], stacked, totals
 
 
-def _summands(terms: Tensors, varying: set[Tensor]) -> Tensors:
+def summands_of(terms: Tensors, inputs: Tensors) -> Tensors:
     """What has to be summed at each step. The terms are linear in these, so they follow once."""
+    varying = _varying(inputs, terms)
+    changes, linear = set(varying), set()
+    of_weights = set()  # linear in weight gradients, and so as large as a weight
+    for tensor in varying:
+        moving = [arg for arg in tensor.args if arg in changes]
+        operation = tensor.params if tensor.kind in ("map", "reduce") else tensor.kind
+        parts = tensor.args[operation == "where" :]
+        if tensor.kind == "reduce" or operation == "product":
+            is_sum = operation in ("add", "product") and len(tensor.args) < 3
+            is_linear = is_sum and len(moving) == 1 and moving[0] in of_weights
+            if is_sum and len(moving) == 2:
+                of_weights.add(tensor)
+        elif operation in ("multiply", "divide"):
+            is_factor = operation == "multiply" or tensor.args[1] not in changes
+            is_linear = is_factor and len(moving) == 1
+            is_linear &= tensor.size == moving[0].size or moving[0] in of_weights
+        else:
+            is_linear = operation in ("add", "subtract", "concat", "where", *VIEWS)
+            is_linear &= all(part in changes or is_zero(part) for part in parts)
+            is_linear &= operation != "where" or tensor.args[0] not in changes
+        if is_linear:
+            linear.add(tensor)
+            of_weights.update([tensor] if of_weights.issuperset(moving) else [])
 
-    def is_linear(tensor: Tensor) -> bool:
-        changing = sum(arg in varying for arg in tensor.args)
-        if tensor.kind == "map" and tensor.params == "multiply":
-            return changing == 1 and tensor.size == max(a.size for a in tensor.args if a in varying)
-        is_sum = tensor.kind == "map" and tensor.params in ("add", "subtract")
-        is_move = tensor.kind in VIEWS or tensor.kind == "concat"
-        return changing == len(tensor.args) and (is_sum or is_move)
-
-    found = ancestors(terms, lambda tensor: not is_linear(tensor))
-    summands = [t for t in found if not is_linear(t) and (t in varying or t in set(terms))]
+    found = ancestors(terms, lambda tensor: tensor not in linear)
+    summands = [t for t in found if t not in linear and (t in changes or t in set(terms))]
     # A term that never changes may also be a factor in another, and then keeps its own sum.
-    return terms if any(t not in varying for t in summands) else summands
+    return terms if any(t not in changes for t in summands) else summands
 
 
 def _prepare_products(old: Tensors, items: Tensors, results: Tensors) -> Tensors:

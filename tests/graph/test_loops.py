@@ -68,6 +68,23 @@ def test_only_products_with_the_state_stay_in_the_loop(rows):
     )
 
 
+def test_what_is_linear_in_a_weights_gradient_follows_the_loop():
+    def total(loop, x, h, weights):
+        def body(states, items):
+            slope = items[0].T @ (new := np.tanh(states[0] + items[0] @ weights[:5]))
+            padded = np.concatenate([slope, np.broadcast_to(np.float32(0), (16, 16))])
+            kept = np.where(weights > 0, padded / (2 + weights), np.float32(0))
+            return [new], [], [weights * np.sum(kept * weights, 0), kept @ weights.T]
+
+        return loop(body, [h], [x], len(x))[2]
+
+    given = arrays(9, 3, 16)
+    want = total(plain_loop, *(array.astype(np.float64) for array in given))
+    assert error(run(lambda *x: total(graph.loop, *x), *given), want) < 1e-5
+    steps = compiled(lambda *x: total(graph.loop, *x), *given).profile(given)
+    assert any(name.startswith(f"product {(5, 9 * 3)}") for name, *_ in steps)
+
+
 def test_loops_nest_and_may_have_no_steps():
     def function(loop, x):
         def outer(states, rows):
