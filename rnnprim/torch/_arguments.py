@@ -83,12 +83,12 @@ def read(form: Form, input: Any, hx: Any, attention: Any, reset: Any, lengths: A
         return sequence.transpose(0, 1) if form.batch_first else sequence
 
     if reset is not None:
-        reset = time_first(_read_reset(reset, x.shape[:-1]))
+        reset = time_first(read_reset(reset, x.shape[:-1]))
     x = time_first(x)
     if x.shape[0] == 0:
         raise ValueError(f"input has shape {tuple(input.shape)}; expected at least one step")
     if lengths is not None:
-        lengths = _read_lengths(lengths, x.shape[0], x.shape[1], batched)
+        lengths = read_lengths(lengths, x.shape[0], x.shape[1], batched)
     state = _read_state(form, hx, (x.shape[1],) if batched else ())
     state = [part[None] if form.is_cell else part for part in state]
     state = state if batched else [part[:, None] for part in state]
@@ -120,7 +120,7 @@ def _copy(name: str, value: Any) -> Tensor:
         raise TypeError(f"{name} cannot be read as a tensor: {error}") from None
 
 
-def _read_reset(given: Any, shape: Sequence[int]) -> Tensor:
+def read_reset(given: Any, shape: Sequence[int]) -> Tensor:
     reset = _copy("reset", given)
     if reset.dtype != torch.bool:
         raise TypeError(f"reset is {reset.dtype}; expected booleans, as from `reset != 0`")
@@ -128,7 +128,7 @@ def _read_reset(given: Any, shape: Sequence[int]) -> Tensor:
     return reset
 
 
-def _read_lengths(given: Any, steps: int, rows: int, batched: bool) -> Tensor:
+def read_lengths(given: Any, steps: int, rows: int, batched: bool) -> Tensor:
     lengths = _copy("lengths", given)
     if lengths.is_floating_point() or lengths.is_complex() or lengths.dtype == torch.bool:
         raise TypeError(f"lengths is {lengths.dtype}; expected integers from 0 to {steps}")

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ..._graph import Tensor, ancestors, descendants, full, placeholder, simplify, substitute
-from ..._graph.folding import value_of
-from ..._graph.tensor import VIEWS, with_args
+from ..._graph.folding import is_zero
+from ..._graph.loops import summands_of
+from ..._graph.tensor import with_args
 from .trace import Step
 
 _THIN = 4  # a product or a reduction over this many elements is cheaper to repeat than to store
@@ -66,19 +67,17 @@ class Body:
         pairs = zip(gradients[count:carried], self.slopes[len(y) :], strict=True)
         dstate = [where(live, cleared(clear, g), passed) for g, passed in pairs]
 
-        groups = self.y, self.new, dx, dstate, chosen[carried:]
+        # Only what the loop sums is simplified, or two gradients of one weight would merge.
+        dheld, moving = chosen[carried:], self.x + self.state + self.masks + self.slopes
+        summands = summands_of([g for g in dheld if not is_zero(g)], moving)
+        groups = self.y, self.new, dx, dstate, summands
         simple = iter(simplify([t for group in groups for t in group], self.state + self.slopes))
-        self.y, self.new, self.dx, self.dstate, self.dheld = (
+        self.y, self.new, self.dx, self.dstate, simpler = (
             [next(simple) for _ in group] for group in groups
         )
+        self.dheld = substitute(dheld, dict(zip(summands, simpler, strict=True)))
         forward = descendants(self.x + self.state, ancestors(self.y + self.new))
         self.saved = _worth_saving(forward, self.y, self.dx + self.dstate + self.dheld)
-
-
-def is_zero(tensor: Tensor) -> bool:
-    while tensor.kind in VIEWS:
-        tensor = tensor.args[0]
-    return tensor.is_constant and tensor.size == 1 and not value_of(tensor).any()
 
 
 def _worth_saving(forward: set[Tensor], y: list[Tensor], results: list[Tensor]) -> list[Tensor]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
+import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
@@ -26,6 +28,8 @@ _kind = operator.attrgetter("__class__", "is_cpu", "layout", "dtype", "requires_
 _shape = operator.attrgetter("shape")
 
 _Value = TypeVar("_Value")
+_keys = itertools.count()
+CACHES: weakref.WeakValueDictionary[int, Cache] = weakref.WeakValueDictionary()
 
 
 def _kept(table: dict[Any, Any], most: int, key: Hashable, make: Callable[[], _Value]) -> _Value:
@@ -51,6 +55,9 @@ class Cache:
     def __init__(self) -> None:
         self.reason: str | None = "it has not been called yet"
         self.warned: set[str] = set()
+        self.key = next(_keys)  # a compiled graph holds only numbers, and finds the cache by this
+        CACHES[self.key] = self
+        self.cell: Any = None  # of the last call that was compiled
         self._cells: dict[Hashable, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # steps and plans
         self._current: tuple[Snapshot, dict[Any, Any], dict[Any, Any]] | None = None
 
@@ -62,7 +69,9 @@ class Cache:
         if current is None or current[0].cell is not cell or not current[0].is_current():
             with lock:
                 snapshot = Snapshot(cell)
-                tables: tuple[Any, Any] = _kept(self._cells, _MOST_CELLS, snapshot.key, lambda: ({}, {}))
+                tables: tuple[Any, Any] = _kept(
+                    self._cells, _MOST_CELLS, snapshot.key, lambda: ({}, {})
+                )
                 current = self._current = snapshot, *tables
         snapshot, steps, known = current
         if snapshot.hooked or any(_GLOBAL_HOOKS):

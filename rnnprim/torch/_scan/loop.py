@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .nests import Form, build, split
+from .nests import Form, Results, build, split
 
 
 class Call(NamedTuple):
@@ -24,26 +24,41 @@ class Call(NamedTuple):
     reverse: bool
     live: Tensor | None  # (T, N): the step lies within the row's length
     clear: Tensor | None  # (T, N): the step starts from a zero state
-    longest: int  # the longest row
-    first: int  # and its first step
+    longest: Tensor | None  # the longest row
+    first: Tensor | None  # and its first step
 
 
-def masks_of(
-    lengths: Tensor | None, reset: Tensor | None, steps: int, reverse: bool
-) -> tuple[Tensor | None, Tensor | None, int, int]:
-    """The last four fields of a `Call`."""
-    live, longest, first = None, 0, 0
-    if lengths is not None and len(lengths):
-        live, longest = (
-            torch.arange(steps, device=lengths.device)[:, None] < lengths,
-            int(lengths.argmax()),
-        )
-        first = max(int(lengths[longest]) - 1, 0) if reverse else 0
-    if reset is not None and live is not None:
-        reset = reset & live.to(reset.device)
-    if reset is not None and reverse:  # a piece is entered at the step before the next one starts
-        reset = torch.cat([reset[1:], torch.zeros_like(reset[:1])])
-    return live, reset, longest, first
+class Arguments(NamedTuple):
+    """The same, with `lengths` and `reset` as the caller means them. `reset` is time first."""
+
+    x_form: Form
+    state_form: Form
+    batch_first: bool
+    reverse: bool
+    lengths: Tensor | None
+    reset: Tensor | None
+
+    def has_a_step(self, steps: int, rows: int) -> bool:
+        """It also checks the values of `lengths`, which a tracer cannot read."""
+        if self.lengths is None or self.lengths.is_meta:
+            return steps > 0 and rows > 0
+        lengths = self.lengths.tolist()
+        for row, length in enumerate(lengths):
+            if not 0 <= length <= steps:
+                raise ValueError(f"lengths[{row}] is {length}; expected 0 to {steps}")
+        return any(lengths)
+
+    def call(self, steps: int) -> Call:
+        x_form, state_form, batch_first, reverse, lengths, reset = self
+        live = longest = first = None
+        if lengths is not None:
+            live = torch.arange(steps, device=lengths.device)[:, None] < lengths
+            longest = lengths.argmax()
+            first = (lengths.max() - 1).clamp(min=0) if reverse else torch.zeros_like(longest)
+            reset = None if reset is None else reset & live.to(reset.device)
+        if reset is not None and reverse:  # a piece is entered just before the next one's start
+            reset = torch.cat([reset[1:], torch.zeros_like(reset[:1])])
+        return Call(x_form, state_form, batch_first, reverse, live, reset, longest, first)
 
 
 def _where(rows: Tensor, yes: Sequence[Tensor], no: Sequence[Tensor] | None = None) -> list[Tensor]:
@@ -54,33 +69,53 @@ def _where(rows: Tensor, yes: Sequence[Tensor], no: Sequence[Tensor] | None = No
     ]
 
 
-def run_loop(
-    cell: nn.Module, call: Call, xs: Sequence[Tensor], state: list[Tensor]
-) -> tuple[Form, list[Tensor], Form, list[Tensor]]:
-    """The form and the tensors of y, and those of the last state."""
-    axis, form = int(call.batch_first), call.state_form
-    frames: list[Any] = list(zip(*(x.unbind(axis) for x in xs), strict=True))
-    if not frames:  # one step on zeros shows what y would be like
-        zeros = [x.new_zeros(x.shape[1 - axis], *x.shape[2:]) for x in xs]
-        y_form, y, *_ = split(cell(build(call.x_form, zeros), build(form, state)), form)
-        empty = [part.unsqueeze(axis).narrow(axis, 0, 0) for part in y]
-        return y_form, empty, form, [part.clone() for part in state]
-    if call.live is not None:
-        start = state if call.clear is None else _where(~call.clear[call.first], state)
-        spare_x, spare_state = (
-            [part[call.longest].detach() for part in parts] for parts in (frames[call.first], start)
-        )
-    ys: list[Any] = [None] * len(frames)
-    for t in range(len(frames))[:: -1 if call.reverse else 1]:
-        frame = frames[t]
-        old = state if call.clear is None else _where(~call.clear[t], state)
+def _pick(parts: Sequence[Tensor], index: Any) -> list[Tensor]:
+    return [part.detach().index_select(0, index.to(part.device)[None])[0] for part in parts]
+
+
+class Stepper:
+    """One step with its masks. `sequences` are x and the masks, time first."""
+
+    def __init__(
+        self, cell: nn.Module, call: Call, x: Sequence[Tensor], state: list[Tensor]
+    ) -> None:
+        self.cell, self.call, self.count = cell, call, len(x)
+        x = [part.transpose(0, 1) if call.batch_first else part for part in x]
+        self.sequences = x + [mask for mask in (call.live, call.clear) if mask is not None]
         if call.live is not None:
-            frame, old = (
-                _where(call.live[t], frame, spare_x),
-                _where(call.live[t], old, spare_state),
-            )
-        y_form, y, form, new = split(cell(build(call.x_form, frame), build(form, old)), form)
+            first = _pick(self.sequences, call.first)
+            start = state if call.clear is None else _where(~first[-1], state)
+            self.spares = _pick(first[: len(x)], call.longest), _pick(start, call.longest)
+
+    def __call__(self, items: Sequence[Tensor], state: list[Tensor], form: Form) -> Results:
+        call, frame = self.call, items[: self.count]
+        old = state if call.clear is None else _where(~items[-1], state)
         if call.live is not None:
-            y, new = _where(call.live[t], y), _where(call.live[t], new, state)
-        ys[t], state = y, new
-    return y_form, [torch.stack(parts, axis) for parts in zip(*ys, strict=True)], form, state
+            live = items[self.count]
+            frame, old = _where(live, frame, self.spares[0]), _where(live, old, self.spares[1])
+        y_form, y, form, new = split(self.cell(build(call.x_form, frame), build(form, old)), form)
+        if call.live is not None:
+            y, new = _where(live, y), _where(live, new, state)
+        return y_form, y, form, new
+
+
+def run_loop(cell: nn.Module, call: Call, x: Sequence[Tensor], state: list[Tensor]) -> Results:
+    step, form = Stepper(cell, call, x, state), call.state_form
+    items = list(zip(*(each.unbind() for each in step.sequences), strict=True))
+    ys = []
+    for item in reversed(items) if call.reverse else items:
+        y_form, y, form, state = step(item, state, form)
+        ys.append(y)
+    steps = zip(*(reversed(ys) if call.reverse else ys), strict=True)
+    return y_form, [torch.stack(parts, int(call.batch_first)) for parts in steps], form, state
+
+
+def run_no_step(
+    cell: nn.Module, call: Arguments, x: Sequence[Tensor], state: list[Tensor]
+) -> Results:
+    """For a call in which no row has a step. One on zeros shows what y would be like."""
+    zeros, form = [part.new_zeros(len(state[0]), *part.shape[2:]) for part in x], call.state_form
+    y_form, y, *_ = split(cell(build(call.x_form, zeros), build(form, state)), form)
+    # Each is a sum over no rows, so it is zero and yet can be differentiated.
+    y = [part[:0].sum(0).to(part.dtype).expand(*x[0].shape[:2], *part.shape[1:]) for part in y]
+    return y_form, [part.contiguous() for part in y], form, [part.clone() for part in state]

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.compiler import is_dynamo_compiling
 
+from ..._core.pytorch.tensors import transform_in_force
 from ..._runtime.checks import flag
-from . import native
+from .._arguments import read_lengths, read_reset
+from . import compiled, native
 from .cache import Cache
-from .interim import _read_lengths, _read_reset, transform_in_force
-from .loop import Call, masks_of, run_loop
-from .nests import Form, build, flatten
-from .recorder import Recorder, UntraceableError
-
-Results = tuple[Form, list[Tensor], Form, list[Tensor]]
+from .export import is_exported, run_for_export
+from .loop import Arguments, run_loop, run_no_step
+from .nests import Results, build, flatten
+from .recorder import UntraceableError
 
 
 class Scan(nn.Module):
@@ -58,7 +58,6 @@ class Scan(nn.Module):
     def _why_not_rnnprim(self) -> str | None:
         return self._cache.reason
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Any, state: Any, lengths: Any = None, reset: Any = None) -> Any:
         """Gives y, like x, and the last state.
 
@@ -71,21 +70,28 @@ class Scan(nn.Module):
         x_form, state_form = flatten(x, xs, "x"), flatten(state, first, "state")
         steps, rows = _check_shapes(xs, first, self.batch_first)
         if reset is not None:
-            reset = _read_reset(reset, xs[0].shape[:2])
+            reset = read_reset(reset, xs[0].shape[:2])
             reset = reset.T if self.batch_first else reset
         if lengths is not None:
-            lengths = _read_lengths(lengths, steps, rows, True)
-        masks = masks_of(lengths, reset, steps, self.reverse)
-        call = Call(x_form, state_form, self.batch_first, self.reverse, *masks)
-        y_form, y, state_form, last = self._run(call, xs, first, steps * rows > 0)
-        return build(y_form, y), build(state_form, last)
+            lengths = read_lengths(lengths, steps, rows, True)
+        given = Arguments(x_form, state_form, self.batch_first, self.reverse, lengths, reset)
+        if not is_dynamo_compiling():
+            found = self._run(given, xs, first)
+        else:
+            found = compiled.run(self, given, xs, first) or self._run_outside(given, xs, first)
+        return build(found[0], found[1]), build(found[2], found[3])
 
-    def _run(self, call: Call, x: list[Tensor], state: list[Tensor], has_work: bool) -> Results:
+    def _run(self, given: Arguments, x: list[Tensor], state: list[Tensor]) -> Results:
         cell, cache, tool = self._modules["cell"], self._cache, transform_in_force()
         assert cell is not None
-        if not has_work or (tool and _is_exported()):
-            cache.reason = f"it ran under {tool}" if tool else "x was empty"
-            return run_loop(cell, call, x, state)
+        steps = x[0].shape[given.batch_first]
+        if tool and is_exported():
+            cache.reason = f"it ran under {tool}"
+            return run_for_export(cell, given.call(steps), x, state)
+        if not given.has_a_step(steps, state[0].shape[0]):
+            cache.reason = "no row had a step"
+            return run_no_step(cell, given, x, state)
+        call = given.call(steps)
         try:
             if tool:
                 raise UntraceableError(f"it runs under {tool}")
@@ -102,19 +108,11 @@ class Scan(nn.Module):
         found = run_loop(cell, call, x, state)  # a mistake of the caller's gets its own error
         if reason not in cache.warned:
             cache.warned.add(reason)
-            warnings.warn(
-                f"Scan runs {type(cell).__name__} as a Python loop: {reason}", stacklevel=5
-            )
+            message = f"Scan runs {type(cell).__name__} as a Python loop: {reason}"
+            warnings.warn(message, stacklevel=5)
         return found
 
-
-def _is_exported() -> bool:
-    """Whether the call is being written down, to run elsewhere."""
-    return (
-        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch.compiler.is_compiling()
-        or isinstance(_get_current_dispatch_mode(), Recorder)
-    )
+    _run_outside = torch.compiler.disable(_run)  # type: ignore[no-untyped-call]
 
 
 def _check_shapes(x: list[Tensor], state: list[Tensor], batch_first: bool) -> tuple[int, int]:

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._core.pytorch.tensors import array_of, transform_in_force
 from ..._runtime.checks import Array
-from .interim import array_of, gradients_by_torch, transform_in_force, within_torchs_threads
+from .. import _unfused
+from .._engine import within_torchs_threads
 from .loop import Call, run_loop
 from .plans import Plans
 from .recorder import obstacle
@@ -35,11 +37,10 @@ def _array(tensor: Tensor) -> Any:
 
 
 def _arrays(call: Call, tensors: Sequence[Tensor]) -> list[Any]:
-    arrays = [*map(_array, tensors)]
-    if call.live is not None or call.clear is not None:
-        arrays += [mask.numpy(force=True) for mask in (call.live, call.clear) if mask is not None]
-        arrays += [] if call.live is None else [np.array(call.longest), np.array(call.first)]
-    return arrays
+    return [
+        *map(_array, tensors),
+        *[mask.numpy(force=True) for mask in call[4:] if mask is not None],
+    ]
 
 
 @within_torchs_threads
@@ -92,7 +93,7 @@ def backward_by_loop(job: Job, tensors: Sequence[Tensor], slopes: Sequence[Any])
             )
         return y + state
 
-    return gradients_by_torch(run, tensors, slopes, job.plans.wanted)
+    return _unfused.gradients(run, tensors, slopes, job.plans.wanted)
 
 
 def run(job: Job, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 Form = tuple[Any, ...] | None  # None for a tensor; else the type, and then each item's form
+Results = tuple[Form, list[Tensor], Form, list[Tensor]]  # of y, and then of the state
 
 
 def flatten(nest: Any, tensors: list[Tensor], name: str) -> Form:
@@ -36,7 +37,7 @@ def _outline(form: Form) -> Any:
     return "tensor" if form is None else f"({', '.join(map(_outline, form[1:]))})"
 
 
-def split(result: Any, state: Form) -> tuple[Form, list[Tensor], Form, list[Tensor]]:
+def split(result: Any, state: Form) -> Results:
     """The form and the tensors of y, and those of the new state, in what a cell returned."""
     tensors: list[Tensor] = []
     form, expected = flatten(result, tensors, "the cell's result"), _outline(state)

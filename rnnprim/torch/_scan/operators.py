@@ -1,27 +1,20 @@
 """PyTorch's primitive operators, in NumPy's functions. PyTorch decomposes the others into these.
 
-Each takes the shape of its result, and then the operator's own arguments. The caller broadcasts
-the result to that shape and gives it its type.
+Each entry of `OPERATORS` takes the shape of its result, and then the operator's own arguments. The
+caller broadcasts the result to that shape and gives it its type. No derivative is written here:
+autograd's backward step is made of the same operators.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from ..._graph import checked, composites, constant, erf, full, logistic
-
-Shape = tuple[int, ...]
-OPERATORS: dict[str, Callable[..., Any]] = {}
-
-
-def _offer(names: str, function: Callable[..., Any], shaped: bool = False) -> None:
-    """`function` gets the result's shape only if it is `shaped`."""
-    for name in names.split():
-        OPERATORS[name] = function if shaped else lambda _, *args, **more: function(*args, **more)
+from ..._graph import composites, constant, erf, full, logistic
+from .moves import MOVES, SHAPED_MOVES, Shape
 
 
 def _scaled(x: Any, factor: Any) -> Any:
@@ -51,15 +44,11 @@ def _log_add_exp(x: Any, y: Any) -> Any:
     return np.maximum(x, y) + np.log1p(np.exp(-np.where(x == y, 0.0, np.abs(x - y))))
 
 
-for _name in "abs", "sign", "ceil", "floor", "trunc", "fmod", "remainder", "floor_divide":
-    _offer(_name, getattr(np, _name))
-for _name in "exp", "expm1", "log", "log1p", "sqrt", "reciprocal", "tanh":
-    _offer(_name, getattr(np, _name))
-for _name in "isinf", "isnan", "maximum", "minimum", "where":
-    _offer(_name, getattr(np, _name))
-for _name in "and", "or", "xor", "not":
-    _offer(f"logical_{_name}", getattr(np, f"logical_{_name}"))
-    _offer(f"bitwise_{_name}", getattr(np, "invert" if _name == "not" else f"bitwise_{_name}"))
+_AS_IN_NUMPY = (
+    "abs sign ceil floor trunc fmod remainder floor_divide exp expm1 log log1p sqrt reciprocal "
+    "tanh isinf isnan maximum minimum where logical_and logical_or logical_xor logical_not "
+    "bitwise_and bitwise_or bitwise_xor bitwise_not"
+)
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "add": _add,
     "sub": lambda x, y, alpha=1: x - _scaled(y, alpha),
@@ -100,17 +89,11 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "sinh": lambda x: 0.5 * (np.expm1(x) - np.expm1(-x)),
     "cosh": lambda x: 0.5 * (np.exp(x) + np.exp(-x)),
 }
-for _names, _function in _ELEMENTWISE.items():
-    _offer(_names, _function)
 
 
 def _add_product(start: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     product = _scaled(a @ b, alpha)
     return product + _scaled(start, beta) if beta else product
-
-
-_offer("mm bmm mv dot", np.matmul)
-_offer("addmm baddbmm addmv", _add_product)
 
 
 def _axes(x: Any, dim: Any) -> Shape:
@@ -197,162 +180,28 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "std.correction": lambda *args, **more: np.sqrt(_variance(*args, **more)),
     "linalg_vector_norm": _norm,
 }
-for _names, _function in _REDUCTIONS.items():
-    _offer(_names, _function, shaped=True)
-_offer("_softmax", lambda x, dim, _: composites.softmax(x, dim))
-_offer("_log_softmax", lambda x, dim, _: composites.log_softmax(x, dim))
-_offer("native_layer_norm", _layer_norm)
-_offer("native_group_norm", _group_norm)
-_offer("native_batch_norm", _batch_norm)
-_offer("cumsum", _cumulative_sum)
+_OTHERS: dict[str, Callable[..., Any]] = {
+    "mm bmm mv dot": np.matmul,
+    "addmm baddbmm addmv": _add_product,
+    "_softmax": lambda x, dim, _: composites.softmax(x, dim),
+    "_log_softmax": lambda x, dim, _: composites.log_softmax(x, dim),
+    "native_layer_norm": _layer_norm,
+    "native_group_norm": _group_norm,
+    "native_batch_norm": _batch_norm,
+    "cumsum": _cumulative_sum,
+    "zero zeros zeros_like new_zeros _efficientzerotensor": lambda *_, **__: 0,
+    "empty empty_like new_empty empty_strided new_empty_strided": lambda *_, **__: 0,
+    "ones ones_like new_ones": lambda *_, **__: 1,
+    "full full_like": lambda _, value, **__: value,
+    "new_full": lambda _, __, value, **___: value,
+    "scalar_tensor constant": lambda value, **_: np.array(value),
+}
 
 
-def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    return x[(slice(None),) * (dim % x.ndim) + (slice(start, end, step),)]
+def _shapeless(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda _, *args, **keywords: function(*args, **keywords)
 
 
-def _split(x: Any, sizes: Any, dim: int = 0) -> list[Any]:
-    size = x.shape[dim]
-    starts = [*range(0, size, sizes)] if isinstance(sizes, int) else np.cumsum([0, *sizes[:-1]])
-    return [_slice(x, dim, a, b) for a, b in zip(starts, [*starts[1:], size], strict=True)]
-
-
-def _join(shape: Shape, parts: Sequence[Any], dim: int = 0) -> Any:
-    return np.concatenate([part for part in parts if part.size] or [full(shape, 0)], dim)
-
-
-def _put_slice(
-    x: Any, new: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
-) -> Any:
-    """x, with `new` in place of a slice."""
-    dim %= x.ndim
-    span = range(x.shape[dim])[start:end:step]
-    if not span:
-        return x
-    last = span[-1] + 1
-    if step > 1 and len(span) > 1:  # each new element but the last is followed by old ones
-        groups = (*x.shape[:dim], len(span) - 1, step, *x.shape[dim + 1 :])
-        old = _slice(_slice(x, dim, span[0], span[-1]).reshape(groups), dim + 1, 1)
-        head = np.concatenate([np.expand_dims(_slice(new, dim, 0, -1), dim + 1), old], dim + 1)
-        head = head.reshape(*x.shape[:dim], -1, *x.shape[dim + 1 :])
-        new = np.concatenate([head, _slice(new, dim, -1)], dim)
-    return np.concatenate([_slice(x, dim, 0, span[0]), new, _slice(x, dim, last)], dim)
-
-
-def _put_index(x: Any, new: Any, dim: int, index: int) -> Any:
-    index %= x.shape[dim]
-    return _put_slice(x, np.expand_dims(new, dim), dim, index, index + 1)
-
-
-def _repeat(shape: Shape, x: Any, counts: Shape) -> Any:
-    sizes = (1,) * (len(counts) - x.ndim) + x.shape
-    x = x.reshape([each for size in sizes for each in (1, size)])
-    pairs = [each for pair in zip(counts, sizes, strict=True) for each in pair]
-    return np.broadcast_to(x, pairs).reshape(shape)
-
-
-def _roll(x: Any, shifts: Shape, dims: Shape = ()) -> Any:
-    if not dims:
-        return _roll(x.reshape(-1), shifts, (0,)).reshape(x.shape)
-    for shift, dim in zip(shifts, dims, strict=True):
-        cut = -shift % x.shape[dim]
-        x = np.concatenate([_slice(x, dim, cut), _slice(x, dim, 0, cut)], dim)
-    return x
-
-
-def _pad(x: Any, widths: Shape, value: Any = 0) -> Any:
-    """The pairs of widths start from the last axis. A negative width cuts."""
-    pairs = [*zip(widths[::2], widths[1::2], strict=True), *[(0, 0)] * (x.ndim - len(widths) // 2)]
-    x = np.pad(x, np.maximum(pairs[::-1], 0), constant_values=value)
-    return x[tuple(slice(-min(a, 0), min(b, 0) or None) for a, b in pairs[::-1])]
-
-
-def _scatter_one(x: Any, dim: int, index: Any, new: Any) -> Any:
-    """One element in each line along `dim`, as in the gradient of `max`."""
-    if (*x.shape[: dim % x.ndim], 1, *x.shape[dim % x.ndim + 1 :]) != index.shape:
-        raise ValueError("scatter puts more or less than one element in each line")
-    places = np.arange(x.shape[dim]).reshape(-1, *[1] * (x.ndim - dim % x.ndim - 1))
-    new = new[tuple(map(slice, index.shape))] if np.ndim(new) else new
-    return np.where(checked(index, 0, x.shape[dim] - 1, "an index") == places, new, x)
-
-
-def _look_up(table: Any, indices: Any, *_: Any) -> Any:
-    return np.take(table, checked(indices, 0, len(table) - 1, "an index"), 0)
-
-
-_offer(
-    "view _unsafe_view _reshape_alias squeeze unsqueeze",
-    lambda shape, x, *_: x.reshape(shape),
-    True,
-)
-_offer("alias detach clone _to_copy expand", lambda x, *_, **__: x)
-_offer("copy fill", lambda _, new, *__: new)
-_offer("permute", np.transpose)
-_offer("t", np.transpose)
-_offer("transpose", lambda x, a, b: np.swapaxes(x, a, b) if x.ndim else x)
-_offer("flip", np.flip)
-_offer("slice", _slice)
-_offer("select", lambda x, dim, index: np.take(x, index, dim))
-_offer("unbind", lambda x, dim=0: list(np.moveaxis(x, dim, 0)))
-_offer("split split_with_sizes unsafe_split unsafe_split_with_sizes", _split)
-_offer("cat", _join, shaped=True)
-_offer("stack", np.stack)
-_offer("slice_scatter", _put_slice)
-_offer("select_scatter", _put_index)
-_offer("repeat", _repeat, shaped=True)
-_offer("roll", _roll)
-_offer("constant_pad_nd", _pad)
-_offer("scatter.src scatter.value", _scatter_one)
-_offer("embedding", _look_up)
-
-_offer("zero zeros zeros_like new_zeros _efficientzerotensor", lambda *_, **__: 0)
-_offer("empty empty_like new_empty empty_strided new_empty_strided", lambda *_, **__: 0)
-_offer("ones ones_like new_ones", lambda *_, **__: 1)
-_offer("full full_like", lambda _, value, **__: value)
-_offer("new_full", lambda _, __, value, **___: value)
-_offer("scalar_tensor", lambda value, **_: value)
-_offer("constant", np.array)
-
-
-def _digits(size: int, shape: Shape, strides: Shape, offset: int) -> tuple[list[int], Shape, Any]:
-    """A strided view as slices of `size` elements, once those have been given some shape.
-
-    Gives the view's axes from the outermost in, that shape, and a slice for each of its axes.
-    """
-    order = sorted(range(len(shape)), key=lambda axis: (shape[axis] != 1, -strides[axis]))
-    spans = [(strides[axis], shape[axis]) for axis in order if shape[axis] != 1]
-    sizes, slices = [], []
-    for stride, count in [*spans, (1, 1)]:
-        if not stride or size % stride or offset // stride + count > size // stride or offset < 0:
-            raise ValueError(f"a view of shape {shape} and strides {strides} is not a block")
-        sizes.append(size // stride)
-        slices.append(slice(offset // stride, offset // stride + count))
-        size, offset = stride, offset % stride
-    return order, tuple(sizes), tuple(slices)
-
-
-def _memory_order(strides: Shape) -> list[int]:
-    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
-
-
-def _read(shape: Shape, base: Any, layout: Shape, strides: Shape, offset: int) -> Any:
-    """A view of the memory that `base` fills, with the strides `layout`."""
-    shape = tuple(size if stride else 1 for size, stride in zip(shape, strides, strict=True))
-    order, sizes, slices = _digits(base.size, shape, strides, offset)
-    block = base.transpose(_memory_order(layout)).reshape(sizes)[slices]
-    return block.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
-
-
-def _write(base: Any, layout: Shape, new: Any, strides: Shape, offset: int) -> Any:
-    """`base`, after a write to a view of its memory."""
-    order, sizes, slices = _digits(base.size, new.shape, strides, offset)
-    memory = base.transpose(_memory_order(layout))
-    old = memory.reshape(sizes)
-    block = new.transpose(order).reshape(old[slices].shape)
-    for axis in reversed(range(len(sizes))):
-        block = _put_slice(old[slices[:axis]], block, axis, slices[axis].start, slices[axis].stop)
-    return block.reshape(memory.shape).transpose(np.argsort(_memory_order(layout)))
-
-
-_offer("read", _read, shaped=True)
-_offer("write", _write)
+_PLAIN = {name: getattr(np, name) for name in _AS_IN_NUMPY.split()} | _ELEMENTWISE | _OTHERS | MOVES
+_ALL = {names: _shapeless(each) for names, each in _PLAIN.items()} | _REDUCTIONS | SHAPED_MOVES
+OPERATORS = {name: function for names, function in _ALL.items() for name in names.split()}

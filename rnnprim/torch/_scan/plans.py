@@ -9,7 +9,8 @@ import numpy as np
 
 from ..._core.base import targets
 from ..._graph import Function, Tensor, constant, full, loop, substitute
-from .body import Body, cleared, is_zero, without
+from ..._graph.folding import is_zero
+from .body import Body, cleared, without
 from .loop import Call
 from .trace import Step
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -20,6 +19,12 @@ TYPES = {
     for name in ("float32", "bool", "uint8", "int8", "int16", "int32", "int64")
 }
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+# A fused operator that has no decomposition, and PyTorch's unfused one for the same arguments.
+_TWINS = {
+    torch.ops.aten._weight_norm_interface_backward.default: (
+        torch.ops.aten._weight_norm_differentiable_backward.default
+    )
+}
 _READS_VALUES = "the cell reads a tensor's values in Python, as a branch on data does"
 _FIXED = frozenset({"lift_fresh", "arange", "eye", "linspace"})  # their values are written down
 
@@ -82,7 +87,8 @@ class Recorder(TorchDispatchMode):
         self._memories: dict[int, _Memory] = {}
         self._inputs: dict[Any, Slot] = {}  # by address and geometry
         self._slots = 0
-        self._outermost = ""
+        self._outermost = ""  # the operator that the cell itself called
+        self._decomposing: set[Any] = set()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -114,12 +120,12 @@ class Recorder(TorchDispatchMode):
         if id(tensor) in memory.views:
             return memory.views[id(tensor)]
         shape, strides, offset = _geometry(tensor)
-        if memory.name:
-            slot = self._inputs.get((_address(tensor), (shape, strides, offset)))
-            return slot or self.refuse(f"the cell depends on how {memory.name} lies in memory")
+        if slot := self._inputs.get((_address(tensor), (shape, strides, offset))):
+            return slot
         if (shape, strides, offset) == (memory.shape, memory.strides, memory.offset):
             return self._bind(tensor, memory.slot)
-        args = memory.slot, memory.strides, strides, offset - memory.offset
+        self.read.add(memory.slot)
+        args = memory.slot, memory.strides, shape, strides, offset - memory.offset
         return self._bind(tensor, self._emit("read", args, {}, [tensor])[0])
 
     def _bind(self, tensor: Tensor, slot: Slot, name: str | None = None) -> Slot:
@@ -152,6 +158,7 @@ class Recorder(TorchDispatchMode):
 
     def _run(self, op: Any, args: Any, keywords: dict[str, Any]) -> Any:
         name = op._schema.name.removeprefix("aten::")
+        op = _TWINS.get(op, op)
         if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **keywords)
@@ -161,7 +168,7 @@ class Recorder(TorchDispatchMode):
             self.refuse(_READS_VALUES)
         if name == "native_batch_norm" and args[5]:
             self.refuse("the cell mixes the rows of a batch, in a batch normalization")
-        if op._schema.is_mutable:
+        if op._schema.is_mutable and op.namespace == "aten":
             return self._change(op, name, args, keywords)
         key = next((key for key in (f"{name}.{op._overloadname}", name) if key in OPERATORS), None)
         if key is None and name not in _FIXED and name != "as_strided":
@@ -180,13 +187,16 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _decompose(self, op: Any, args: Any, keywords: dict[str, Any]) -> Any:
-        function: Callable[..., Any] | None = decomposition_table.get(op)
-        if function is None:
+        """An operator of `prims`, in which decompositions end, is in turn written in ATen's."""
+        function: Any = getattr(op, "impl_aten", None) or decomposition_table.get(op)
+        if function is None or op in self._decomposing:
             self.refuse(f"the engine has no operator for {self._outermost}")
         if all(arg.dtype is torch.float32 for arg in args if isinstance(arg, Tensor)):
             function = inspect.unwrap(function)  # its wrappers promote types, and import Dynamo
+        self._decomposing.add(op)
         with self:
             result = function(*args, **keywords)
+        self._decomposing.remove(op)
         if result is NotImplemented:
             self.refuse(f"the engine has no operator for {self._outermost}")
         return result
@@ -196,11 +206,10 @@ class Recorder(TorchDispatchMode):
         pure = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
         if pure is None or not isinstance(target := args[0], Tensor):
             self.refuse(f"the engine has no operator for {op}")
-        self.slot_of(target)
-        memory = self._memories[_address(target)]
+        old, memory = self.slot_of(target), self._memories[_address(target)]
         with self:
             new = pure(*args, **keywords)
-        if torch.Tag.inplace_view in op.tags:
+        if torch.Tag.inplace_view in op.tags and old not in self._inputs.values():
             self._bind(target, self.slot_of(new))
             return op(*args, **keywords)
         if memory.name:

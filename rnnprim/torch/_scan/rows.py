@@ -50,6 +50,8 @@ def _labels(tensor: Tensor, args: list[Any]) -> Any:
             _common(tensor, args[0], -1)[..., None],
             _common(tensor, args[1], -2)[..., None, :],
         )
+    if tensor.kind == "scatter":  # any update may land anywhere
+        args[1:] = _common(tensor, args[1], 0), _common(tensor, args[2], 0)
     if tensor.kind == "take":
         args = [_common(tensor, args[0], 0), args[1][(..., *[None] * (args[0].ndim - 1))]]
     return _common(tensor, np.stack(np.broadcast_arrays(*args)), 0)

@@ -132,7 +132,7 @@ def _undisturbed(trains: bool) -> Iterator[None]:
     generators.append((np.random.get_state, np.random.set_state))
     before = [get() for get, _ in generators]
     with (
-        torch.inference_mode(False),
+        torch.inference_mode(False),  # which also lets autograd work inside a custom operator
         torch.set_grad_enabled(trains),
         torch.autograd.set_detect_anomaly(False),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
