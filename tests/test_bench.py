@@ -130,3 +130,9 @@ def test_primitives_check_their_products_and_give_a_mean():
 def test_every_pytorch_program_gives_torchs_results():
     *rows, last = bench("programs", "--rounds", "1").splitlines()[1:]
     assert len(rows) == 18 and last.startswith("lead: geometric mean")
+
+
+@pytest.mark.slow
+def test_cells_check_their_results_and_give_a_mean_for_each_pass():
+    printed = bench("cells --rounds 1 --cells SLSTM Mamba --width 8 --steps 3 --batch 2")
+    assert printed.count("geometric mean") == 2

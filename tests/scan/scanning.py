@@ -1,0 +1,110 @@
+"""An independent statement of a scan, piece by piece in float64, and the comparison with it."""
+
+import copy
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map, tree_structure
+
+from rnnprim.torch import Scan
+
+sys.path.append(str(Path(__file__).resolve().parents[2]))  # last, so that it hides no other build
+
+from bench.zoo import CELLS
+
+__all__ = ["CELLS", "Lambda", "assert_close", "check", "pieces", "plain"]
+
+
+class Lambda(nn.Module):
+    """A cell of `step(self, x, state)`. Members are modules, values, or shapes of parameters."""
+
+    def __init__(self, step, **members):
+        super().__init__()
+        self.step = step
+        for name, member in members.items():
+            is_shape = isinstance(member, tuple)
+            setattr(self, name, nn.Parameter(torch.randn(member) / 2) if is_shape else member)
+
+    def forward(self, x, state):
+        return self.step(self, x, state)
+
+
+def plain(cell, x, state, reverse=False):
+    ys, times = {}, range(len(tree_leaves(x)[0]))
+    for t in reversed(times) if reverse else times:
+        result = cell(tree_map(lambda part, t=t: part[t], x), state)
+        only_state = tree_structure(result) == tree_structure(state)
+        ys[t], state = (tree_leaves(result)[0], result) if only_state else result
+    return tree_map(lambda *steps: torch.stack(steps), *(ys[t] for t in times)), state
+
+
+def pieces(cell, x, state, lengths=None, reset=None, reverse=False):
+    """Runs each piece of each row alone."""
+    if lengths is None and reset is None:
+        return plain(cell, x, state, reverse)
+    steps, rows = tree_leaves(x)[0].shape[:2]
+    with torch.no_grad():
+        blank = tree_map(torch.zeros_like, plain(cell, x, state)[0])
+    found = []
+    for row in range(rows):
+        length = steps if lengths is None else int(lengths[row])
+        starts = [t for t in range(length) if t == 0 or (reset is not None and reset[t, row])]
+        spans = list(zip(starts, [*starts[1:], length], strict=False))
+        last = tree_map(lambda part, row=row: part[row : row + 1], state)
+        ys = {length: tree_map(lambda part, n=length: part[n:, :1], blank)}
+        for index, (start, stop) in enumerate(spans[::-1] if reverse else spans):
+            if index or (not reverse and reset is not None and reset[0, row]):
+                last = tree_map(torch.zeros_like, last)
+            span = slice(start, stop), slice(row, row + 1)
+            ys[start], last = plain(cell, tree_map(lambda p, s=span: p[s], x), last, reverse)
+        found.append((tree_map(lambda *parts: torch.cat(parts), *map(ys.get, sorted(ys))), last))
+    ys, lasts = zip(*found, strict=True)
+    return tree_map(lambda *r: torch.cat(r, 1), *ys), tree_map(lambda *r: torch.cat(r), *lasts)
+
+
+def assert_close(ours, exact, tolerance=2e-5):
+    assert tree_structure(ours) == tree_structure(exact)
+    for place, (a, b) in enumerate(zip(tree_leaves(ours), tree_leaves(exact), strict=True)):
+        assert a.shape == b.shape and a.is_floating_point() == b.is_floating_point(), place
+        a, b = a.detach().double(), b.detach().double()
+        assert (a - b).norm() <= tolerance * max(b.norm(), 1), f"tensor {place}"
+
+
+def _leaf(tensor, dtype):
+    return tensor.detach().to(dtype).requires_grad_() if tensor.is_floating_point() else tensor
+
+
+def _gradients(results, sources, chosen):
+    noise, leaves = torch.Generator().manual_seed(0), tree_leaves(results)
+    leaves = leaves if chosen is None else [leaves[place] for place in chosen]
+    terms = [(t * torch.randn(t.shape, generator=noise)).sum() for t in leaves]
+    sources = [source for source in tree_leaves(sources) if source.requires_grad]
+    return torch.autograd.grad(sum(terms), sources, allow_unused=True, materialize_grads=True)
+
+
+def check(cell, x, state, *, layer=None, chosen=None, tolerance=2e-5, **options):
+    """Compares results, with and without autograd, and the gradients of the `chosen` ones."""
+    masks = {name: options.pop(name, None) for name in ("lengths", "reset")}
+    layer = layer or Scan(cell, **{"strict": True} | options)
+    wide = copy.deepcopy(cell).double()
+    given, exact = (
+        tree_map(lambda t, d=d: _leaf(t, d), (x, state)) for d in (torch.float, torch.double)
+    )
+    expected = pieces(wide, *exact, **masks, reverse=layer.reverse)
+
+    def turned(nest):
+        flips = layer.batch_first and nest is not None
+        return tree_map(lambda part: part.transpose(0, 1), nest) if flips else nest
+
+    for trains in False, True:
+        with torch.set_grad_enabled(trains):
+            y, last = layer(turned(given[0]), given[1], masks["lengths"], turned(masks["reset"]))
+        assert_close((turned(y), last), expected, tolerance)
+    assert_close(
+        _gradients((turned(y), last), [given, [*cell.parameters()]], chosen),
+        _gradients(expected, [exact, [*wide.parameters()]], chosen),
+        tolerance,
+    )
+    return layer

@@ -1,0 +1,217 @@
+"""Each operator, forward and backward, and seeded random cells made of them."""
+
+import random
+
+import pytest
+import torch
+from scanning import Lambda, check
+from torch import nn
+from torch.nn import functional as F
+
+from rnnprim.torch import Scan
+
+WIDTH = 6
+
+
+def written(a, b):
+    out = a.new_empty(a.shape[0], WIDTH)
+    out[:, :2], out[:, 2:] = a[:, 4:], b[:, :4]
+    out[:, 1] *= 2
+    out[:, ::2] += b[:, 1::2]
+    return out
+
+
+def aliased(a, b):
+    whole = a * b
+    half = whole[:, :3]
+    whole.add_(1)
+    half.mul_(b[:, 3:].detach())
+    return whole + half.repeat(1, 2)
+
+
+class Spike(torch.autograd.Function):
+    """A step, with the surrogate gradient of spiking networks."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return (x > 0).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx, slope):
+        slope = slope.clone()
+        return slope.div_((1 + ctx.saved_tensors[0].abs()) ** 2)
+
+
+def squares(a):
+    return a.reshape(-1, 2, 3)
+
+
+# Each maps two tensors (N, WIDTH) to one. `m` has the parameters.
+SMOOTH = {
+    "arithmetic": lambda m, a, b: (a - 2 * b) / (2 + b * b) + torch.add(-a, 1 - b, alpha=0.5),
+    "fused": lambda m, a, b: torch.addcmul(a, a, b, value=0.3) + torch.addcdiv(a, b, a.exp()),
+    "lerp": lambda m, a, b: torch.lerp(a, b, 0.7) + torch.lerp(a, b, m.v.sigmoid()),
+    "exp": lambda m, a, b: a.exp() - b.expm1() + a.exp2(),
+    "log": lambda m, a, b: (1 + a * a).log() + b.square().log1p() - (2 + b.tanh()).log2(),
+    "roots": lambda m, a, b: (1 + a * a).sqrt() * (1 + b * b).rsqrt() + a.exp().reciprocal(),
+    "powers": lambda m, a, b: a**3 + 2**b + (1 + a * a) ** 0.3 + a.exp() ** b.tanh(),
+    "sigmoid": lambda m, a, b: a.sigmoid() * b.tanh() + F.logsigmoid(a),
+    "hyperbolic": lambda m, a, b: a.sinh() - b.cosh() + a.erf(),
+    "gelu": lambda m, a, b: F.gelu(a) + F.gelu(b, approximate="tanh"),
+    "silu": lambda m, a, b: F.silu(a) + F.mish(b) + F.tanhshrink(a),
+    "softplus": lambda m, a, b: F.softplus(a) + F.softplus(b, beta=3) + torch.logaddexp(a, b),
+    "glu": lambda m, a, b: F.glu(torch.cat([a, b], -1)),
+    "linear": lambda m, a, b: F.linear(a, m.w, m.v) + b @ m.w,
+    "addmm": lambda m, a, b: torch.addmm(b, a, m.w, beta=0.5, alpha=2),
+    "joined": lambda m, a, b: torch.cat([a, b], 1) @ torch.cat([m.w, m.w.T]),
+    "weight first": lambda m, a, b: (m.w @ a.T).T + (m.w @ b[..., None])[..., 0],
+    "low rank": lambda m, a, b: a @ (m.w[:, :2] @ m.w[:2]),
+    "weight norm": lambda m, a, b: a @ (m.w * (m.v / m.w.norm(dim=0))),
+    "vector": lambda m, a, b: b * (a @ m.v)[:, None] * (m.v @ m.v),
+    "heads": lambda m, a, b: torch.einsum(
+        "nhi,hij->nhj", squares(a), m.w[:3].view(2, 3, 3)
+    ).flatten(1),
+    "per row": lambda m, a, b: (squares(a) @ squares(b).mT @ squares(a)).flatten(1),
+    "outer": lambda m, a, b: torch.einsum("ni,nj->nij", a, b).tanh().mean(1),
+    "sums": lambda m, a, b: a.sum(1, keepdim=True) * b - squares(b).mean((1, 2))[:, None],
+    "variance": lambda m, a, b: a / (1 + b.std(-1, keepdim=True)) + a.var(1, False, True),
+    "norms": lambda m, a, b: F.normalize(a) + b.norm(dim=1, keepdim=True),
+    "cosine": lambda m, a, b: a * F.cosine_similarity(a, b + 2)[:, None],
+    "softmax": lambda m, a, b: a.softmax(-1) + squares(b).log_softmax(1).flatten(1),
+    "logsumexp": lambda m, a, b: a - b.logsumexp(1, keepdim=True),
+    "cumsum": lambda m, a, b: a.softmax(1).cumsum(1) * b,
+    "layer norm": lambda m, a, b: F.layer_norm(a, [WIDTH], m.v, m.w[0], eps=0.1),
+    "plain norm": lambda m, a, b: F.layer_norm(squares(a), [2, 3], eps=0.1).view(-1, WIDTH),
+    "rms norm": lambda m, a, b: F.rms_norm(a, [WIDTH], m.v, eps=0.1),
+    "group norm": lambda m, a, b: F.group_norm(a, 2, m.v, m.w[0], eps=0.1),
+    "batch norm": lambda m, a, b: F.batch_norm(a, m.fixed, 1 + m.fixed, m.v, m.w[1]),
+    "views": lambda m, a, b: squares(a).permute(0, 2, 1).reshape(b.size(0), -1).flip(1),
+    "splits": lambda m, a, b: torch.cat([*a.split([1, 3, 2], 1)[:0:-1], b.chunk(6, 1)[4]], 1),
+    "stack": lambda m, a, b: torch.stack(a.unbind(1)[::-1], 1) + b[:, 2, None].expand_as(a),
+    "strides": lambda m, a, b: torch.stack([a[:, ::2], b[:, 1::2]], -1).flatten(1),
+    "roll": lambda m, a, b: a.roll(2, 1) + F.pad(b, (2, -2), value=0.5),
+    "repeat": lambda m, a, b: a[:, :2].repeat(1, 3) + b[:, :3].repeat_interleave(2, 1),
+    "fixed places": lambda m, a, b: a[:, [5, 0, 0, 2, 1, 3]] * b.index_select(1, m.order),
+    "triangle": lambda m, a, b: a @ m.w.tril() + b @ torch.diag(m.v) + m.w.diagonal(),
+    "constants": lambda m, a, b: (
+        a * torch.arange(WIDTH) / 4 + torch.tensor(0.5) + torch.ones_like(b)
+    ),
+    "written": lambda m, a, b: written(a, b),
+    "in place": lambda m, a, b: (a + b).mul_(0.5).sigmoid_().clone().unsqueeze_(1).sum(1),
+}
+KINKED = {
+    "relu": lambda m, a, b: F.relu(a + 1e-3, inplace=True) + F.leaky_relu(b, 0.2) + F.relu6(8 * a),
+    "elu": lambda m, a, b: F.elu(a) + F.selu(b) + F.celu(a, 2.0) + F.prelu(b, m.v),
+    "hard": lambda m, a, b: F.hardtanh(a) + F.hardsigmoid(4 * b) + F.hardswish(4 * a),
+    "shrink": lambda m, a, b: F.softsign(a) + F.threshold(b, 0.1, 0.1),
+    "clamp": lambda m, a, b: a.clamp(-0.5, 0.5) + b.clamp(min=0.1) + a.clamp(max=b),
+    "extremes": lambda m, a, b: torch.max(a, b) * torch.minimum(a, m.v) + a.abs(),
+    "row extremes": lambda m, a, b: a.amax(1, True) + b.max(1, True)[0] * a - b.min(1)[0][:, None],
+    "other norms": lambda m, a, b: a * b.norm(1, 1, True) + b.norm(torch.inf, 1, True),
+    "choice": lambda m, a, b: torch.where((a > 0) & ~(b <= 0.2) | (a < -1), a, 2 * b),
+    "masks": lambda m, a, b: (
+        a.masked_fill(b >= 0, 0.5) * ((a != b) + (a > b)) * (a > 0).any(1, True)
+    ),
+    "rounding": lambda m, a, b: b * (a.floor() + a.round() + a.ceil() + a.sign()) + a % 0.7,
+    "one hot": lambda m, a, b: b * (a.argmax(1, True) == torch.arange(WIDTH)),
+    "gather": lambda m, a, b: a * b.gather(1, a.argmin(1, True)),
+    "detach": lambda m, a, b: a * b.detach() + b.data,
+    "aliased": lambda m, a, b: aliased(a, b),
+    "own gradient": lambda m, a, b: Spike.apply(a) * b,
+}
+
+
+def cell_of(step):
+    cell = Lambda(step, w=(WIDTH, WIDTH), v=(WIDTH,))
+    cell.register_buffer("fixed", torch.rand(WIDTH))
+    cell.register_buffer("order", torch.randperm(WIDTH))
+    return cell
+
+
+@pytest.mark.parametrize("name", SMOOTH | KINKED)
+def test_an_operator_has_the_loops_results_and_gradients(name):
+    function = (SMOOTH | KINKED)[name]
+    cell = cell_of(lambda m, x, h: torch.tanh(function(m, x + h / 2, h - x / 3) / 2))
+    layer = Scan(cell, strict=True)
+    for rows in 3, 1:
+        check(cell, torch.randn(3, rows, WIDTH), torch.randn(rows, WIDTH), layer=layer)
+
+
+def random_cell(seed, table):
+    """Each operation reads two earlier values. The last ones are y and the two states."""
+    choose = random.Random(seed)
+    program = [
+        (choose.choice(list(table.values())), n + 2 - choose.randrange(2), choose.randrange(n + 3))
+        for n in range(choose.randint(3, 7))
+    ]
+    y = choose.randrange(1, 4)
+
+    def step(m, x, state):
+        values = [x, *state]
+        for function, a, b in program:
+            values.append(torch.tanh(function(m, values[a], values[b] / 2 + x / 3) / 2))
+        return values[-y], (values[-1], values[-2])
+
+    torch.manual_seed(seed)
+    return cell_of(step), choose
+
+
+def seeds(quick, slow):
+    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, slow))]
+
+
+@pytest.mark.parametrize("seed", seeds(10, 60))
+def test_a_random_cell_agrees_with_the_float64_loop(seed):
+    cell, choose = random_cell(seed, SMOOTH | KINKED)
+    steps, rows = choose.choice([1, 2, 5]), choose.choice([1, 2, WIDTH])
+    options = {
+        "reverse": True,
+        "batch_first": True,
+        "lengths": torch.randint(steps + 1, (rows,)),
+        "reset": torch.rand(steps, rows) < 0.3,
+        "chosen": [choose.randrange(3)],
+    }
+    options = {name: value for name, value in options.items() if choose.random() < 0.4}
+    x, state = torch.randn(steps, rows, WIDTH), tuple(torch.randn(2, rows, WIDTH))
+    check(cell, x, state, **options)
+
+
+@pytest.mark.filterwarnings("ignore:Input #")
+@pytest.mark.parametrize("seed", seeds(2, 10))
+def test_a_random_cell_passes_gradcheck(seed):
+    layer = Scan(random_cell(seed, SMOOTH)[0], strict=True)
+
+    def run(x, h, c, w, v):
+        y, state = torch.func.functional_call(layer, {"cell.w": w, "cell.v": v}, (x, (h, c)))
+        return y, *state
+
+    inputs = torch.randn(3, 2, WIDTH), *torch.randn(2, 2, WIDTH), *layer.parameters()
+    inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+    assert torch.autograd.gradcheck(run, inputs, eps=3e-3, atol=3e-3, rtol=1e-2)
+
+
+@pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
+def test_pytorchs_own_cells_run(kind):
+    h = torch.randn(3, 5)
+    check(kind(4, 5), torch.randn(4, 3, 4), (h, -h) if kind is nn.LSTMCell else h)
+
+
+def test_a_parametrized_weight_gets_its_gradient():
+    linear = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    cell = Lambda(lambda m, x, h: torch.tanh(x + m.linear(h)), linear=linear)
+    check(cell, torch.randn(5, 3, 4), torch.randn(3, 4))
+
+
+def test_tokens_are_looked_up_and_counted():
+    def step(m, tokens, state):
+        h = torch.tanh(m.table(tokens) + state[0] @ m.w)
+        return (h, h.argmax(1)), (h, state[1] + (tokens > 2))
+
+    cell = Lambda(step, table=nn.Embedding(7, 4, padding_idx=1), w=(4, 4))
+    tokens, state = torch.randint(7, (6, 3)), (torch.randn(3, 4), torch.arange(3))
+    layer = check(cell, tokens, state)
+    check(cell, tokens, state, layer=layer, lengths=[6, 2, 0], reset=tokens == 3)
+    for wrong in -1, 7:
+        with pytest.raises(ValueError, match=f"index.* is {wrong}"):
+            layer(tokens.index_fill(0, torch.tensor(4), wrong), state)

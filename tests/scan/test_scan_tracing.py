@@ -1,0 +1,287 @@
+"""When a cell is traced again, and when it has to run as the Python loop."""
+
+import random
+import threading
+import types
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from scanning import CELLS, Lambda, assert_close, check, plain
+from torch import nn
+from torch.nn import functional as F
+
+from rnnprim.torch import Scan, report
+
+OUTSIDE = torch.full((3,), 0.5, requires_grad=True)
+X, H = torch.linspace(-2, 2, 24).view(4, 2, 3), torch.linspace(-1, 1, 6).view(2, 3)
+
+
+def agrees(layer, x=X, state=H):
+    with torch.no_grad():
+        assert_close(layer(x, state), plain(layer.cell, x, state))
+
+
+def test_new_parameters_sizes_and_masks_need_no_new_trace():
+    calls = []
+
+    def step(m, x, h):
+        calls.append(None)
+        assert x.size(0) == h.shape[0] > 0
+        return torch.tanh(x + m.linear(h.view(x.size(0) * 1, -1)))
+
+    layer = Scan(Lambda(step, linear=nn.Linear(11, 11)), strict=True)
+    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+    layer(torch.randn(3, 2, 11), torch.randn(2, 11))
+    for steps, rows in (5, 1), (1, 11), (11, 13), (2, 22):
+        x, h, count = torch.randn(steps, rows, 11), torch.randn(rows, 11), len(calls)
+        layer.cell.linear.weight.data *= 0.9
+        y, _ = layer(x, h.requires_grad_(rows == 1), [steps] * rows if rows == 13 else None)
+        assert len(calls) == count
+        assert_close(y, plain(layer.cell, x, h)[0])
+        y.sum().backward()
+        optimizer.step()
+
+
+def _change_in_place(cell):
+    cell.array[0] = 3
+
+
+CHANGES = {
+    "eval": lambda cell: cell.eval(),
+    "number": lambda cell: setattr(cell, "scale", 0.25),
+    "new attribute": lambda cell: setattr(cell, "shift", 1),
+    "function": lambda cell: setattr(cell, "squash", torch.sigmoid),
+    "list": lambda cell: cell.factors.append(2),
+    "settings": lambda cell: setattr(cell.settings, "gain", -1.0),
+    "array": _change_in_place,
+    "submodule": lambda cell: cell.layers.__setitem__(1, nn.Softplus()),
+    "added submodule": lambda cell: cell.layers.append(nn.Linear(3, 3)),
+    "its attribute": lambda cell: setattr(cell.layers[1], "negative_slope", 0.5),
+    "parameter": lambda cell: setattr(cell.layers[0], "weight", nn.Parameter(torch.eye(3))),
+    "no parameter": lambda cell: setattr(cell.layers[0], "bias", None),
+    "tensor": lambda cell: setattr(cell, "offset", torch.ones(3)),
+    "its shape": lambda cell: setattr(cell.offset, "data", torch.ones(1)),
+    "parametrization": lambda cell: nn.utils.parametrizations.weight_norm(cell.layers[0]),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_change_of_the_cell_is_seen(change):
+    def step(m, x, h):
+        gain = m.scale * sum(m.factors) * m.settings.gain * float(m.array[0]) * (1 + m.training)
+        return m.squash(m.layers(h) * gain + x + m.offset + getattr(m, "shift", 0))
+
+    members = {"scale": 0.5, "factors": [1], "squash": torch.tanh, "offset": torch.zeros(3)}
+    members |= {"settings": types.SimpleNamespace(gain=1.0), "array": np.ones(2)}
+    layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU())
+    layer = Scan(Lambda(step, layers=layers, **members), strict=True)
+    agrees(layer)
+    CHANGES[change](layer.cell)
+    agrees(layer)
+
+
+def test_the_cell_and_the_options_may_be_replaced():
+    layer = Scan(nn.GRUCell(3, 3), strict=True)
+    agrees(layer)
+    layer.cell, layer.reverse = nn.RNNCell(3, 3), True
+    check(layer.cell, X, H, layer=layer)
+
+
+BY_BATCH_SIZE = {
+    "branch": lambda m, x, h: torch.tanh(x + h) if x.shape[0] > 16 else torch.tanh(x - h),
+    "length": lambda m, x, h: torch.tanh(x + h) if len(x) != 2 else torch.tanh(x - h),
+    "scale": lambda m, x, h: torch.tanh(x + h * x.size(0) ** -0.5),
+    "squeeze": lambda m, x, h: torch.tanh(x + h * (x + h).squeeze().dim()),
+    "places": lambda m, x, h: torch.tanh(x + h * torch.arange(x.size(0))[:, None] / 9),
+}
+
+
+@pytest.mark.parametrize("name", BY_BATCH_SIZE)
+def test_a_cell_may_depend_on_the_batch_size(name):
+    layer = Scan(Lambda(BY_BATCH_SIZE[name]), strict=True)
+    for rows in 3, 1, 2, 17:
+        agrees(layer, torch.randn(3, rows, 3), torch.randn(rows, 3))
+
+
+def test_a_tensor_that_is_set_before_each_call_is_read_and_differentiated():
+    """A mask for each row, as in variational dropout, and a weight that is computed outside."""
+    cell = Lambda(lambda m, x, h: torch.tanh(x + (h * m.mask) @ m.scaled + m.w[0]), w=(3, 3))
+    layer = Scan(cell, strict=True)
+    for _ in range(2):
+        cell.mask, found = torch.rand(2, 3), []
+        for run in layer, lambda x, h: plain(cell, x, h):
+            cell.scaled = cell.w.tanh()
+            found.append(torch.autograd.grad(run(X, H)[0].sum(), cell.w))
+            cell.unread = cell.scaled * 2  # its graph has just been freed
+        assert_close(*found)
+
+
+def _counts(m, x, h):
+    m.count += 1
+    return x + h * m.count
+
+
+def _logs(m, x, h):
+    m.log.append(h)
+    return x + h
+
+
+def _accumulates(m, x, h):
+    return x + h * m.total.add_(1).clone()
+
+
+def _clips_gradients(m, x, h):
+    h = x + h * m.w
+    h.register_hook(lambda slope: slope.clamp(-0.1, 0.1))
+    return h
+
+
+def _swallows(m, x, h):
+    try:
+        return x + h * x.tolist()[0][0]
+    except ValueError:
+        return x
+
+
+LOOPS = {
+    "operator": (lambda m, x, h: torch.lgamma(2 + (x + h).tanh()), "no operator for aten::lgamma"),
+    "branch": (lambda m, x, h: x + h if x.sum() > 0 else h, "branch on data"),
+    "item": (lambda m, x, h: x + h * m.w[0].item(), "branch on data"),
+    "numpy": (lambda m, x, h: h + torch.from_numpy(x.detach().numpy() * 2), "branch on data"),
+    "swallowed": (_swallows, "branch on data"),
+    "mean": (lambda m, x, h: x + h.detach().mean(0), "mixes the rows of a batch, in aten::mean"),
+    "maximum": (lambda m, x, h: x + h * (h > 0).max(), "mixes the rows"),
+    "product": (lambda m, x, h: (x @ h.T).softmax(1) @ h, "mixes the rows"),
+    "roll": (lambda m, x, h: x + h.roll(1, 0), "mixes the rows"),
+    "reshape": (lambda m, x, h: x + h.T.reshape(-1, 3), "mixes the rows"),
+    "batch norm": (lambda m, x, h: m.norm(x * h), "norm.* in place|side effect|mixes the rows"),
+    "attribute": (_counts, "side effect: it changes cell.count"),
+    "list": (_logs, "side effect: it changes cell.log"),
+    "buffer": (_accumulates, "side effect: it changes a tensor of its own in place"),
+    "tensor hook": (_clips_gradients, "side effect: it uses a tensor's register_hook"),
+    "dropout": (lambda m, x, h: x + F.dropout(h), "random numbers, in aten::"),
+    "coin": (lambda m, x, h: x + h * random.random(), "random numbers, in Python"),
+    "numpy coin": (lambda m, x, h: x + h * np.random.rand(), "random numbers, in Python"),
+    "outside": (lambda m, x, h: x + h * OUTSIDE, r"tensor of shape \(3,\) that is not among"),
+    "hidden parameter": (lambda m, x, h: x + h * m.pair[0], "that is not among"),
+    "double": (lambda m, x, h: (x.double() + h).float(), "torch.float64, not float32"),
+    "state": (lambda m, x, h: torch.cat([h, x], 1), "another shape"),
+}
+
+
+def loop_cell(step):
+    torch.manual_seed(1)
+    random.seed(1)
+    np.random.seed(1)
+    cell = Lambda(step, w=(3,), norm=nn.BatchNorm1d(3), count=0, log=[], total=torch.zeros(3))
+    cell.pair = cell.w, None
+    return cell
+
+
+@pytest.mark.parametrize("name", LOOPS)
+def test_any_other_cell_runs_as_the_loop_with_one_warning(name):
+    step, cause = LOOPS[name]
+    x = X[:1] if name == "state" else X
+
+    def outcome(cell, run):
+        results = [run(x.clone().requires_grad_(), H)[0] for _ in range(2)]
+        sum(results).sum().backward() if results[0].requires_grad else None
+        sizes = torch.tensor([cell.count, len(cell.log)])
+        return (
+            results,
+            sizes,
+            cell.total,
+            cell.w.grad if cell.w.grad is not None else H,
+            [*cell.buffers()],
+        )
+
+    cell = loop_cell(step)
+    expected = outcome(cell, lambda x, h: plain(cell, x, h))
+    layer = Scan(cell := loop_cell(step))
+    with pytest.warns(UserWarning, match=f"Scan runs Lambda as a Python loop: .*({cause})") as seen:
+        assert_close(outcome(cell, layer), expected, 0)
+    assert [each.filename for each in seen] == [__file__]
+    assert not report(layer)[0].in_rnnprim and report(layer)[0].reason in str(seen[0].message)
+    with pytest.raises(ValueError, match=f"Scan cannot run Lambda natively: .*({cause})"):
+        Scan(loop_cell(step), strict=True)(x, H)
+
+
+def test_dropout_is_native_once_it_is_off():
+    step = lambda m, x, h: torch.tanh(x + m.drop(m.norm(h)))  # noqa: E731
+    layer = Scan(Lambda(step, drop=nn.Dropout(), norm=nn.BatchNorm1d(3).eval()))
+    assert report(layer)[0].reason == "it has not been called yet"
+    with pytest.warns(UserWarning, match="random"):
+        layer(X, H)
+    check(layer.cell, X, H, layer=layer.eval())
+    assert report(nn.Sequential(layer))[0][:3] == ("0", "Scan", True)
+
+
+def test_a_hook_on_a_module_runs_at_every_step():
+    layer, calls = Scan(nn.Sequential()), []
+    layer.cell = Lambda(lambda m, x, h: x + m.linear(h), linear=nn.Linear(3, 3))
+    agrees(layer)
+    for add in (
+        layer.cell.linear.register_forward_hook,
+        nn.modules.module.register_module_forward_hook,
+    ):
+        with add(lambda module, *_: calls.append(module)), pytest.warns(match="has a hook"):
+            layer(X, H)
+    assert calls.count(layer.cell.linear) == 2 * len(X)
+    agrees(layer)
+    assert report(layer)[0].in_rnnprim
+
+
+def test_a_hook_on_a_parameter_runs_once():
+    cell, calls = nn.RNNCell(3, 3), []
+    cell.weight_hh.register_hook(lambda slope: calls.append(None) or 2 * slope)
+    ours = torch.autograd.grad(Scan(cell, strict=True)(X, H)[0].sum(), cell.weight_hh)
+    assert len(calls) == 1
+    assert_close(ours, torch.autograd.grad(plain(cell, X, H)[0].sum(), cell.weight_hh))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_other_types_run_as_the_loop(dtype):
+    layer = Scan(nn.GRUCell(3, 3))
+    agrees(layer)
+    with pytest.warns(UserWarning, match=f"x is {dtype}, not float32"):
+        agrees(layer.to(dtype), X.to(dtype), H.to(dtype))
+
+
+def test_autocast_and_another_device_run_as_the_loop():
+    layer = Scan(CELLS["MGU"](3))
+    with pytest.warns(UserWarning, match="autocast"), torch.autocast("cpu"):
+        agrees(layer)
+    with pytest.warns(UserWarning, match="x is on meta"):
+        assert layer.to("meta")(X.to("meta"), H.to("meta"), [4, 2])[0].shape == X.shape
+
+
+def test_a_scan_may_be_part_of_a_cell():
+    step = lambda m, x, h: m.inner(torch.stack([x, -x]), h)[1]  # noqa: E731
+    layer = Scan(Lambda(step, inner=Scan(nn.RNNCell(3, 3), strict=True)), strict=True)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        agrees(layer)
+
+
+def test_threads_may_share_a_layer_from_its_first_call():
+    cell, found = CELLS["LayerNormGRU"](3), {}
+    layer, barrier = Scan(cell, strict=True), threading.Barrier(4)
+
+    def gradients(run, rows):
+        y = run(X.repeat(1, rows, 1), H.repeat(rows, 1))[0]
+        return torch.autograd.grad(y.square().sum(), parameters)
+
+    def work(rows):
+        barrier.wait()
+        found[rows] = [gradients(layer, rows) for _ in range(5)][-1]
+
+    parameters = [*cell.parameters()]
+    threads = [threading.Thread(target=work, args=[rows]) for rows in range(1, 5)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    for rows in range(1, 5):
+        assert_close(found[rows], gradients(lambda x, h: plain(cell, x, h), rows))
