@@ -100,8 +100,12 @@ INLINE void tile_step(rp_precision precision, int rows, int vectors, dot_sums *s
                 }
                 continue;
             }
+            /* Integer parts share their weights, which GCC then spills. With many registers it
+             * helps to load them again, and with few to leave them where GCC likes. */
+            const bool shared = rows > 1 && parts > 1 && rp_dots[precision].scaled;
+            if (shared && part && REGISTERS > 16) __asm__("" : "+r"(b));
             vec w = WEIGHTS(v, part);
-            if (rows > 1) PIN(w);
+            if (rows > 1 && !(shared && REGISTERS == 16)) PIN(w);
             EACH(r, rows) code->add(sums, r * vectors + v, held[part * rows + r], w);
         }
     } else {
