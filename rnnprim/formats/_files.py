@@ -70,10 +70,13 @@ def load(
 
 
 def read_tensors(path: StrPath) -> dict[str, Array]:
-    """The arrays of a PyTorch, safetensors or npz file by dotted name; bfloat16 as float32."""
+    """The arrays of a PyTorch, safetensors or npz file by dotted name, or ONNX's initializers.
+
+    bfloat16 comes as float32.
+    """
     with open_model(path) as model:
         if model.tensors is None:
-            raise ValueError("read_tensors reads PyTorch, safetensors and npz files only")
+            raise ValueError("read_tensors reads PyTorch, safetensors, npz and ONNX files only")
         tensors = model.tensors.items()
         return {name: read() for name, read in tensors if not isinstance(read, Unreadable)}
 
@@ -117,7 +120,7 @@ def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
         tensors, metadata = open_safetensors(file)
         return Model(_native.catalog(tensors, metadata) or _torch.catalog(tensors, {}), tensors)
     if head.startswith(b"\x08"):  # protobuf's tag for the first field, ir_version
-        return Model(_onnx.open_onnx(file, budget))
+        return Model(*_onnx.open_onnx(file, budget))
     raise ValueError(
         f"not a PyTorch, safetensors, npz, ONNX or Keras file: it starts with {head!r}"
     )

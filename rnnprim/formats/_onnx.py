@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -11,8 +12,17 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from .._runtime.checks import Array
+from .._storage.tensors import Tensors
 from ._guards import Budget, require, within
-from ._onnx_graph import Graph, Node, TensorReader, attributes, dequantize, operator_of
+from ._onnx_graph import (
+    Graph,
+    Node,
+    TensorReader,
+    attributes,
+    dequantize,
+    initializers,
+    operator_of,
+)
 from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick, some
 
 if TYPE_CHECKING:
@@ -47,11 +57,12 @@ def from_onnx(model: Any, name: str | None = None, *, batch_first: bool | None =
     return layers[pick(layers, name, "the model")]().build(batch_first, None)
 
 
-def open_onnx(file: BinaryIO, budget: Budget) -> Catalog:
+def open_onnx(file: BinaryIO, budget: Budget) -> tuple[Catalog, Tensors]:
     model = require("onnx", "onnx").load_model_from_string(file.read())
     if not model.HasField("graph"):
         raise ValueError("the file is truncated or not ONNX: it has no graph")
-    return _catalog(model, TensorReader(Path(file.name).parent, budget))
+    read = TensorReader(Path(file.name).parent, budget)
+    return _catalog(model, read), initializers(model.graph, read)
 
 
 def _catalog(model: Any, read: TensorReader) -> Catalog:
@@ -153,21 +164,24 @@ def _reader(graph: Graph, node: Node, sizes: dict[str, int]) -> Node | None:
 
 
 def _recipe(graph: Graph, chain: list[Node]) -> Recipe:
-    first = chain[0]
-    cell, order, _ = _OPERATORS[first.op_type]
-    options = attributes(first)
-    with within(f"node {_name(first)!r}"):
-        if first.op_type == "GRU" and options.pop("linear_before_reset", 0):
-            cell = "lbr_gru"
-        hidden = options.pop("hidden_size", None)
-        settings = _settings(first.op_type, options)
-    directions = 2 if settings["direction"] == "concat" else 1
-    layers = []
+    operator, options = chain[0].op_type, attributes(chain[0])
+    with within(f"node {_name(chain[0])!r}"):
+        recipe = empty_recipe(operator, options)
     for node in chain:
         with within(f"node {_name(node)!r}"):
             _check_run_time_inputs(graph, node)
-            layers.append(_weights(graph, node, directions, len(order), hidden))
-    return Recipe(cell, order, layers, settings)
+            inputs = {role: partial(graph.constant, name) for role, name in _inputs(node).items()}
+            recipe.layers.append(node_weights(operator, options, inputs))
+    return recipe
+
+
+def empty_recipe(operator: str, given: Mapping[str, Any]) -> Recipe:
+    """For nodes with these attributes, before any layer is added."""
+    (cell, order, _), options = _OPERATORS[operator], dict(given)
+    if operator == "GRU" and options.pop("linear_before_reset", 0):
+        cell = "lbr_gru"
+    options.pop("hidden_size", None)
+    return Recipe(cell, order, [], _settings(operator, options))
 
 
 def _settings(operator: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -238,20 +252,21 @@ def _are_callers_lengths(graph: Graph, node: Node, name: str) -> bool:
         return bool(np.unique(graph.constant(name)).tolist() == steps)
 
 
-def _weights(
-    graph: Graph, node: Node, directions: int, gates: int, hidden: int | None
+def node_weights(
+    operator: str, options: Mapping[str, Any], inputs: Mapping[str, Callable[[], Array]]
 ) -> list[Weights]:
-    inputs = _inputs(node)
+    """One layer of a recipe, from a node's attributes and its inputs under ONNX's names."""
+    directions = 1 + (options.get("direction") == b"bidirectional")
 
     def constant(role: str) -> Array:
         with within(role):
             if role not in inputs:
                 raise ValueError("it is missing")
-            return graph.constant(inputs[role])
+            return inputs[role]()
 
     def get(role: str, *shape: int | None) -> Array:
         array = constant(role)
-        if node.op_type == _QUANTIZED and role in ("W", "R"):  # (D, I, 4H); scales (D,) or (D, 4H)
+        if operator == _QUANTIZED and role in ("W", "R"):  # (D, I, 4H); scales (D,) or (D, 4H)
             scale, zero = (
                 constant(f"{role}_{part}").reshape(directions, 1, -1)
                 for part in ("scale", "zero_point")
@@ -259,8 +274,8 @@ def _weights(
             array = dequantize(array, scale, zero).swapaxes(1, 2)
         return check_weight(role, array, (directions, *shape))
 
-    hidden = hidden or get("R", None, None).shape[2]
-    rows, absent = gates * hidden, [None] * directions
+    hidden = options.get("hidden_size") or get("R", None, None).shape[2]
+    rows, absent = len(_OPERATORS[operator][1]) * hidden, [None] * directions
     layer, recurrent = get("W", rows, None), get("R", rows, hidden)
     bias = get("B", 2 * rows).reshape(-1, 2, rows) if "B" in inputs else absent
     peephole = (

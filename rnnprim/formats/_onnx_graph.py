@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .._runtime.checks import Array
+from .._storage.tensors import Tensors, Unreadable
 from ._guards import Budget, check_nesting, require
 
 Node = Any  # onnx.NodeProto
@@ -93,6 +95,24 @@ class TensorReader:
         with path.open("rb") as file:
             file.seek(offset)
             return bytes(file.read(length))
+
+
+def initializers(graph: Any, read: TensorReader) -> Tensors:
+    """Those of a graph and of all inside it. Two branches may each have one of the same name."""
+    tensors: Tensors = {}
+
+    def copy(tensor: Any) -> Array:
+        array = read(tensor)
+        read.budget.spend(array.nbytes, repr(tensor.name))
+        return np.require(array, requirements="W")
+
+    for each in (graphs := [graph]):
+        graphs += [inner for node in each.node for inner in _subgraphs(node)]
+        for tensor in each.initializer:
+            name = f"{tensor.name}#{len(tensors) + 1}" if tensor.name in tensors else tensor.name
+            is_plain = 0 < tensor.data_type <= tensor.BFLOAT16 and tensor.data_type != tensor.STRING
+            tensors[name] = partial(copy, tensor) if is_plain else Unreadable(name, "not numeric")
+    return tensors
 
 
 class Graph:

@@ -12,7 +12,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 from torch import nn
 
-from rnnprim.formats import from_onnx, load, read_tensors
+from rnnprim.formats import from_onnx, load
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::DeprecationWarning",
@@ -396,8 +396,6 @@ def test_a_truncated_model_is_refused(tmp_path):
 def test_what_cannot_apply_to_onnx_is_refused(external):
     with pytest.raises(ValueError, match="applies to a plain RNN"):
         load(external(), nonlinearity="relu")
-    with pytest.raises(ValueError, match="PyTorch, safetensors and npz files only"):
-        read_tensors(external())
     with pytest.raises(TypeError, match=r"expected an onnx\.ModelProto"):
         from_onnx(external())
 

@@ -1,52 +1,43 @@
 """RNN, GRU and LSTM, which run as networks of one layer."""
 
-from collections.abc import Mapping, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from ..._graph import Tensor, constant, full, known, recurrent
+from ..._network.rnn import RNN
 from ..scope import Value
 from .table import Flag, define
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-Floats, Names = Sequence[float], Sequence[str]
 
 
 def _options(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes as the loader of single layers takes them. Sequences are time-major here."""
-    options = dict(attributes, layout=0)
+    options: dict[str, Any] = {**attributes, "layout": 0}
     options["direction"] = options.get("direction", "forward").encode()
     options["activations"] = [name.encode() for name in options.get("activations", ())]
     return options
 
 
-def _layer(operator: str) -> Any:
-    def check(attributes: Mapping[str, Any]) -> None:
-        from ...formats._onnx import _settings
+def _check(operator: str, attributes: Mapping[str, Any]) -> None:
+    from ...formats._onnx import empty_recipe
 
-        if operator != "GRU" and "linear_before_reset" in attributes:
-            raise ValueError("the attribute linear_before_reset is not supported")
-        options = _options(attributes)
-        for name in "hidden_size", "linear_before_reset":
-            options.pop(name, None)
-        _settings(operator, options)
+    empty_recipe(operator, _options(attributes))
 
-    def network(weights: dict[str, Tensor], attributes: dict[str, Any], precision: Any) -> Any:
-        from ...formats._onnx import _INPUTS, _OPERATORS, _settings, _weights
-        from ...formats._recipe import Recipe
 
-        arrays = {role: known(weight) for role, weight in weights.items()}
-        options, (cell, order, _) = _options(attributes), _OPERATORS[operator]
-        cell = "lbr_gru" if options.pop("linear_before_reset") else cell
-        hidden, settings = options.pop("hidden_size"), _settings(operator, options)
-        node = SimpleNamespace(op_type=operator, input=[r * (r in arrays) for r in _INPUTS])
-        graph: Any = SimpleNamespace(constant=arrays.get)
-        layer = _weights(graph, node, 1 + (settings["direction"] == "concat"), len(order), hidden)
-        net = Recipe(cell, order, [layer], settings).build(False, None)
-        return net if precision == "f32" else net.astype([precision])
+def _network(operator: str, attributes: Mapping[str, Any], weights: Mapping[str, Tensor]) -> RNN:
+    from ...formats._onnx import empty_recipe, node_weights
 
+    recipe = empty_recipe(operator, options := _options(attributes))
+    inputs = {role: partial(known, weight) for role, weight in weights.items()}
+    recipe.layers.append(node_weights(operator, options, inputs))
+    return recipe.build(False, None)
+
+
+def _layer(operator: str) -> Callable[..., list[Value]]:
     def run(
         x: Value,
         w: Value,
@@ -58,28 +49,27 @@ def _layer(operator: str) -> Any:
         p: Value = None,
         /,
         *,
-        activation_alpha: Floats = (),
-        activation_beta: Floats = (),
-        activations: Names = (),
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        activations: Sequence[str] = (),
         direction: Direction = "forward",
         hidden_size: int = 0,
         input_forget: Literal[0] = 0,
         layout: Flag = 0,
         linear_before_reset: Flag = 0,
-        cache: dict[tuple[Tensor, ...], Any],
-        precision: Any,
+        cache: dict[tuple[Tensor, ...], RNN],
+        precision: str | tuple[str, str],
     ) -> list[Value]:
         given = {"W": w, "R": r, "B": b, "P": p}
         weights = {role: constant(weight) for role, weight in given.items() if weight is not None}
         if (net := cache.get(key := tuple(weights.values()))) is None:
-            attributes = {"direction": direction, "activations": activations}
+            attributes: dict[str, Any] = {"direction": direction, "hidden_size": hidden_size}
             attributes |= {"activation_alpha": activation_alpha, "activation_beta": activation_beta}
-            attributes |= {"hidden_size": hidden_size, "linear_before_reset": linear_before_reset}
-            is_fixed = all(weight.is_constant for weight in key)
-            net = network(weights, attributes, precision if is_fixed else "f32")
-            if is_fixed:
+            attributes |= {"linear_before_reset": 1} if linear_before_reset else {}
+            net = _network(operator, attributes | {"activations": activations}, weights)
+            if all(weight.is_constant for weight in key):  # else they are fed, and guarded
                 cache.clear()
-                cache[key] = net
+                cache[key] = net = net if precision == "f32" else net.astype([precision])
         if x.ndim != 3:
             raise ValueError(f"X has shape {x.shape}; expected three axes")
         x, h, c = (
@@ -96,9 +86,9 @@ def _layer(operator: str) -> Any:
             return [y.swapaxes(0, 1), *(part.swapaxes(0, 1) for part in last)]
         return [y.swapaxes(1, 2), *last]
 
-    has_c = operator == "LSTM"
-    return define(operator, inputs=8 if has_c else 6, outputs=2 + has_c, since=7, check=check)(run)
+    return run
 
 
-for _operator in "RNN", "GRU", "LSTM":
-    _layer(_operator)
+for _name, _inputs, _outputs in ("RNN", 6, 2), ("GRU", 6, 2), ("LSTM", 8, 3):
+    _form = define(_name, inputs=_inputs, outputs=_outputs, since=7, check=partial(_check, _name))
+    _form(_layer(_name))
