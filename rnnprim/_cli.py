@@ -6,8 +6,9 @@ import re
 import signal
 import sys
 import warnings
+import zipfile
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,7 +16,7 @@ import rnnprim
 
 from ._runtime.checks import Array
 from ._storage.files import blame, replace_atomically
-from .formats._files import load, open_model
+from .formats._files import load, open_model, read_tensors
 from .formats._keras import Undescribed
 from .formats._recipe import pick
 
@@ -113,6 +114,11 @@ def _parser() -> _Parser:
             type=_file_name,
             help="an rnnprim, PyTorch, safetensors, npz, ONNX or Keras file",
         )
+        each.add_argument(
+            "--whole",
+            action="store_true",
+            help="all of an ONNX or saved model, whose inputs and outputs are in .npz files",
+        )
     for each, output in ((run, "the .npy file for y"), (convert, "the .safetensors file to write")):
         each.add_argument(
             "-o", "--output", required=True, type=_file_name, metavar="FILE", help=output
@@ -164,6 +170,9 @@ def _info(_: argparse.Namespace) -> None:
 
 
 def _inspect(args: argparse.Namespace) -> None:
+    if args.whole:
+        _inspect_whole(rnnprim.Model(args.model))
+        return
     with open_model(args.model) as model:
         if not model.layers:
             pick(model.layers, None, args.model)
@@ -182,8 +191,30 @@ def _inspect(args: argparse.Namespace) -> None:
     print("\n".join(lines))
 
 
+def _inspect_whole(model: "rnnprim.Model") -> None:
+    for role, ports in ("input", model.get_inputs()), ("output", model.get_outputs()):
+        for port in ports:
+            print(f"{role} {port.name!r}: {port.type} {port.shape}")
+    for name, precision in model.precisions.items():
+        print(f"product {name!r}: {precision}")
+
+
+def _run_whole(args: argparse.Namespace) -> None:
+    model = _load_whole(args)
+    names = [port.name for port in model.get_outputs()]
+    results = dict(zip(names, model.run(None, read_tensors(args.input)), strict=True))
+    # np.savez takes names as keywords, among which it has some of its own.
+    with replace_atomically(args.output) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in results.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array)
+
+
 def _run(args: argparse.Namespace) -> None:
     _protect_inputs(args.output, args.model, args.input, args.lengths, args.attention)
+    if args.whole:
+        _run_whole(args)
+        return
     net, x = _load(args), _read_array(args.input)
     lengths, attention = (_read_array(p) if p else None for p in (args.lengths, args.attention))
     y, _ = net(x, lengths=lengths, attention=attention)
@@ -198,15 +229,16 @@ def _convert(args: argparse.Namespace) -> None:
     _protect_inputs(args.output, args.model, *args.calibrate or ())
     if args.output.lower().endswith(_FOREIGN_SUFFIXES):
         raise ValueError(f"the output is a .safetensors file, so it cannot be named {args.output}")
-    net = _load(args)
+    net: Any = _load_whole(args) if args.whole else _load(args)
     if args.calibrate:
         tolerance = 0.01 if args.tolerance is None else args.tolerance
-        net, report = rnnprim.calibrate(
-            net, map(_read_array, args.calibrate), tolerance=tolerance, prefer=args.prefer or "size"
-        )
+        samples: Any = map(read_tensors if args.whole else _read_array, args.calibrate)
+        prefer = args.prefer or "size"
+        net, report = rnnprim.calibrate(net, samples, tolerance=tolerance, prefer=prefer)
         print(report)
     elif args.precision is not None:
-        net = net.astype(_precisions(args.precision, net.num_layers))
+        text = args.precision.strip().lower()
+        net = net.astype(text if args.whole else _precisions(text, net.num_layers))
     net.save(args.output)
     print(f"{args.output}: {net!r}")
 
@@ -221,6 +253,13 @@ def _precisions(text: str, layers: int) -> list[str | list[str]]:
 def _load(args: argparse.Namespace) -> "rnnprim.RNN":
     keywords = "batch_first", "nonlinearity", *_KERAS_OPTIONS
     return load(args.model, args.name, **{key: getattr(args, key) for key in keywords})
+
+
+def _load_whole(args: argparse.Namespace) -> "rnnprim.Model":
+    for key in "name", "batch_first", "nonlinearity", "lengths", "attention", *_KERAS_OPTIONS:
+        if getattr(args, key, None) is not None:
+            raise ValueError(f"{_option(key)} is for one layer, so it does not go with --whole")
+    return rnnprim.Model(args.model)
 
 
 def _read_array(path: str) -> Array:
