@@ -1,5 +1,6 @@
 """Run by the Python of an environment that holds only the wheel, from an empty folder."""
 
+import importlib.util
 import subprocess
 import sys
 from pathlib import Path
@@ -24,4 +25,11 @@ command = Path(sys.executable).with_name("rnnprim")
 subprocess.run([command, "info"], check=True)
 subprocess.run([command, "run", "model.safetensors", "x.npy", "-o", "y.npy"], check=True)
 np.testing.assert_allclose(np.load("y.npy"), Reference("lstm", *weights)(x)[0], atol=2e-6)
-print(f"rnnprim run is right on Python {sys.version.split()[0]} with NumPy {np.__version__}")
+
+assert importlib.util.find_spec("onnx") is None
+saved = Path(__file__).resolve().parents[1] / "tests" / "model" / "version2.safetensors"
+x, tensors = x[..., :3], rnnprim.read_tensors(saved)
+w, r = (tensors[name].swapaxes(1, 2)[None, :, :, None] for name in "wr")
+(y,) = rnnprim.Model(saved).run(None, {"x": x, "flag": True})
+np.testing.assert_allclose(y[:, 0], Reference("rnn", w, r)(x)[0], atol=1e-5)
+print(f"the results are right on Python {sys.version.split()[0]} with NumPy {np.__version__}")

@@ -2,6 +2,7 @@
 
 compare      whole networks beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
 programs     whole PyTorch and Keras programs, with and without `accelerate`
+models       whole published models beside ONNX Runtime and OpenVINO
 primitives   gemm_int8, matmul and Linear beside oneDNN and NumPy
 reorders     reorders beside a plain copy
 scaling      cliffs, threads, growth with size, and fixed costs

@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 
 from .._graph import Tensor
-from .._network.settings import PRECISIONS
+from .._network.settings import PRECISIONS, layer_precision, precision_entries
 from .._runtime.checks import choice
 from .graph import Graph, Node
 from .limits import Allowance, settled
 from .operators import OPERATORS
 from .scope import Body, Scope, Step, Value
+
+LAYERS = "RNN", "GRU", "LSTM"  # whose precision may be a pair
 
 
 def weight_bytes(graph: Graph) -> int:
@@ -47,9 +49,10 @@ class Binder:
         return Body(inputs, outputs, steps, constants)
 
     def _precision(self, node: Node) -> Any:
-        return choice(
-            f"the precision of {node.name!r}", self._given.get(node.name, "f32"), PRECISIONS
-        )
+        given = self._given.get(node.name, "f32")
+        if node.operator in LAYERS and isinstance(given, list | tuple):
+            return precision_entries([layer_precision(given)])[0]
+        return choice(f"the precision of {node.name!r}", given, PRECISIONS)
 
     def _step(self, node: Node, constants: Mapping[str, Value]) -> Step:
         operator = OPERATORS[node.operator]

@@ -70,7 +70,7 @@ class Allowance:
                 f"or {MAX_RANK} axes"
             )
         if type(value) is Tensor and value.kind == "concat":
-            self.spend_nodes(len(value.args) // 64)  # joining a join lists its parts again
+            self.spend_nodes(len(value.args) // 8)  # joining a join lists its parts again
         if type(value) is not Tensor or value.is_constant:
             self._bytes -= size * value.dtype.itemsize
             if self._bytes < 0:

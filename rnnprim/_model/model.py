@@ -210,7 +210,7 @@ def _check_names(given: Collection[Any], names: Sequence[str], role: str) -> Non
 def _function(
     graph: Graph, whole: Body, size: int, target: targets.Target, names: tuple[str, ...]
 ) -> Function:
-    """The function that gives these outputs. It does not hold the model, so that is freed at once."""
+    """The function that gives these outputs. It makes no cycle with the model."""
     types = {port.name: port.type for port in graph.outputs}
     _check_names(names, list(types), "output")
     body = Body(whole.inputs, list(names), whole.steps, whole.constants)

@@ -85,7 +85,7 @@ class _Reader:
         return Node(name, operator, _trimmed(proto.input), _trimmed(proto.output), attributes)
 
     def _attribute(self, proto: Any, depth: int) -> Any:
-        """A kind that no operator takes comes as None, and so is refused by the attribute's name."""
+        """A kind that no operator takes comes as None, and so is refused by name."""
         if proto.type == proto.GRAPH:
             return self.graph(proto.g, depth + 1)
         if proto.type == proto.TENSOR:

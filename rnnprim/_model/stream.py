@@ -25,7 +25,7 @@ def _copy(port: Port, given: Mapping[str, Any]) -> Array:
     sizes = [size for size in port.shape or () if type(size) is int]
     if sizes != port.shape:
         raise ValueError(
-            f"input {port.name!r} has the shape {port.shape}, which is not fixed; pass a value for it"
+            f"input {port.name!r} has the shape {port.shape}, which is not fixed; pass a value"
         )
     return np.zeros(sizes, np.float32)
 

@@ -11,7 +11,7 @@ from .graph import DTYPES, Graph, Node, type_name
 from .operators import OPERATORS
 from .scope import Body
 
-NEWEST_OPSET = 28
+NEWEST_OPSET = 29
 _FLOAT_FILE = "load the model's float32 file, and narrow it with astype or calibrate"
 _ADVICE = {  # by a word of the problem
     "Quantize": _FLOAT_FILE,

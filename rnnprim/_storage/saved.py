@@ -32,7 +32,7 @@ def loads(data: bytes, whole: bool = False) -> Contents:
     if whole:  # `Model` takes bytes from anywhere, so the library checks the header against them
         from safetensors import deserialize
 
-        deserialize(data)
+        deserialize(data)  # type: ignore[no-untyped-call]
     return read(*index_safetensors(io.BytesIO(data)), whole)
 
 

@@ -36,6 +36,14 @@ def test_a_network_is_saved_as_the_host_saves_it(precision, tmp_path):
     assert same_bits(pickle.loads(pickle.dumps(net))(x), net(x))
 
 
+def test_a_saved_model_opens():
+    path = Path(__file__).parents[1] / "model" / "version2.safetensors"
+    x = np.sin(np.arange(30, dtype=np.float32)).reshape(5, 2, 3)
+    w, r = (np.sin(np.arange(4 * n)).reshape(4, n).T.reshape(1, 1, n, 1, 4) for n in (3, 4))
+    (y,) = rnnprim.Model(path).run(None, {"x": x, "flag": True})
+    assert error(y[:, 0], Reference("rnn", w, r)(x)[0]) < 5e-6
+
+
 def test_the_file_of_version_1_opens():
     net = rnnprim.load(Path(__file__).parents[1] / "formats" / "version1.safetensors")
     x = np.sin(np.arange(48, dtype=np.float32)).reshape(4, 4, 3)

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import Tensor, constant, erf, known, logistic
+from ..._graph import MAX_INTEGER, Tensor, constant, erf, known, logistic
 from ..._graph.composites import elu, gelu, leaky_relu, softplus
 from ..graph import type_name
 from ..scope import Value
-from .table import Flag, axis_of, define, integer
+from .table import Flag, axis_of, define, integer, is_wide
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -23,12 +23,25 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(first: Value, /, *rest: Value) -> Value:
-        is_lazy = any(type(x) is Tensor for x in rest)  # then NumPy must not broadcast the others
+        is_lazy = any(type(x) is Tensor for x in rest[1:])  # NumPy must not broadcast those before
         return functools.reduce(function, rest, constant(first) if is_lazy else first)
 
     return apply
 
 
+def _bound(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
+    """A maximum or minimum. No integer of a run is past MAX_INTEGER, so that bounds as well."""
+
+    def apply(x: Value, bound: Value) -> Value:
+        x, bound = (bound, x) if type(bound) is Tensor and is_wide(x) else (x, bound)
+        if type(x) is Tensor and is_wide(bound) and (sign > 0 or bound.dtype.kind == "i"):
+            bound = function(bound, bound.dtype.type(sign * MAX_INTEGER))
+        return function(x, bound)
+
+    return apply
+
+
+_maximum, _minimum = _bound(np.maximum, -1), _bound(np.minimum, 1)
 _UNARY: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Ceil": np.ceil,
@@ -65,7 +78,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "Sub": np.subtract,
     "Xor": np.logical_xor,
 }
-_VARIADIC: dict[str, Callable[..., Any]] = {"Max": np.maximum, "Min": np.minimum, "Sum": np.add}
+_VARIADIC: dict[str, Callable[..., Any]] = {"Max": _maximum, "Min": _minimum, "Sum": np.add}
 for _form, _table in (_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC):
     for _name, _function in _table.items():
         define(_name)(_form(_function))
@@ -106,8 +119,8 @@ def Where(condition: Value, yes: Value, no: Value, /) -> Value:
 
 @define()
 def Clip(x: Value, /, min: Value = None, max: Value = None) -> Value:
-    x = x if min is None else np.maximum(x, min)
-    return x if max is None else np.minimum(x, max)
+    x = x if min is None else _maximum(x, min)
+    return x if max is None else _minimum(x, max)
 
 
 @define()

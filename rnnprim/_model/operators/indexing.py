@@ -82,8 +82,8 @@ def ScatterElements(
 ) -> Value:
     if updates.shape != indices.shape:
         raise ValueError(f"updates have shape {updates.shape}, but indices {indices.shape}")
-    flat = (each.reshape(each.size) for each in (x, _places(x, indices, axis), updates))
-    return scatter(*flat, _OPERATIONS[reduction]).reshape(x.shape)
+    table, rows, updates = (a.reshape(a.size) for a in (x, _places(x, indices, axis), updates))
+    return scatter(table, rows, updates, _OPERATIONS[reduction]).reshape(x.shape)
 
 
 @define()
@@ -94,10 +94,10 @@ def ScatterND(
     table, rows = _rows(x, indices, 0)
     if updates.shape != rows.shape + table.shape[1:]:
         raise ValueError(f"updates have shape {updates.shape}, but indices {indices.shape}")
-    if reduction == "none" and type(rows) is not Tensor and rows.size:
-        if box := _box(rows.ravel(), x.shape[: indices.shape[-1]]):
-            sizes = [span.stop - span.start for span in box]
-            return _paste(x, box, updates.reshape(*sizes, *table.shape[1:]), 0)
+    is_fixed = reduction == "none" and type(rows) is not Tensor and rows.size
+    if is_fixed and (box := _box(rows.ravel(), x.shape[: indices.shape[-1]])):
+        sizes = [span.stop - span.start for span in box]
+        return _paste(x, box, updates.reshape(*sizes, *table.shape[1:]), 0)
     updates = updates.reshape(rows.size, *table.shape[1:])
     return scatter(table, rows.reshape(rows.size), updates, _OPERATIONS[reduction]).reshape(x.shape)
 
@@ -137,8 +137,9 @@ def TopK(x: Value, /, k: Value, *, axis: int = -1, largest: Flag = 1, sorted: Fl
 def OneHot(indices: Value, depth: Value, values: Value, /, *, axis: int = -1) -> Value:
     axis, size = axis_of(axis, indices.ndim + 1), integer(depth.astype(np.int64))
     indices = np.expand_dims(growing(indices, [*indices.shape, size]).astype(np.int64), axis)
+    off, on = values
     is_hot = np.where(indices < 0, indices + size, indices) == _counting(size, axis, indices.ndim)
-    return np.where(is_hot, values[1], values[0])
+    return np.where(is_hot, on, off)
 
 
 @define()

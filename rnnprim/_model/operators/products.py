@@ -30,9 +30,10 @@ def Gemm(
     transB: Flag = 0,
     precision: str,
 ) -> Value:
-    if a.ndim != 2 or b.ndim != 2:
+    if not a.ndim or b.ndim != 2:
         raise ValueError(f"it multiplies matrices, not shapes {a.shape} and {b.shape}")
-    y = matmul(a.T if transA else a, constant(b).T if transB else b, precision)
+    a = a.swapaxes(-1, -2) if transA and a.ndim > 1 else a
+    y = matmul(a, constant(b).T if transB else b, precision)
     y = y if alpha == 1 else y * alpha
     if c is not None and beta:
         np.broadcast_to(constant(c), y.shape)  # raises unless c fits

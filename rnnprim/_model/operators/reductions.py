@@ -35,6 +35,10 @@ def _sum(x: Value, axes: Axes, keepdims: bool = True) -> Value:
     return np.sum(x, axes, keepdims=keepdims)
 
 
+def _product(x: Value, axes: Axes, keepdims: bool) -> Value:
+    return np.prod(x, axes, keepdims=keepdims)
+
+
 def _mean(x: Value, axes: Axes, keepdims: bool = True) -> Value:
     return _sum(x, axes, keepdims) / math.prod(x.shape[axis] for axis in axes)
 
@@ -51,8 +55,9 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
         x: Value, /, axes: Value = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
     ) -> Value:
         chosen = integers(axes) or range(0 if noop_with_empty_axes else x.ndim)
-        distinct = tuple({axis_of(axis, x.ndim) for axis in chosen})
-        return function(x, distinct, bool(keepdims)).astype(x.dtype)
+        distinct = tuple({axis_of(axis, x.ndim or 1) for axis in chosen})
+        # PyTorch exports reductions of a scalar along axis 0, which leave it as it is.
+        return function(x, distinct if x.ndim else (), bool(keepdims)).astype(x.dtype)
 
     return apply
 
@@ -65,7 +70,7 @@ _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "Max": _max,
     "Mean": _mean,
     "Min": _min,
-    "Prod": lambda x, axes, keepdims: np.prod(x, axes, keepdims=keepdims),
+    "Prod": _product,
     "Sum": _sum,
     "SumSquare": lambda x, *how: _sum(x * x, *how),
 }

@@ -10,7 +10,7 @@ import numpy as np
 from ..._graph import MAX_INTEGER, Tensor, constant, known
 from ..limits import MAX_NODES, growing, positions
 from ..scope import Value
-from .table import ANY_NUMBER, Flag, Ints, along, axis_of, define, integer, integers
+from .table import ANY_NUMBER, Flag, Ints, along, axis_of, define, integer, integers, is_wide
 
 
 def _has_one_value(attributes: Mapping[str, Any]) -> None:
@@ -102,7 +102,10 @@ def Tile(x: Value, repeats: Value, /) -> Value:
 
 @define()
 def Concat(first: Value, /, *rest: Value, axis: int) -> Value:
-    return np.concatenate([first, *rest], axis)
+    parts = [first, *rest]
+    if any(type(x) is Tensor for x in parts) and any(map(is_wide, parts)):
+        parts = [np.array(integers(x), x.dtype).reshape(x.shape) for x in parts]
+    return np.concatenate(parts, axis)
 
 
 @define(outputs=ANY_NUMBER)
@@ -152,10 +155,12 @@ def Pad(
     pads, widths = integers(pads), [(0, 0)] * x.ndim
     axes = _axes(axes, x.ndim if axes is None else axes.size, x.ndim)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        if min(before, 0) + min(after, 0) < -x.shape[axis] or max(before, after) > MAX_INTEGER:
-            raise ValueError(f"an axis of {x.shape[axis]} cannot be padded by {before}, {after}")
-        x = along(x, axis, slice(max(-before, 0), x.shape[axis] + min(after, 0)))
-        widths[axis] = max(before, 0), max(after, 0)
+        size = x.shape[axis]
+        if size + before + after < 0 or max(before, after) > MAX_INTEGER:
+            raise ValueError(f"an axis of {size} cannot be padded by {before} and {after}")
+        x = along(x, axis, slice(max(-before, 0), max(size + min(after, 0), 0)))
+        ahead = min(max(before, 0), size + before + after)
+        widths[axis] = ahead, size + before + after - ahead - x.shape[axis]
     x = growing(x, [size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
     if mode != "constant":
         return np.pad(x, widths, mode)

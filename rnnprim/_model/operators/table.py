@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ..._graph import Tensor, known
+from ..._graph import MAX_INTEGER, Tensor, known
 from ..scope import Value
 
 Ints = Sequence[int]
@@ -92,6 +92,13 @@ def integers(value: Value, most: int = 64) -> list[int]:
 def integer(value: Value) -> int:
     (number,) = integers(value, 1)
     return number
+
+
+def is_wide(x: Value) -> bool:
+    """Whether it has integers that a run cannot hold, such as "up to the end" in a bound."""
+    if type(x) is not np.ndarray or x.dtype.kind not in "iu":
+        return False
+    return bool(((x > MAX_INTEGER) | (x < -MAX_INTEGER)).any())
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -33,6 +33,10 @@ class Axis(NamedTuple):
     @property
     def span(self) -> int:
         return (self.taps - 1) * self.dilation + 1
+
+
+def _channels_last(x: Value) -> Value:
+    return constant(x).transpose(0, *range(2, x.ndim), 1)
 
 
 def _unplaced(x: Value, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints) -> list[Axis]:
@@ -120,8 +124,8 @@ def _check_weights(x: Value, w: Value, channels: int, group: int, kernel_shape: 
     fits = w.ndim == x.ndim and group > 0 and len(w) % group == 0 and x.shape[1] == channels
     if not fits or tuple(kernel_shape) not in ((), w.shape[2:]):
         raise ValueError(
-            f"weights of shape {w.shape} do not fit an array of shape {x.shape}, with group={group} "
-            f"and kernel_shape={kernel_shape or None}"
+            f"weights of shape {w.shape} do not fit an array of shape {x.shape}, with "
+            f"group={group} and kernel_shape={kernel_shape or None}"
         )
 
 
@@ -145,7 +149,7 @@ def Conv(
     axes = [_placed(axis, size, auto_pad) for axis, size in zip(axes, x.shape[2:], strict=True)]
     w = constant(w).reshape(group, len(w) // group, *w.shape[1:])
     bias = None if bias is None else constant(bias).reshape(w.shape[:2])
-    return np.moveaxis(_convolve(np.moveaxis(constant(x), 1, -1), w, bias, axes, precision), -1, 1)
+    return np.moveaxis(_convolve(_channels_last(x), w, bias, axes, precision), -1, 1)
 
 
 def _phases(axis: Axis) -> Iterator[tuple[Array, Axis]]:
@@ -228,7 +232,7 @@ def ConvTranspose(
         axes[index] = axis._replace(before=before, outputs=outputs)
     w = constant(w).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
     bias = None if bias is None else constant(bias)
-    y = _spread(np.moveaxis(constant(x), 1, -1), w, bias, axes, [], precision)
+    y = _spread(_channels_last(x), w, bias, axes, [], precision)
     sizes = map(int.__mul__, y.shape[1:-2:2], y.shape[2:-2:2])
     y = y.reshape(len(x), *sizes, group * w.shape[1])
     for index, axis in enumerate(axes, 1):
@@ -239,7 +243,7 @@ def ConvTranspose(
 def _pool(
     x: Value, axes: list[Axis], filler: float, join: Callable[..., Any], fold: Callable[..., Any]
 ) -> Value:
-    windows, rank = _windows(np.moveaxis(constant(x), 1, -1), axes, filler)[0], len(axes)
+    windows, rank = _windows(_channels_last(x), axes, filler)[0], len(axes)
     if math.prod(windows.shape[-rank:]) <= _FUSED_TAPS:
         return functools.reduce(join, _each_tap(windows, rank))
     for _ in axes:
@@ -278,7 +282,14 @@ def _tap_counts(axis: Axis, low: int, high: int) -> Value:
     return (end - first).astype(np.float32)
 
 
-@define()
+def _is_unambiguous(attributes: Mapping[str, Any]) -> None:
+    """ONNX's own test counts the taps past the padding, and ONNX Runtime does not."""
+    is_dilated = max(attributes.get("dilations", ()), default=1) > 1
+    if is_dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
+        raise ValueError("dilations together with ceil_mode and count_include_pad")
+
+
+@define(check=_is_unambiguous)
 def AveragePool(
     x: Value,
     /,

@@ -1,0 +1,108 @@
+"""Published models, whole, against ONNX Runtime; and the voice detector on real speech."""
+
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import soundfile
+import voice_activity
+from cases import same_bits
+from fetch import fetch
+from onnx_models import assert_close, session
+
+import rnnprim
+
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.append(str(ROOT))  # last, so that the checkout's rnnprim hides no other build
+
+from bench.models import MODELS  # noqa: E402
+
+
+@pytest.fixture(scope="module")
+def detector():
+    return rnnprim.Model(fetch(*voice_activity.MODEL))
+
+
+@pytest.fixture(scope="module")
+def samples():
+    return voice_activity.read_audio(fetch(*voice_activity.RECORDING))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_published_model_gives_onnx_runtimes_outputs(isa, name, tmp_path):
+    published = MODELS[name]
+    feeds = published.feeds(size=-(-published.size // 8))
+    model = rnnprim.Model(published.path())
+    assert_close(
+        results := model.run(None, feeds), session(published.path()).run(None, feeds), 5e-5
+    )
+    model.save(tmp_path / "model")
+    assert same_bits(rnnprim.Model(tmp_path / "model").run(None, feeds), results)
+
+
+def test_a_stream_over_real_speech_gives_onnx_runtimes_probabilities(detector, samples):
+    theirs, state, expected = session(fetch(*voice_activity.MODEL)), np.zeros((2, 1, 128), "f"), []
+    for frame in voice_activity.frames(samples):
+        speech, state = theirs.run(None, {"input": frame, "state": state, "sr": np.array(16000)})
+        expected.append(speech.item())
+    assert min(expected) < 0.01 < 0.99 < max(expected)
+    np.testing.assert_allclose(voice_activity.probabilities(detector, samples), expected, atol=2e-5)
+
+
+def test_the_detector_follows_its_sample_rate_and_keeps_rows_apart(detector):
+    theirs, feeds = session(fetch(*voice_activity.MODEL)), MODELS["silero-frame"].feeds(size=37)
+    narrow = feeds | {"input": feeds["input"][:, :288], "sr": np.array(8000)}
+    for each in feeds, narrow, feeds:
+        assert_close(detector.run(None, each), theirs.run(None, each))
+    speech, state = detector.run(None, feeds)
+    row = feeds | {"input": feeds["input"][20:21], "state": feeds["state"][:, 20:21]}
+    assert same_bits(detector.run(None, row), [speech[20:21], state[:, 20:21]])
+
+
+def test_a_recording_may_be_cut_anywhere(samples):
+    model, frames = rnnprim.Model(MODELS["silero-recording"].path()), voice_activity.frames(samples)
+    stream = model.stream({"h": "hn", "c": "cn"})
+    (whole,) = stream.step(input=frames[:, 0])
+    stream.reset()
+    parts = [stream.step(input=part)[0] for part in np.split(frames[:, 0], [1, 8, 300])]
+    assert same_bits(np.concatenate(parts), whole)
+
+
+def run_example(monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["voice_activity.py", *map(str, arguments)])
+    voice_activity.main()
+
+
+def test_the_example_finds_the_speech_that_the_recordings_makers_labelled(
+    monkeypatch, capsys, tmp_path
+):
+    run_example(monkeypatch, "-o", tmp_path / "picture.svg")
+    rows = [line.split() for line in capsys.readouterr().out.splitlines()[:-1]]
+    labels = fetch(voice_activity.RECORDING[0], "pyannote/audio/sample/sample.rttm")
+    times = np.arange(0, 30, 0.01)[:, None]
+    starts, lengths = np.loadtxt(labels, usecols=(3, 4)).T
+    first, last = np.array([(row[2], row[4]) for row in rows], float).T
+    labelled = ((starts <= times) & (times < starts + lengths)).any(1)
+    assert np.mean(labelled == ((first <= times) & (times < last)).any(1)) > 0.97
+    assert ElementTree.parse(tmp_path / "picture.svg").getroot().tag.endswith("svg")
+
+
+def test_the_example_takes_silence_and_refuses_what_is_no_sound(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    soundfile.write("quiet.wav", np.zeros((300, 2)), 44100)
+    run_example(monkeypatch, "quiet.wav")
+    assert capsys.readouterr().out.startswith("no speech")
+    for arguments in ["voice_activity.svg", "-o", "other.svg"], ["quiet.wav", "-o", "quiet.wav"]:
+        with pytest.raises(SystemExit, match=r"cannot be read as sound|would replace the sound"):
+            run_example(monkeypatch, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [[], ["--costs"]])
+def test_the_benchmark_runs(options):
+    command = [sys.executable, "-m", "bench.models", "--rounds", "1", "--only", "silero-frame"]
+    printed = subprocess.check_output([*command, *options], cwd=ROOT, text=True)
+    assert len(printed.splitlines()[1].split()) == 6 + len(options)
