@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from .limits import Allowance, settled
 from .operators import OPERATORS
 from .scope import Body, Scope, Step, Value
 
+Watch = Callable[..., Any] | None
 LAYERS = "RNN", "GRU", "LSTM"  # whose precision may be a pair
 
 
@@ -28,10 +29,15 @@ def weight_bytes(graph: Graph) -> int:
 
 
 class Binder:
-    """Makes the bodies of one model, whose nodes support.py has accepted."""
+    """Makes the bodies of one model, whose nodes support.py has accepted.
 
-    def __init__(self, opset: int, precisions: Mapping[str, Any], allowance: Allowance) -> None:
-        self._opset, self._given, self._allowance = opset, precisions, allowance
+    `watch(name, function, *arguments)`, if given, is called in place of each product's function.
+    """
+
+    def __init__(
+        self, opset: int, precisions: Mapping[str, Any], allowance: Allowance, watch: Watch = None
+    ) -> None:
+        self._opset, self._given, self._allowance, self._watch = opset, precisions, allowance, watch
         self.precisions: dict[str, Any] = {}  # of each node that multiplies by constant weights
 
     def body(self, graph: Graph, outer: Mapping[str, Value] | None = None) -> Body:
@@ -66,6 +72,8 @@ class Binder:
             facts["precision"] = self._precision(node)
             keywords |= {name: facts[name] for name in operator.context if name != "scope"}
         function = partial(operator.function, **keywords) if keywords else operator.function
+        if self._watch and "precision" in operator.context:
+            function = partial(self._watch, node.name, function)
         has_bodies = "scope" in operator.context
         return Step(
             node.name, node.operator, function, node.inputs, node.outputs, reads, has_bodies

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -20,12 +20,15 @@ from .._storage.files import StrPath, blame
 from .._storage.tensors import open_safetensors
 from ..isa import _using
 from . import saving, support
-from .binding import Binder, weight_bytes
+from .binding import Binder, Watch, weight_bytes
 from .graph import DTYPES, Graph, Port
 from .limits import Allowance
 from .profile import Profile, Row
 from .scope import Body, Scope, Value
 from .stream import ModelStream
+
+if TYPE_CHECKING:
+    from .._network.report import CalibrationReport
 
 Feeds = Mapping[str, Any]
 Precision = str | tuple[str, str]
@@ -83,12 +86,17 @@ class Model:
         self._bind(graph, opset, settings["precision"], targets.active())
 
     def _bind(
-        self, graph: Graph, opset: int, precisions: Mapping[str, Any], target: targets.Target
+        self,
+        graph: Graph,
+        opset: int,
+        precisions: Mapping[str, Any],
+        target: targets.Target,
+        watch: Watch = None,
     ) -> Model:
         self._graph, self._opset, self._target = graph, opset, target
         self._names = tuple(port.name for port in graph.inputs)
         size = weight_bytes(graph)
-        binder = Binder(opset, precisions, Allowance(size))
+        binder = Binder(opset, precisions, Allowance(size), watch)
         body = binder.body(graph)
         self._precisions = binder.precisions
         if unknown := [name for name in precisions if name not in self._precisions]:
@@ -165,7 +173,17 @@ class Model:
             chosen = {**self._precisions, **precision}
         else:
             chosen = dict.fromkeys(self._precisions, choice("precision", precision, PRECISIONS))
-        return Model.__new__(Model)._bind(self._graph, self._opset, chosen, self._target)
+        return self._with(chosen)
+
+    def _with(self, precisions: Mapping[str, Any], watch: Watch = None) -> Model:
+        return Model.__new__(Model)._bind(self._graph, self._opset, precisions, self._target, watch)
+
+    def _calibrate(
+        self, feeds: Iterable[Any], tolerance: float, prefer: str
+    ) -> tuple[Model, CalibrationReport]:
+        from .calibration import calibrate
+
+        return calibrate(self, feeds, tolerance, prefer)
 
     def save(self, path: StrPath) -> None:
         """Writes a safetensors file that `Model` opens on any ISA and byte order, without onnx."""

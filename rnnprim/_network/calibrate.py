@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,18 +25,28 @@ class _Sample(NamedTuple):
     y: Array
 
 
+class _Whole(Protocol):
+    """`rnnprim.Model`, which lies on a floor above, and is its own subject."""
+
+    def _calibrate(self, feeds: Iterable[Any], tolerance: float, prefer: str) -> Any: ...
+
+
+_Calibrated = TypeVar("_Calibrated", bound=RNN | _Whole)
+
+
 def calibrate(
-    net: RNN,
-    samples: Iterable[ArrayLike],
+    net: _Calibrated,
+    samples: Iterable[ArrayLike] | Iterable[Mapping[str, Any]],
     *,
     tolerance: float,
     prefer: str = "size",
     attention: Iterable[ArrayLike] | None = None,
-) -> tuple[RNN, CalibrationReport]:
+) -> tuple[_Calibrated, CalibrationReport]:
     """Narrow `net` as far as `tolerance` allows; return the new network and a report.
 
     The whole network keeps y within `tolerance` of its f32 value, as the relative L2 error over
-    all the samples together.
+    all the samples together. For a `Model` the samples are dicts of feeds, each product gets a
+    precision, and every floating output keeps the tolerance.
 
     Args:
         samples: inputs x like those that the network will meet, of any lengths and batch sizes.
@@ -46,13 +56,20 @@ def calibrate(
             and gives the choice that is fastest on these samples and this CPU, which may be f32.
         attention: for AUGRU cells, one attention array for each sample.
     """
-    if not isinstance(net, RNN):
-        raise TypeError(f"net is a {type(net).__name__}; expected an rnnprim.RNN")
+    if not (isinstance(net, RNN) or hasattr(type(net), "_calibrate")):
+        raise TypeError(f"net is a {type(net).__name__}; expected an rnnprim.RNN or a Model")
     tolerance, prefer = checked_goal(tolerance, prefer)
+    if not isinstance(net, RNN):
+        if attention is not None:
+            raise TypeError("attention is for a network; a Model takes all its inputs as feeds")
+        return cast(
+            tuple[_Calibrated, CalibrationReport], net._calibrate(samples, tolerance, prefer)
+        )
     inputs = _snapshots("samples", samples)
     if net.precision == "int8" and any(x.dtype in (np.uint8, np.int8) for x in inputs):
         raise TypeError("samples holds 8-bit codes; expected the real values that they stand for")
-    return Search(_Network(net, inputs, attention), tolerance).result(prefer)
+    best, report = Search(_Network(net, inputs, attention), tolerance).result(prefer)
+    return cast(_Calibrated, best), report
 
 
 class _Network(Subject[RNN, _Sample]):
@@ -86,7 +103,7 @@ class _Network(Subject[RNN, _Sample]):
         return contender.layer_nbytes
 
 
-def _snapshots(name: str, arrays: Iterable[ArrayLike]) -> list[Array]:
+def _snapshots(name: str, arrays: Iterable[Any]) -> list[Array]:
     """Copies, since a generator may fill one buffer again and again."""
     if not isinstance(arrays, Iterable):
         raise TypeError(f"{name} is a {type(arrays).__name__}; expected an iterable of arrays")

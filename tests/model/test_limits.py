@@ -120,10 +120,19 @@ GREEDY = [
 @each("nodes", GREEDY, ids=range(len(GREEDY)))
 def test_a_small_file_cannot_ask_for_much_memory(nodes):
     constants = {
-        "one": np.ones(1, "f"), "cube": np.ones((1, 1, 1), "f"), "zero": [0], "step": [1],
-        "row": np.zeros((1, 60000), "f"), "column": np.zeros((60000, 1), "f"),
-        "million": [10**6], "billion": [10**9], "trillion": [10**12], "pads": [0, 10**12],
-        "square": [10**6, 10**6], "hollow": [0, 10**12], "pair": np.ones(2, "f"),
+        "one": np.ones(1, "f"),
+        "cube": np.ones((1, 1, 1), "f"),
+        "zero": [0],
+        "step": [1],
+        "row": np.zeros((1, 60000), "f"),
+        "column": np.zeros((60000, 1), "f"),
+        "million": [10**6],
+        "billion": [10**9],
+        "trillion": [10**12],
+        "pads": [0, 10**12],
+        "square": [10**6, 10**6],
+        "hollow": [0, 10**12],
+        "pair": np.ones(2, "f"),
     }
     proto = parse(f"(float[1] x) => (float[?] y) {{ {nodes} y = Mul(big, x) }}", **constants)
     tracemalloc.start()

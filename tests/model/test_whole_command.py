@@ -32,6 +32,13 @@ def test_a_model_is_converted_inspected_and_run(command):
         assert same_bits([outputs["y"], outputs["next"]], expected)
 
 
+def test_a_model_is_calibrated_on_files_of_feeds(command):
+    status, printed, _ = command("convert m.onnx -o m.safetensors --calibrate in.npz --tolerance 1")
+    assert status == 0
+    assert "scores" in printed
+    assert set(rnnprim.Model("m.safetensors").precisions.values()) == {"int8"}
+
+
 @pytest.mark.parametrize(
     "line, message",
     [

@@ -1,0 +1,123 @@
+"""A model as the subject of the search for precisions. Its parts are its products."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from .._graph import Tensor, ancestors
+from .._network.packing import STORED_TYPES
+from .._network.report import CalibrationReport
+from .._network.search import Entry, Part, Search, Subject
+from .._runtime.checks import Array
+from .._runtime.progress import progress
+
+if TYPE_CHECKING:
+    from .model import Model
+
+
+class _Sample(NamedTuple):
+    feeds: dict[str, Array]
+    outputs: list[Array]
+
+
+class _Matrix(NamedTuple):
+    weights: int
+    work: int  # multiplications
+
+
+def calibrate(
+    model: Model, feeds: Iterable[Any], tolerance: float, prefer: str
+) -> tuple[Model, CalibrationReport]:
+    subject = _Products(model, feeds)
+    best, report = Search(subject, tolerance).result(prefer)
+    return best, dataclasses.replace(report, names=tuple(subject.matrices))
+
+
+class _Products(Subject["Model", _Sample]):
+    """Only those that the samples reach: nothing is known of the others, so they stay in f32."""
+
+    def __init__(self, model: Model, feeds: Iterable[Any]) -> None:
+        if isinstance(feeds, Mapping) or not isinstance(feeds, Iterable):
+            raise TypeError(f"feeds is a {type(feeds).__name__}; expected an iterable of dicts")
+        self.given, self.exact = model, model._with({})
+        self.matrices: dict[str, list[_Matrix]] = {}  # by node
+        watched = model._with({}, self._watch)
+        self.samples = [_sample(watched, index, each) for index, each in enumerate(feeds)]
+        if not any(y.dtype.kind == "f" and y.any() for each in self.samples for y in each.outputs):
+            raise ValueError(
+                "feeds is empty, or gives no floating output but zeros, so no relative error can "
+                "be measured"
+            )
+        self.parts = [Part(n, tuple(m.work for m in own)) for n, own in self.matrices.items()]
+        self.given_precisions = [model._precisions[name] for name in self.matrices]
+
+    def _watch(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Stands in for a node's function, and notes the products that it makes."""
+        results = function(*arguments)
+        given = {each for each in arguments if type(each) is Tensor}
+        made = [y for y in (results if type(results) is list else [results]) if type(y) is Tensor]
+        found = [_matrices(t) for t in ancestors(made, given.__contains__) if t not in given]
+        if (found := list(filter(None, found))) and name in self.exact._precisions:
+            sums = [
+                _Matrix(*map(sum, zip(*side, strict=True))) for side in zip(*found, strict=True)
+            ]
+            self.matrices[name] = max(sums, self.matrices.get(name, sums))
+        return results
+
+    def build(self, precisions: Sequence[Entry]) -> Model:
+        return self.exact._with(dict(zip(self.matrices, precisions, strict=True)))
+
+    def run(self, contender: Model, sample: _Sample) -> list[Array]:
+        return contender.run(None, sample.feeds)
+
+    def error(self, contender: Model, label: str) -> float:
+        """That of the worst floating output."""
+        sums = np.zeros((len(self.samples[0].outputs), 2))
+        for sample in progress(self.samples, label):
+            try:
+                outputs = self.run(contender, sample)
+            except ValueError:  # weights are packed by the first run, and may overflow
+                return math.inf
+            for row, got, expected in zip(sums, outputs, sample.outputs, strict=True):
+                if got.shape != expected.shape or not np.isfinite(got).all():
+                    return math.inf
+                if got.dtype.kind == "f":
+                    wide = expected.astype(np.float64)
+                    row += np.square(got - wide).sum(), np.square(wide).sum()
+        return float(np.sqrt(sums[:, 0] / np.maximum(sums[:, 1], 1e-200)).max())
+
+    def nbytes(self, contender: Model) -> tuple[int, ...]:
+        def size(entry: Entry, matrices: list[_Matrix]) -> int:
+            names = (entry, entry) if isinstance(entry, str) else entry
+            pairs = zip(names, matrices, strict=False)
+            return sum(np.dtype(STORED_TYPES[name]).itemsize * m.weights for name, m in pairs)
+
+        return tuple(size(contender._precisions[n], own) for n, own in self.matrices.items())
+
+
+def _matrices(tensor: Tensor) -> list[_Matrix]:
+    """The weights that a primitive multiplies by: none, one matrix, or a layer's pair."""
+    if tensor.kind == "product" and (b := tensor.args[1]).is_constant and not tensor.is_constant:
+        return [_Matrix(b.size, tensor.size * b.shape[-2])]
+    if tensor.kind != "recurrent":
+        return []
+    shapes, (steps, rows, _) = tensor.params[0]._shapes, tensor.args[0].shape
+    sizes = (math.prod(shapes[name][0]) for name in ("weights_layer", "weights_iter"))
+    return [_Matrix(size, size * steps * rows) for size in sizes]
+
+
+def _sample(model: Model, index: int, feeds: Any) -> _Sample:
+    """It holds copies, since a generator may fill the same arrays again and again."""
+    try:
+        outputs = model.run(None, feeds)
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"feeds[{index}]: {error}") from None
+    if not all(np.isfinite(y).all() for y in outputs):
+        raise ValueError(f"feeds[{index}] gives an output that is not finite, even in f32")
+    return _Sample({name: np.asarray(value).copy() for name, value in feeds.items()}, outputs)
