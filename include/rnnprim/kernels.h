@@ -122,6 +122,12 @@ typedef struct {
     bool integer;          /* scaled: c holds int32, and scales are ignored */
 } rp_gemm;
 
+/* How the columns of a product are dealt among tiles, kept from step to step. Start from zeros. */
+typedef struct {
+    int rows, columns, precision; /* what it was planned for */
+    int tiles, panels, wider;     /* the first `wider` tiles have one panel more */
+} rp_tiling;
+
 typedef enum { RP_LOGISTIC, RP_TANH, RP_RELU, RP_HARD_SIGMOID, RP_LINEAR } rp_function;
 
 typedef struct {
@@ -163,6 +169,17 @@ typedef struct {
 /* The elementwise work between two products, for units first to last, in whole granules. */
 typedef void (*rp_stage)(const rp_step *, ptrdiff_t first, ptrdiff_t last);
 
+/* Consecutive steps of the same rows, for a fused loop. The matrices are f32. */
+typedef struct {
+    const rp_step *step; /* the first; the loop reads h, attention and c, and writes out and c */
+    ptrdiff_t steps, onwards; /* each step's rows lie `onwards` rows after those of the last */
+    rp_rows start, x;         /* z = start + x · input, or just `start` if `input` is NULL */
+    const rp_matrix *input, *recurrent, *late;
+    float *zh_bias;
+} rp_run;
+
+typedef void (*rp_loop)(const rp_run *);
+
 /* A cell as data. A step forms the recurrent product of all but the late gates and runs
  * forward[0]. Then, if there are late gates, it forms their product and runs forward[1]. */
 typedef struct {
@@ -178,6 +195,8 @@ typedef struct {
     bool keeps_zh;   /* the recurrent product goes to zh, and its last gate has a bias of its own */
     bool reads_h;    /* h reaches the new h directly too, not only through the products */
     rp_stage forward[2], backward[2];
+    /* The loop for a size, or NULL. If there is one, there is one for fewer rows. May be NULL. */
+    rp_loop (*loop_for)(ptrdiff_t rows, ptrdiff_t units);
     rp_stage trace;     /* turns `saved` into the values that a trace shows beside h; or NULL */
     const char *traced; /* their names, with spaces between */
 } rp_cell;
@@ -207,6 +226,8 @@ typedef struct {
     void (*encode)(const rp_operand *to, const rp_view *bytes);
     /* gemm.h */
     void (*gemm)(const rp_gemm *);
+    /* tiling.h */
+    void (*gemm_again)(const rp_gemm *, rp_tiling *);
     /* epilogue.h */
     void (*combine)(const rp_view *values, rp_operation operation, const rp_view *operand);
     void (*apply)(const rp_view *values, rp_function function);

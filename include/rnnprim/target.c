@@ -6,7 +6,7 @@
 #include "cells/lstm.h"
 #include "cells/rnn.h"
 #include "gemm/epilogue.h"
-#include "gemm/gemm.h"
+#include "gemm/tiling.h"
 #include "dots/pack.h"
 #include "convert/s8_layouts.h"
 
@@ -33,6 +33,7 @@ const rp_kernels NAMED(rp_target_) = {
     .narrow = narrow,
     .encode = encode,
     .gemm = gemm,
+    .gemm_again = gemm_again,
     .combine = combine,
     .apply = apply,
     .blend = blend,

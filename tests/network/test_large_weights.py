@@ -8,8 +8,12 @@ from cases import BOUNDS, Case, error, same_bits
 import rnnprim
 from rnnprim._core.rnn import leap, schedule
 
-# The recurrent weights pass 2 MiB, and end inside a block, just after one, or with one.
+# The recurrent weights pass 192 KiB or 2 MiB, and end inside a block, just after one, or with one.
 LARGE = [
+    ("lstm", 128, "f32"),
+    ("lbr_gru", 129, "f32"),
+    ("rnn", 230, "f32"),
+    ("lstm", 170, "bf16"),
     ("lstm", 370, "f32"),
     ("lstm", 384, "f32"),
     ("lbr_augru", 430, "f32"),

@@ -6,7 +6,7 @@
  * The product (r h)·U_n falls between the two stages, in either pass. */
 #pragma once
 
-#include "stage.h"
+#include "fused.h"
 
 enum { UPDATE, RESET, NEW };
 
@@ -59,10 +59,11 @@ STAGE(gru_forward_first, gru_usual, gru_gates, NULL)
 STAGE(gru_forward_second, gru_usual, gru_output, NULL)
 STAGE(gru_backward_first, gru_usual, gru_blend_gradients, NULL)
 STAGE(gru_backward_second, gru_usual, gru_reset_gradients, NULL)
+FUSED(gru_fused, gru_usual, 3, .late_gates = 1, .first = gru_gates, .second = gru_output)
 
 #define GRU                                                                                        \
     .usual = &gru_usual, .trace = gru_trace, .traced = "update reset candidate", .gates = 3,       \
-    .late_gates = 1, .saved_gates = 3, .reads_h = true,                                            \
+    .late_gates = 1, .saved_gates = 3, .reads_h = true, .loop_for = gru_fused,                     \
     .forward = {gru_forward_first, gru_forward_second},                                            \
     .backward = {gru_backward_first, gru_backward_second}
 static const rp_cell gru_cell = {.name = "vanilla_gru", GRU};

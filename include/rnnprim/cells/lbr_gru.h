@@ -29,10 +29,11 @@ INLINE void lbr_gru_gradients(place *p) {
 
 STAGE(lbr_gru_forward, gru_usual, lbr_gru_gates, gru_output)
 STAGE(lbr_gru_backward, gru_usual, lbr_gru_gradients, NULL)
+FUSED(lbr_gru_fused, gru_usual, 3, .keeps_zh = true, .first = lbr_gru_gates, .second = gru_output)
 
 #define LBR_GRU                                                                                    \
     .usual = &gru_usual, .trace = gru_trace, .traced = "update reset candidate", .gates = 3,       \
-    .saved_gates = 4, .keeps_zh = true, .reads_h = true, .forward = {lbr_gru_forward},             \
-    .backward = {lbr_gru_backward}
+    .saved_gates = 4, .keeps_zh = true, .reads_h = true, .loop_for = lbr_gru_fused,                \
+    .forward = {lbr_gru_forward}, .backward = {lbr_gru_backward}
 static const rp_cell lbr_gru_cell = {.name = "lbr_gru", LBR_GRU};
 static const rp_cell lbr_augru_cell = {.name = "lbr_augru", .attends = true, LBR_GRU};

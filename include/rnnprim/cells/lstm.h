@@ -6,7 +6,7 @@
  * A projection is one more product, of h'. */
 #pragma once
 
-#include "stage.h"
+#include "fused.h"
 
 enum { INPUT, FORGET, CANDIDATE, OUTPUT, OLD_C };
 enum { PEEP_INPUT, PEEP_FORGET, PEEP_OUTPUT };
@@ -71,6 +71,7 @@ INLINE void lstm_shown(place *p) {
 PLAIN_STAGE(lstm_trace, lstm_shown)
 STAGE(lstm_forward, lstm_usual, lstm_memory, lstm_output)
 STAGE(lstm_backward, lstm_usual, lstm_gradients, NULL)
+FUSED(lstm_fused, lstm_usual, 4, .has_c = true, .first = lstm_memory, .second = lstm_output)
 
 static const rp_cell lstm_cell = {
     .name = "lstm",
@@ -82,6 +83,7 @@ static const rp_cell lstm_cell = {
     .projects = true,
     .forward = {lstm_forward},
     .backward = {lstm_backward},
+    .loop_for = lstm_fused,
     .trace = lstm_trace,
     .traced = "input forget candidate output c",
 };

@@ -181,12 +181,29 @@ INLINE bool has_f32_rows(const rp_view *v) {
     return v->format.type == RP_F32 && v->column_stride == 4;
 }
 
+/* Rows of f32, each from `size` to twice that many bytes long, as two pieces that may overlap. */
+INLINE void copy_short_rows(rp_view to, rp_view from, size_t size) {
+    const ptrdiff_t last = 4 * to.columns - size;
+    for (; to.rows > 0; to.rows--, to.data += to.row_stride, from.data += from.row_stride) {
+        memcpy(to.data, from.data, size);
+        memcpy(to.data + last, from.data + last, size);
+    }
+}
+
 /* to = from. They have one shape and do not overlap. */
 static void convert(const rp_view *to, const rp_view *from) {
-    if (has_f32_rows(to) && has_f32_rows(from) && to->columns >= LANES)
-        convert_rows(*to, RP_F32, *from, RP_F32);
-    else
+    if (!has_f32_rows(to) || !has_f32_rows(from) || to->columns == 0)
         convert_any(*to, *from);
+    else if (to->columns >= LANES)
+        convert_rows(*to, RP_F32, *from, RP_F32);
+    else if (to->columns >= 8)
+        copy_short_rows(*to, *from, 32);
+    else if (to->columns >= 4)
+        copy_short_rows(*to, *from, 16);
+    else if (to->columns >= 2)
+        copy_short_rows(*to, *from, 8);
+    else
+        copy_short_rows(*to, *from, 4);
 }
 
 /* to += from */

@@ -34,6 +34,12 @@ INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {
     return sum;
 }
 
+#define add_low_product add_low_product
+INLINE vec add_low_product(vec sum, vec a, const char *p) {
+    __asm__("vfmadd231ps %2, %t1, %t0" : "+v"(sum) : "v"(a), "m"(*(const __m256_u *)p));
+    return sum;
+}
+
 #define load_f16(p) ((vec)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)(p))))
 #define store_f16(p, v)                                                                            \
     _mm256_storeu_si256((void *)(p), _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT))

@@ -67,6 +67,9 @@ cdef extern from "rnnprim/kernels.h" nogil:
         Py_ssize_t rows, first, last, head, tail, a_step
         bint add, last_first, offsets, integer
 
+    ctypedef struct rp_tiling:
+        int rows
+
     ctypedef struct rp_activation:
         rp_function function
         float slope
@@ -91,6 +94,17 @@ cdef extern from "rnnprim/kernels.h" nogil:
 
     ctypedef void (*rp_stage)(const rp_step*, Py_ssize_t first, Py_ssize_t last) noexcept nogil
 
+    ctypedef struct rp_run:
+        const rp_step* step
+        Py_ssize_t steps, onwards
+        rp_rows start, x
+        const rp_matrix* input
+        const rp_matrix* recurrent
+        const rp_matrix* late
+        float* zh_bias
+
+    ctypedef void (*rp_loop)(const rp_run*) noexcept nogil
+
     ctypedef struct rp_cell:
         const char* name
         const rp_activations* usual
@@ -98,6 +112,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         bint has_c, attends, projects, keeps_zh, reads_h
         rp_stage forward[2]
         rp_stage backward[2]
+        rp_loop (*loop_for)(Py_ssize_t rows, Py_ssize_t units) noexcept nogil
         rp_stage trace
         const char* traced
 
@@ -120,6 +135,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
                        const rp_format* fixed) noexcept nogil
         void (*encode)(const rp_operand* to, const rp_view* bytes) noexcept nogil
         void (*gemm)(const rp_gemm*) noexcept nogil
+        void (*gemm_again)(const rp_gemm*, rp_tiling*) noexcept nogil
         void (*combine)(const rp_view* values, rp_operation operation,
                         const rp_view* operand) noexcept nogil
         void (*apply)(const rp_view* values, rp_function function) noexcept nogil

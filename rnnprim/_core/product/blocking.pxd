@@ -32,7 +32,6 @@ cdef struct Product:
     bint add  # adds to c, in blocks of the depth that are each summed from zero; floats only
     bint last_first  # visits the last columns first: the call before left them in cache
     bint transposed_ops  # the operands of `post_ops` and `blending` have the shape of cᵀ
-    int threads  # of the pool, for a part of a larger call; 0 for a call of its own
     Watch* watch
     rp_view bias  # of c's shape; NULL data is absent
     const Scaling* a_scaling

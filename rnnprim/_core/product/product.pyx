@@ -13,7 +13,7 @@ from rnnprim._core.base.memory cimport (
     Arena, arena_at, borrow, give_back, take, take_operand, take_rows,
 )
 from rnnprim._core.base.team cimport (
-    DONE, INTERRUPTED, NO_MEMORY, interrupted, parallel_for, share_out, threads_for,
+    DONE, INTERRUPTED, NO_MEMORY, interrupted, parallel_for, threads_for,
 )
 from rnnprim._core.product.blocking cimport (
     Grid, PostOp, Scaling, Transposed, choose_blocking, has_word_rows, transpose,
@@ -350,7 +350,7 @@ cdef void run_block(void* context, Py_ssize_t index, int worker) noexcept nogil:
 cdef Status multiply(const Product* p) noexcept nogil:
     if p.c.rows == 0 or p.c.columns == 0:
         return DONE
-    cdef int threads = p.threads if p.threads else threads_for(work_of(p))
+    cdef int threads = threads_for(work_of(p))
     cdef Job job
     choose_blocking(&job.cuts, p, threads)
     threads = <int>min(<Py_ssize_t>threads, job.cuts.count)
@@ -358,7 +358,7 @@ cdef Status multiply(const Product* p) noexcept nogil:
     job.scratch = <char*>borrow(<double>threads * job.scratch_bytes)
     if job.scratch == NULL:
         return NO_MEMORY
-    (share_out if p.threads else parallel_for)(run_block, &job, job.cuts.count, threads)
+    parallel_for(run_block, &job, job.cuts.count, threads)
     give_back(job.scratch)
     return INTERRUPTED if p.watch and p.watch.stopped else DONE
 

@@ -1,4 +1,4 @@
-from rnnprim._core.base.kernels cimport rp_rows, rp_view
+from rnnprim._core.base.kernels cimport rp_rows
 from rnnprim._core.base.team cimport Status, Watch
 from rnnprim._core.rnn.layer cimport Layer, Matrices, Stack
 from rnnprim._core.rnn.sequence cimport Batch, Sequence
@@ -6,7 +6,8 @@ from rnnprim._core.rnn.sequence cimport Batch, Sequence
 
 # Weight gradients of one direction of one layer. Their columns are padded like the gates.
 cdef struct Gradients:
-    rp_view input, recurrent, projection  # either axis may be the dense one
+    rp_rows input, recurrent, projection
+    bint by_unit  # those three are transposed, with rows that are padded to whole granules
     float* bias
     float* peephole
 

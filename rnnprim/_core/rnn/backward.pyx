@@ -8,12 +8,15 @@ in large products. Chunks depend on the sizes alone, so every sum has one order.
 from libc.string cimport memset
 
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F32, RP_PANEL, copy_rows, operand_of, rows_at, rp_block, rp_dots, rp_gemm, rp_matrix,
-    rp_offset, rp_operand, rp_precision, rp_step, rp_transposed, rp_view_of,
+    RP_DOT_F32, RP_PANEL, copy_rows, operand_of, rows_at, rp_dots, rp_gemm, rp_matrix, rp_offset,
+    rp_operand, rp_step, rp_view_of,
 )
 from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back, take_operand, take_rows
 from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, interrupted, share_out
-from rnnprim._core.product.product cimport Product, multiply
+from rnnprim._core.rnn.gradients cimport (
+    DPROJECTED, DZ, INPUTS, LAST_DZH, MIDDLE, OLD_H, Terms, add_chunk, add_term, lay_out_terms,
+    set_factor,
+)
 from rnnprim._core.rnn.layer cimport runs_leftwards
 from rnnprim._core.rnn.schedule cimport Schedule, row_group, schedule_for
 from rnnprim._core.rnn.sequence cimport (
@@ -31,17 +34,46 @@ cdef enum:
 cdef struct Work:
     const Pass* p
     bint descends  # time falls
-    bint adds  # an earlier chunk has written the weight gradients
     Span chunk
     Py_ssize_t capacity, rows  # of a chunk: the most, and those of this one
     int threads
-    Watch* watch  # NULL where this is not the caller's thread
     bint holds_dx  # until the end, since the other direction is writing dx meanwhile
-    Status status
+    Terms terms
     rp_rows h, middle, dz, dzh, dprojected, x, dx  # a row for each row of the chunk
     rp_rows dh, dc, dmiddle  # a row for each row of the batch
     rp_rows ones
-    rp_operand narrowed
+    rp_operand narrowed  # a row for each row of the chunk, in which its step leaves dzh
+
+
+cdef void list_terms(Work* w) noexcept nogil:
+    """The products that give the weight gradients. They round if both matrices round operands."""
+    cdef const Layer* layer = w.p.layer
+    cdef const Matrices* weights = &layer.weights
+    cdef const Gradients* to = &w.p.gradients
+    cdef Py_ssize_t width = layer.gate_stride, gates = layer.cell.gates * width
+    cdef Py_ssize_t apart = width * layer.cell.keeps_zh
+    cdef Py_ssize_t shared = gates - apart - width * layer.cell.late_gates
+    cdef Terms* t = &w.terms
+    memset(t, 0, sizeof(Terms))
+    t.kernels, t.threads, t.by_unit = w.p.stack.kernels, w.threads, to.by_unit
+    t.precision = weights.input.precision
+    if t.precision != weights.recurrent.precision or not rp_dots[<int>t.precision].narrows:
+        t.precision = RP_DOT_F32
+    set_factor(t, INPUTS, w.x, layer.inputs)
+    set_factor(t, OLD_H, w.h, layer.state_size)
+    set_factor(t, DZ, w.dz, gates)
+    add_term(t, INPUTS, DZ, 0, gates, to.input, 0)
+    add_term(t, OLD_H, DZ, 0, shared, to.recurrent, 0)
+    if apart:
+        set_factor(t, LAST_DZH, rp_offset(w.dzh, 0, shared), apart)
+        add_term(t, OLD_H, LAST_DZH, 0, apart, to.recurrent, shared)
+    if weights.late or weights.projection:
+        set_factor(t, MIDDLE, w.middle, layer.hidden)
+    if weights.late:
+        add_term(t, MIDDLE, DZ, shared, gates, to.recurrent, shared)
+    if weights.projection:
+        set_factor(t, DPROJECTED, w.dprojected, weights.projection.columns)
+        add_term(t, MIDDLE, DPROJECTED, 0, weights.projection.columns, to.projection, 0)
 
 
 cdef void lay_out(Work* w, Arena* arena) noexcept nogil:
@@ -62,19 +94,26 @@ cdef void lay_out(Work* w, Arena* arena) noexcept nogil:
     w.ones = take_rows(arena, 1, w.capacity)
     w.dx = take_rows(arena, rows_before(p.batch, p.batch.steps) if w.holds_dx else w.capacity,
                      layer.inputs)
-    w.narrowed = take_operand(arena, rows * p.stack.narrows, max(gates, layer.outputs))
+    w.narrowed = take_operand(arena, w.capacity * p.stack.narrows, max(gates, layer.outputs))
+    list_terms(w)
+    lay_out_terms(&w.terms, arena, w.capacity)
+
+
+cdef rp_operand narrow_rows(const Work* w, Py_ssize_t row, Py_ssize_t rows, rp_rows a,
+                            const rp_matrix* b) noexcept nogil:
+    """The left operand for b. Any narrowing takes the room of these rows of the chunk."""
+    cdef rp_operand room = w.narrowed
+    room.rows = rp_offset(room.rows, row * w.p.stack.narrows, 0)
+    return operand_of(w.p.stack.kernels, room, rp_view_of(a, rows, b.depth), b.precision, NULL)
 
 
 cdef void multiply_rows(const Work* w, const Span* span, rp_rows c, bint add, rp_rows a,
                         const rp_matrix* b) noexcept nogil:
     """c = a · b, or c += a · b, for the span's rows."""
-    cdef rp_operand narrowed = w.narrowed
+    cdef Py_ssize_t row = rows_before(w.p.batch, span.begin) - rows_before(w.p.batch, w.chunk.begin)
     cdef rp_gemm g
     memset(&g, 0, sizeof(g))
-    if w.p.stack.narrows:
-        narrowed.rows = rp_offset(narrowed.rows, span.first, 0)
-    g.a = operand_of(w.p.stack.kernels, narrowed, rp_view_of(a, span.rows, b.depth), b.precision,
-                     NULL)
+    g.a = narrow_rows(w, row + span.first, span.rows, a, b)
     g.b, g.c, g.rows, g.last, g.last_first = b, c, span.rows, b.columns, span.begin & 1
     if add:
         g.start = c
@@ -156,27 +195,6 @@ cdef void run_group(void* context, Py_ssize_t index, int worker) noexcept nogil:
             run_step(w, &span)
 
 
-cdef Product product_for(const Work* w, rp_precision precision) noexcept nogil:
-    cdef Product product
-    memset(&product, 0, sizeof(product))
-    product.kernels, product.precision = w.p.stack.kernels, precision
-    product.threads, product.watch = w.threads, w.watch
-    return product
-
-
-cdef void add_products(Work* w, const rp_view* gradient, Py_ssize_t first, Py_ssize_t last,
-                       rp_rows a, rp_rows b, const rp_matrix* weights) noexcept nogil:
-    """Adds aᵀ · b to some columns of a gradient. A precision that rounds only weights does not."""
-    cdef rp_view left = rp_view_of(a, w.rows, gradient.rows)
-    cdef bint narrows = rp_dots[<int>weights.precision].narrows
-    cdef Product product = product_for(w, weights.precision if narrows else RP_DOT_F32)
-    product.a, product.add = rp_transposed(&left), w.adds
-    product.b = rp_view_of(rp_offset(b, 0, first), w.rows, last - first)
-    product.c = rp_block(gradient, 0, first, gradient.rows, last - first)
-    if w.status == DONE:
-        w.status = multiply(&product)
-
-
 cdef void add_rows(const Work* w, float* sums, rp_rows b, Py_ssize_t columns) noexcept nogil:
     """Adds up the rows of b, as the product of a row of ones."""
     cdef rp_matrix unpacked
@@ -186,7 +204,7 @@ cdef void add_rows(const Work* w, float* sums, rp_rows b, Py_ssize_t columns) no
     unpacked.depth, unpacked.columns = w.rows, columns
     unpacked.panel_stride, unpacked.group_stride = 4 * RP_PANEL, 4 * b.stride
     g.a.rows, g.b, g.c = w.ones, &unpacked, rows_at(sums, 0)
-    g.rows, g.last, g.add = 1, columns, w.adds
+    g.rows, g.last, g.add = 1, columns, w.terms.adds
     w.p.stack.kernels.gemm(&g)
 
 
@@ -195,33 +213,38 @@ cdef void add_weight_gradients(Work* w) noexcept nogil:
     cdef const Layer* layer = p.layer
     cdef const Gradients* to = &p.gradients
     cdef Py_ssize_t width = layer.gate_stride, gates = layer.cell.gates * width
-    cdef Py_ssize_t early = gates - layer.cell.late_gates * width
     add_rows(w, to.bias, w.dz, gates)
     if layer.cell.keeps_zh:
         add_rows(w, to.bias + gates, rp_offset(w.dzh, 0, gates - width), width)
     if layer.peephole:
         add_rows(w, to.peephole, rp_offset(w.dz, 0, gates), layer.cell.peepholes * width)
     move(LOAD, p.stack.kernels, p.batch, &p.input, &w.chunk, w.x)
-    add_products(w, &to.input, 0, gates, w.x, w.dz, layer.weights.input)
-    add_products(w, &to.recurrent, 0, early, w.h, w.dzh, layer.weights.recurrent)
-    if layer.weights.late:
-        add_products(w, &to.recurrent, early, gates, w.middle, w.dz, layer.weights.late)
-    if layer.weights.projection:
-        add_products(w, &to.projection, 0, to.projection.columns, w.middle, w.dprojected,
-                     layer.weights.projection)
-    w.adds = True
+    add_chunk(&w.terms, w.rows)
+
+
+cdef void form_dx(void* work, Py_ssize_t index, int worker) noexcept nogil:
+    """One thread's rows of dx = dz · Wᵀ."""
+    cdef const Work* w = <Work*>work
+    cdef const Matrices* b = &w.p.transposed
+    cdef Py_ssize_t row = w.rows * index // w.threads
+    cdef Py_ssize_t held = rows_before(w.p.batch, w.chunk.begin) if w.holds_dx else 0
+    cdef rp_gemm g
+    memset(&g, 0, sizeof(g))
+    g.b, g.c, g.last = b.input, rp_offset(w.dx, held + row, 0), b.input.columns
+    g.rows = w.rows * (index + 1) // w.threads - row
+    if (w.dzh.data == w.dz.data and b.late == NULL and b.input.precision == b.recurrent.precision
+            and rp_dots[<int>b.input.precision].narrows):  # the steps have narrowed dz already
+        g.a.rows = rp_offset(w.narrowed.rows, row, 0)
+    else:
+        g.a = narrow_rows(w, row, g.rows, rp_offset(w.dz, row, 0), b.input)
+    w.p.stack.kernels.gemm(&g)
 
 
 cdef void store_input_gradient(Work* w) noexcept nogil:
     cdef const Pass* p = w.p
-    cdef Product product = product_for(w, p.transposed.input.precision)
-    cdef rp_rows dx = rp_offset(w.dx, w.holds_dx * rows_before(p.batch, w.chunk.begin), 0)
-    product.packed = p.transposed.input
-    product.a = rp_view_of(w.dz, w.rows, product.packed.depth)
-    product.c = rp_view_of(dx, w.rows, product.packed.columns)
-    w.status = multiply(&product)
+    share_out(form_dx, w, w.threads, w.threads)
     if not w.holds_dx:
-        move(STORE_ADD if p.adds_dx else STORE, p.stack.kernels, p.batch, &p.dx, &w.chunk, dx)
+        move(STORE_ADD if p.adds_dx else STORE, p.stack.kernels, p.batch, &p.dx, &w.chunk, w.dx)
 
 
 cdef void move_states(const Work* w, Move how, const Sequence* h, const Sequence* c) noexcept nogil:
@@ -241,7 +264,7 @@ cdef void run_rounds(void* context, Py_ssize_t index, int worker) noexcept nogil
     cdef Py_ssize_t k, rows = 1
     for k in range(r.schedule.directions):
         w = &r.works[k]
-        w.watch, w.rows = NULL if worker else p.watch, 1
+        w.rows = 1
         memset(w.h.data, 0, w.capacity * w.h.stride * sizeof(float))  # the stages read its padding
         move_states(w, LOAD, &w.p.dlast_h, &w.p.dlast_c)
     while rows and not interrupted(p.watch, worker):
@@ -256,10 +279,8 @@ cdef void run_rounds(void* context, Py_ssize_t index, int worker) noexcept nogil
             w = &r.works[k]
             if w.rows:
                 add_weight_gradients(w)
-            if w.rows and w.status == DONE and w.p.dx.view.data:
+            if w.rows and w.p.dx.view.data:
                 store_input_gradient(w)
-            if w.status != DONE:
-                return
     for k in range(r.schedule.directions):
         move_states(&r.works[k], STORE, &r.works[k].p.dfirst_h, &r.works[k].p.dfirst_c)
 
@@ -298,9 +319,7 @@ cdef Status backward(const Pass* passes, int threads) noexcept nogil:
     cdef Py_ssize_t together = 2 if at_once and not apart else 1
     cdef Round r = Round(&works[0], schedule_for(batch.rows, together, works[0].threads, 1))
     share_out(run_rounds, &r, stack.directions // together, 2 if apart else 1)
-    cdef Status status = max(works[0].status, works[1].status)
-    if passes.watch.stopped:
-        status = INTERRUPTED
+    cdef Status status = INTERRUPTED if passes.watch.stopped else DONE
     if status == DONE and works[1].holds_dx:
         share_out(add_held_dx, &works[1], 1, 1)
     give_back(arena.base)

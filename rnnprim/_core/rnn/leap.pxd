@@ -4,12 +4,16 @@ from rnnprim._core.rnn.step cimport Stepper
 
 
 cdef enum:
-    # Recurrent weights of this size, twice a common L2 cache, are cut along their diagonal.
-    CUT_BYTES = 2 << 20
-    # Units of a block of them, and twice as many with one gate: a diagonal block must stay in L2.
-    BLOCK_UNITS = 128
-    # Up to this many rows, steps wait more for large weights than for arithmetic.
-    LEAP_ROWS = 32
+    # Recurrent weights of this size are cut along their diagonal.
+    CUT_BYTES = 192 << 10
+    # Units of a block, and twice as many with one gate. Smaller ones leave less to read twice.
+    BLOCK_UNITS = 64
+    # Up to this many rows, steps wait more for such weights than for arithmetic.
+    LEAP_ROWS = 2
+    # The same for weights that L2 cannot hold. A diagonal block must stay in it.
+    FAR_BYTES = 2 << 20
+    FAR_BLOCK_UNITS = 128
+    FAR_LEAP_ROWS = 32
 
 
 cdef enum Triangle:
@@ -24,8 +28,13 @@ cdef struct Leap:
     Py_ssize_t top  # the first unit of the block in hand
 
 
-cdef inline bint may_leap(const Layer* layer, int members) noexcept nogil:
-    return layer.block and bytes_of(layer.weights.recurrent) >= <double>CUT_BYTES * members
+cdef inline Py_ssize_t leap_rows(const Layer* layer, int members) noexcept nogil:
+    """The most rows whose steps should leap. Only far weights repay a team's phase for a block."""
+    if layer.block == 0:
+        return 0
+    if bytes_of(layer.weights.recurrent) >= <double>FAR_BYTES * members:
+        return FAR_LEAP_ROWS
+    return LEAP_ROWS if members == 1 else 0
 
 
 cdef Py_ssize_t block_for(const Layer* layer) noexcept nogil

@@ -1,6 +1,6 @@
 """Forward steps that read only half of the recurrent weights each.
 
-With few rows, a step waits for weights that no cache near the core can hold. But a block of the new
+With few rows, a step waits for weights that L1 cannot hold. But a block of the new
 h is ready as soon as its own columns are summed. So cut the weights U into square blocks:
 
             units of h'            Going right, column j needs h·U[:j, j], and h'[:j] is ready: one
@@ -19,7 +19,7 @@ The members of a team share each block, in one phase.
 from rnnprim._core.base.kernels cimport (
     divide_up, rows_at, rp_dots, rp_gemm, rp_group_at, rp_matrix, rp_offset, rp_view, rp_view_of,
 )
-from rnnprim._core.rnn.step cimport run_phase, set_product, share
+from rnnprim._core.rnn.step cimport RECURRENT, SECOND, run_phase, run_product, set_product, share
 
 cdef bint has_leapt = False  # for tests
 
@@ -41,7 +41,8 @@ cdef Py_ssize_t block_for(const Layer* layer) noexcept nogil:
     if (bytes_of(b) < CUT_BYTES or rp_dots[<int>b.precision].scaled or layer.weights.late
             or layer.weights.projection or layer.state_size != layer.hidden):
         return 0
-    return BLOCK_UNITS * (2 if layer.cell.gates == 1 else 1)
+    cdef Py_ssize_t units = FAR_BLOCK_UNITS if bytes_of(b) >= FAR_BYTES else BLOCK_UNITS
+    return units * (2 if layer.cell.gates == 1 else 1)
 
 
 cdef struct Share:  # one member's units of one block
@@ -67,7 +68,7 @@ cdef void multiply_part(const Share* u, rp_rows c, rp_rows start, Py_ssize_t off
                 rp_view_of(rp_offset(s.step.h, offset, top), rows, bottom - top), &part)
     for gate in range(s.layer.cell.gates):
         g.first, g.last = gate * s.step.gate_stride + u.first, gate * s.step.gate_stride + u.last
-        s.stack.kernels.gemm(&g)
+        run_product(s, &g, RECURRENT if rows == s.step.rows else SECOND)
 
 
 cdef void add_lower(const Share* u, rp_rows sums, rp_rows lower) noexcept nogil:

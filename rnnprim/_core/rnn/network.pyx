@@ -5,7 +5,7 @@ import numpy as np
 from libc.string cimport memset
 
 from rnnprim._core.base.arrays cimport as_array
-from rnnprim._core.base.kernels cimport RP_S8, RP_U8, rp_dots
+from rnnprim._core.base.kernels cimport RP_DOT_F32, RP_S8, RP_U8, rp_dots
 from rnnprim._core.base.memory cimport Arena, arena_at, new_block, take
 from rnnprim._core.base.targets cimport Target
 from rnnprim._core.base.team cimport Status, Watch, check, start_watch
@@ -54,6 +54,9 @@ cdef Layer* take_layers(Arena* arena, const Stack* stack, list layers) except? N
         if peephole is not None:
             layer.peephole = vectors + 2 * gates * width
             copy_gates(layer.peephole, width, peephole)
+        layer.fuses = (layer.cell.loop_for != NULL and stack.activations.standard
+                       and layer.weights.recurrent.precision == RP_DOT_F32 and peephole is None
+                       and layer.weights.projection == NULL and layer.state_size == layer.hidden)
     return structs
 
 

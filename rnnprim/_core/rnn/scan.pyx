@@ -2,14 +2,16 @@
 
 Time passes in chunks. Each chunk goes through all the scan's layers, so scratch does not grow with
 the sequence. For each layer, one product takes the whole chunk's input to z, and then each step
-adds the recurrent product and runs the cell.
+adds the recurrent product and runs the cell. A tiny layer takes all its steps in one fused loop.
 """
 
-from rnnprim._core.base.kernels cimport copy_rows, rows_at, rp_offset, rp_step, rp_view, rp_view_of
+from rnnprim._core.base.kernels cimport (
+    RP_DOT_F32, copy_rows, rows_at, rp_offset, rp_run, rp_step, rp_view, rp_view_of,
+)
 from rnnprim._core.base.memory cimport Arena, arena_at, take, take_operand, take_rows
 from rnnprim._core.base.team cimport interrupted
 from rnnprim._core.rnn.layer cimport Layer, runs_leftwards
-from rnnprim._core.rnn.leap cimport LEAP_ROWS, NEITHER, Leap, leap, may_leap
+from rnnprim._core.rnn.leap cimport NEITHER, Leap, leap, leap_rows
 from rnnprim._core.rnn.sequence cimport (
     LOAD, STORE, Move, alive_in, any_reset, move, move_state, next_chunk, rows_before, span_of,
     zero_reset_rows,
@@ -24,7 +26,7 @@ cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
     cdef Py_ssize_t rows = scan.span.rows, states = rows * (scan.top - scan.bottom)
     cdef Py_ssize_t chunk = scan.chunk_rows, leaping = 0, level
     for level in range(stack.levels if scan.call.batch.steps > 2 else 0):
-        if may_leap(&stack.layers[level * stack.directions], s.members):
+        if leap_rows(&stack.layers[level * stack.directions], s.members):
             leaping = chunk
     scan.x = take_rows(&arena, chunk, stack.widest)
     scan.attention = rows_at(<float*>take(&arena, chunk * stack.cell.attends, sizeof(float)), 1)
@@ -39,6 +41,57 @@ cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
     s.room = (chunk + rows * (2 if leaping else 1) + 4 * (s.members > 1)) * stack.narrows
     s.stack, s.narrowed = stack, take_operand(&arena, s.members * s.room, stack.widest)
     return arena.size
+
+
+cdef enum:
+    # A fused loop forms the product of this many inputs while it waits for h. A GEMM does more.
+    FUSED_INPUTS = 16
+
+
+cdef bint has_fused = False  # for tests
+
+
+def take_has_fused():
+    """For tests: whether a fused loop has run since this was last asked."""
+    global has_fused
+    fused, has_fused = has_fused, False
+    return fused
+
+
+cdef inline bint fuses_input(const Stepper* s) noexcept nogil:
+    return s.layer.weights.input.precision == RP_DOT_F32 and (
+        s.layer.inputs <= FUSED_INPUTS or s.x.rows == 1
+    )
+
+
+cdef Py_ssize_t steps_alike(const Batch* batch, const Span* chunk, Py_ssize_t time, Py_ssize_t left,
+                            bint leftwards) noexcept nogil:
+    """How many of the steps that are left, from this one on, have its rows and no further reset."""
+    cdef Py_ssize_t count, live = alive_in(batch, chunk, time)
+    for count in range(1, left if batch.lengths or batch.resets.view.data else 1):
+        time += -1 if leftwards else 1
+        if (alive_in(batch, chunk, time) != live
+                or any_reset(batch, time, chunk.first, live, leftwards)):
+            return count
+    return left
+
+
+cdef void run_fused(const Stepper* s, Py_ssize_t offset, Py_ssize_t steps,
+                    Py_ssize_t onwards) noexcept nogil:
+    """Runs the step in hand, which starts at this row of the chunk, and those that follow it."""
+    cdef const Layer* layer = s.layer
+    cdef rp_run run
+    global has_fused
+    if not has_fused:  # threads that only read it share its cache line freely
+        has_fused = True
+    run.step, run.steps, run.onwards = &s.step, steps, onwards
+    run.x = rp_offset(rows_at(<float*>s.x.data, s.x.row_stride // 4), offset, 0)
+    run.input, run.start = NULL, s.step.z
+    if fuses_input(s):
+        run.input, run.start = layer.weights.input, rows_at(layer.bias, 0)
+    run.recurrent, run.late = layer.weights.recurrent, layer.weights.late
+    run.zh_bias = layer.bias + layer.cell.gates * layer.gate_stride
+    layer.cell.loop_for(s.step.rows, layer.hidden)(&run)
 
 
 cdef void reset_rows(const Scan* scan, Span span, bint leftwards) noexcept nogil:
@@ -59,12 +112,14 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     cdef Py_ssize_t index = level * stack.directions + scan.direction
     cdef const Layer* layer = &stack.layers[index]
     cdef bint leftwards = runs_leftwards(stack, scan.direction)
-    cdef bint resets, leaps = batch.steps > 2 and may_leap(layer, s.members)
+    cdef Py_ssize_t leaps = leap_rows(layer, s.members) if batch.steps > 2 else 0
+    cdef bint resets, fuses = (layer.fuses and not (s.retraces or scan.call.record.saved.data)
+                               and layer.cell.loop_for(chunk.rows, layer.hidden) != NULL)
     cdef rp_step* step = &s.step
     if level != scan.bottom:  # the h of the layer below is this one's x
         scan.x, scan.hidden = scan.hidden, scan.x
     s.layer, s.x, step.z = layer, rp_view_of(scan.x, rows, layer.inputs), scan.z
-    if not s.retraces:
+    if not (s.retraces or fuses and fuses_input(s)):
         run_phase(multiply_input, s, s.members)
 
     cdef rp_rows state = rp_offset(scan.h, (level - scan.bottom) * chunk.rows, 0)
@@ -77,11 +132,11 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
 
     # h is read where the step before left it. It returns to the state when rows end, begin
     # or are reset.
-    cdef Py_ssize_t visit, time, live, offset = rows if leftwards else 0
+    cdef Py_ssize_t visit = 0, count = 1, time, live, offset = rows if leftwards else 0
     cdef Py_ssize_t steps = chunk.end - chunk.begin, onwards = -1 if leftwards else 1
     cdef Leap now
     now.stepper, now.done, now.next = s, NEITHER, 0
-    for visit in range(steps):
+    while visit < steps:
         time = chunk.end - 1 - visit if leftwards else chunk.begin + visit
         live = alive_in(batch, chunk, time)
         resets = any_reset(batch, time, chunk.first, live, leftwards)
@@ -102,15 +157,20 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
             step.zh = rp_offset(scan.zh, offset * layer.cell.keeps_zh, 0)
             now.lower = rp_offset(scan.lower, offset, 0)
             now.next = onwards * live * (
-                live <= LEAP_ROWS and step.h.data != state.data and visit + 1 < steps
+                live <= leaps and step.h.data != state.data and visit + 1 < steps
                 and alive_in(batch, chunk, time + onwards) == live
                 and not any_reset(batch, time + onwards, chunk.first, live, leftwards)
             )
-        if now.next or now.done != NEITHER:
+        if fuses:
+            count = steps_alike(batch, chunk, time, steps - visit, leftwards)
+            run_fused(s, offset, count, onwards * live)
+            offset += onwards * live * (count - 1)
+        elif now.next or now.done != NEITHER:
             leap(&now)
         else:
             run_step(s)
-        step.h = step.out
+        step.h = rp_offset(scan.hidden, offset, 0)
+        visit += count
         if not leftwards:
             offset += live
     copy_rows(stack.kernels, state, step.h, step.rows, layer.outputs)

@@ -1,9 +1,13 @@
 from rnnprim._core.base.kernels cimport (
     RP_PANEL, divide_up, operand_of, rp_gemm, rp_matrix, rp_offset, rp_operand, rp_rows, rp_step,
-    rp_view,
+    rp_tiling, rp_view,
 )
 from rnnprim._core.base.team cimport Task, share_out
 from rnnprim._core.rnn.layer cimport Layer, Stack
+
+
+cdef enum Tiling:  # SECOND is for late gates, a projection, or two steps of a leap at once
+    INPUT, RECURRENT, SECOND, TILINGS
 
 
 # The step in hand. The members of a team each take a share of its units, and only read this.
@@ -18,6 +22,7 @@ cdef struct Stepper:
     rp_operand narrowed  # each member's rows of x, and then of h
     Py_ssize_t room  # rows of that for each member
     rp_step step
+    rp_tiling tilings[<int>TILINGS]  # of the products that one thread forms at every step
 
 
 cdef inline void run_phase(Task phase, void* context, int members) noexcept nogil:
@@ -46,6 +51,13 @@ cdef inline void set_product(rp_gemm* g, const Stepper* s, Py_ssize_t member, rp
     g.b, g.start, g.c, g.rows, g.first, g.last = b, start, c, a.rows, 0, b.columns
     g.add, g.integer, g.offsets, g.last_first = False, False, s.stack.fixed != NULL, s.last_first
     g.head = g.tail = g.a_step = 0
+
+
+cdef inline void run_product(const Stepper* s, const rp_gemm* g, Tiling tiling) noexcept nogil:
+    if s.members == 1:
+        s.stack.kernels.gemm_again(g, <rp_tiling*>&s.tilings[<int>tiling])
+    else:
+        s.stack.kernels.gemm(g)
 
 
 cdef void multiply_input(void* stepper, Py_ssize_t member, int worker) noexcept nogil

@@ -1,6 +1,12 @@
 """One forward step of one layer, in a phase for each product that needs all of its operand."""
 
 from rnnprim._core.base.kernels cimport rows_at, rp_view_of
+from rnnprim._core.rnn.layer cimport Matrices
+
+
+cdef inline Tiling tiling_of(const Stepper* s, const rp_gemm* g) noexcept nogil:
+    cdef const Matrices* weights = &s.layer.weights
+    return RECURRENT if g.b == weights.recurrent else INPUT if g.b == weights.input else SECOND
 
 
 cdef void multiply_gate(const Stepper* s, Py_ssize_t member, rp_gemm* g, Py_ssize_t gate,
@@ -10,7 +16,7 @@ cdef void multiply_gate(const Stepper* s, Py_ssize_t member, rp_gemm* g, Py_ssiz
     cdef Py_ssize_t visit, index, end
     if block == 0:
         g.first, g.last = gate * width + first, gate * width + last
-        s.stack.kernels.gemm(g)
+        run_product(s, g, tiling_of(s, g))
         return
     cdef Py_ssize_t low = first // block, high = divide_up(last, block)
     for visit in range(high - low):
@@ -18,10 +24,10 @@ cdef void multiply_gate(const Stepper* s, Py_ssize_t member, rp_gemm* g, Py_ssiz
         end = (index + 1) * block
         g.first, g.last = gate * width + max(first, end - block), gate * width + min(last, end)
         g.head, g.tail, g.add = 0, max(0, g.b.depth - end), False
-        s.stack.kernels.gemm(g)
+        run_product(s, g, tiling_of(s, g))
         if g.tail:
             g.head, g.tail, g.add = end, 0, True
-            s.stack.kernels.gemm(g)
+            run_product(s, g, tiling_of(s, g))
 
 
 cdef inline void multiply(const Stepper* s, Py_ssize_t member, rp_gemm* g,
@@ -29,7 +35,7 @@ cdef inline void multiply(const Stepper* s, Py_ssize_t member, rp_gemm* g,
     """The product for this member's units of each gate."""
     cdef Py_ssize_t visit
     if s.members == 1:
-        s.stack.kernels.gemm(g)
+        run_product(s, g, tiling_of(s, g))
         return
     for visit in range(gates):
         multiply_gate(s, member, g, gates - 1 - visit if s.last_first else visit,

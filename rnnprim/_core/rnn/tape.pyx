@@ -5,9 +5,7 @@ import numpy as np
 cimport numpy as cnp
 from libc.string cimport memset
 
-from rnnprim._core.base.kernels cimport (
-    rows_at, rp_matrix, rp_offset, rp_round_up, rp_view, rp_view_of,
-)
+from rnnprim._core.base.kernels cimport rows_at, rp_matrix, rp_offset, rp_round_up
 from rnnprim._core.base.memory cimport Arena, arena_at, new_block, take
 from rnnprim._core.base.team cimport Status, Watch, check, start_watch
 from rnnprim._core.rnn.arguments cimport (
@@ -72,36 +70,37 @@ cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, obj
 
 
 cdef cnp.ndarray new_total(const Pass* p, Py_ssize_t rows, Py_ssize_t gates, Py_ssize_t width,
-                           bint by_unit, rp_view* to):
+                           bint by_unit, rp_rows* to):
     """A (rows, gates, width) array from the scratch cache. A pass with any step fills it."""
-    cdef cnp.npy_intp count = rows * gates * width
+    cdef Py_ssize_t padded = rp_round_up(rows, p.stack.kernels.granule) if by_unit else rows
+    cdef cnp.npy_intp count = padded * gates * width
     cdef Block block = new_block(4.0 * count, True)
     if rows_before(p.batch, p.batch.steps) == 0:
         memset(block.data, 0, 4 * count)
     cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(1, &count, cnp.NPY_FLOAT32, block.data)
     cnp.set_array_base(array, block)
-    to[0] = rp_view_of(rows_at(<float*>block.data, gates * width), rows, gates * width)
+    to[0] = rows_at(<float*>block.data, padded if by_unit else gates * width)
     if not by_unit:
         return array.reshape(rows, gates, width)
-    to.row_stride, to.column_stride = 4, 4 * rows
-    return array.reshape(gates, width, rows).transpose(2, 0, 1)
+    return array.reshape(gates, width, padded).transpose(2, 0, 1)[:rows]
 
 
 cdef dict start_gradients(Pass* p, bint by_unit):
     """Makes room for the pass's weight gradients, and returns views of them by argument name."""
     cdef const Layer* layer = p.layer
     cdef Py_ssize_t gates = layer.cell.gates, width = layer.gate_stride, units = layer.hidden
-    cdef rp_view vectors
+    cdef rp_rows vectors
+    p.gradients.by_unit = by_unit
     input = new_total(p, p.layer.inputs, gates, width, by_unit, &p.gradients.input)
     recurrent = new_total(p, layer.state_size, gates, width, by_unit, &p.gradients.recurrent)
     totals = {"weights_layer": input[:, :, :units], "weights_iter": recurrent[:, :, :units]}
     bias = new_total(p, 1, gates + layer.cell.keeps_zh, width, False, &vectors)
     totals["bias"] = bias[0, :, :units]
-    p.gradients.bias = <float*>vectors.data
+    p.gradients.bias = vectors.data
     if p.layer.peephole:
         peephole = new_total(p, 1, layer.cell.peepholes, width, False, &vectors)
         totals["weights_peephole"] = peephole[0, :, :units]
-        p.gradients.peephole = <float*>vectors.data
+        p.gradients.peephole = vectors.data
     if p.layer.weights.projection:
         width = layer.weights.projection.columns
         projection = new_total(p, units, 1, width, by_unit, &p.gradients.projection)
