@@ -1,3 +1,12 @@
-from types import SimpleNamespace
+class _Cell:
+    gates: int
+    late_gates: int
+    saved_gates: int
+    peepholes: int
+    has_c: bool
+    projects: bool
+    keeps_zh: bool
+    reads_h: bool
+    logistic: list[bool]
 
-CELLS: dict[str, SimpleNamespace]
+CELLS: dict[str, _Cell]
