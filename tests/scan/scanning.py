@@ -81,6 +81,7 @@ def _gradients(results, sources, chosen):
     leaves = leaves if chosen is None else [leaves[place] for place in chosen]
     terms = [(t * torch.randn(t.shape, generator=noise)).sum() for t in leaves]
     sources = [source for source in tree_leaves(sources) if source.requires_grad]
+    terms.append(sources[0].flatten()[:0].sum())  # in case no result depends on any
     return torch.autograd.grad(sum(terms), sources, allow_unused=True, materialize_grads=True)
 
 

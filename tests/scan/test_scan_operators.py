@@ -43,6 +43,10 @@ class Spike(torch.autograd.Function):
         return slope.div_((1 + ctx.saved_tensors[0].abs()) ** 2)
 
 
+def attention(a, b):
+    return F.scaled_dot_product_attention(a, b, a)
+
+
 def squares(a):
     return a.reshape(-1, 2, 3)
 
@@ -58,6 +62,9 @@ SMOOTH = {
     "powers": lambda m, a, b: a**3 + 2**b + (1 + a * a) ** 0.3 + a.exp() ** b.tanh(),
     "sigmoid": lambda m, a, b: a.sigmoid() * b.tanh() + F.logsigmoid(a),
     "hyperbolic": lambda m, a, b: a.sinh() - b.cosh() + a.erf(),
+    "angles": lambda m, a, b: (3 * a).sin() * (5 * b).cos() + (a.tanh() / 2).atanh(),
+    "attention": lambda m, a, b: attention(squares(a)[:, None], squares(b)[:, None]).flatten(1),
+    "instance norm": lambda m, a, b: F.instance_norm(squares(a), eps=0.1).flatten(1),
     "gelu": lambda m, a, b: F.gelu(a) + F.gelu(b, approximate="tanh"),
     "silu": lambda m, a, b: F.silu(a) + F.mish(b) + F.tanhshrink(a),
     "softplus": lambda m, a, b: F.softplus(a) + F.softplus(b, beta=3) + torch.logaddexp(a, b),
@@ -136,6 +143,13 @@ def test_an_operator_has_the_loops_results_and_gradients(name):
     layer = Scan(cell, strict=True)
     for rows in 3, 1:
         check(cell, torch.randn(3, rows, WIDTH), torch.randn(rows, WIDTH), layer=layer)
+
+
+def test_sine_and_cosine_keep_their_error_bound():
+    x = torch.cat([torch.linspace(-size, size, 4001) for size in (7, 1e5)])[None, None]
+    layer = Scan(Lambda(lambda m, x, h: ((x.sin(), x.cos()), h)), strict=True)
+    for ours, exact in zip(layer(x, x[0])[0], (x.double().sin(), x.double().cos()), strict=True):
+        assert (ours - exact).abs().max() < 4e-7
 
 
 def random_cell(seed, table):

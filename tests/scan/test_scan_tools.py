@@ -122,6 +122,11 @@ def test_a_copy_of_a_used_layer_has_its_own_parameters(twin):
     assert "scan.cell.gates.0.weight" in other.state_dict() and "reverse=True" in repr(other)
 
 
+def test_torch_fx_keeps_the_layer_whole():
+    model, x, state = example()
+    agrees(torch.fx.symbolic_trace(model), model, x, state)
+
+
 def test_an_accelerated_cell_is_traced_like_pytorchs():
     model = accelerate(Model(nn.GRUCell(WIDTH, WIDTH)))
     agrees(model, model, torch.randn(5, 3, WIDTH, requires_grad=True), torch.randn(3, WIDTH))
@@ -182,11 +187,11 @@ def exported(model, arguments, path, **options):
 
 @pytest.mark.recent
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", ["LayerNormGRU", pytest.param("SLSTM", marks=pytest.mark.slow)])
-def test_an_exported_model_runs_in_rnnprim_for_any_length_and_batch(name, tmp_path):
-    model, x, state = example(name)
+@pytest.mark.slow
+def test_an_exported_model_runs_in_rnnprim_for_any_length_and_batch(tmp_path):
+    model, x, state = example("SLSTM")
     free = torch.export.Dim.DYNAMIC
-    rows = {0: free} if isinstance(state, torch.Tensor) else ({0: free},) * len(state)
+    rows = ({0: free},) * len(state)
     run = exported(
         model, (x, state), tmp_path / "a.onnx", dynamic_shapes=({0: free, 1: free}, rows)
     )

@@ -1,5 +1,6 @@
 """When a cell is traced again, and when it has to run as the Python loop."""
 
+import dataclasses
 import random
 import threading
 import types
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 
 from rnnprim.torch import Scan, report
 
+KEPT = []
 OUTSIDE = torch.full((3,), 0.5, requires_grad=True)
 X, H = torch.linspace(-2, 2, 24).view(4, 2, 3), torch.linspace(-1, 1, 6).view(2, 3)
 
@@ -44,6 +46,11 @@ def test_new_parameters_sizes_and_masks_need_no_new_trace():
         optimizer.step()
 
 
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
 def _change_in_place(cell):
     cell.array[0] = 3
 
@@ -55,6 +62,7 @@ CHANGES = {
     "function": lambda cell: setattr(cell, "squash", torch.sigmoid),
     "list": lambda cell: cell.factors.append(2),
     "settings": lambda cell: setattr(cell.settings, "gain", -1.0),
+    "slot": lambda cell: setattr(cell.slotted, "gain", 0.5),
     "array": _change_in_place,
     "submodule": lambda cell: cell.layers.__setitem__(1, nn.Softplus()),
     "added submodule": lambda cell: cell.layers.append(nn.Linear(3, 3)),
@@ -71,12 +79,12 @@ CHANGES = {
 def test_a_change_of_the_cell_is_seen(change):
     def step(m, x, h):
         gain = m.scale * sum(m.factors) * m.settings.gain * float(m.array[0]) * (1 + m.training)
-        return m.squash(m.layers(h) * gain + x + m.offset + getattr(m, "shift", 0))
+        return m.squash(m.layers(h) * gain * m.slotted.gain + x + m.offset + getattr(m, "shift", 0))
 
     members = {"scale": 0.5, "factors": [1], "squash": torch.tanh, "offset": torch.zeros(3)}
     members |= {"settings": types.SimpleNamespace(gain=1.0), "array": np.ones(2)}
     layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU())
-    layer = Scan(Lambda(step, layers=layers, **members), strict=True)
+    layer = Scan(Lambda(step, layers=layers, slotted=Slotted(), **members), strict=True)
     agrees(layer)
     CHANGES[change](layer.cell)
     agrees(layer)
@@ -156,9 +164,11 @@ LOOPS = {
     "product": (lambda m, x, h: (x @ h.T).softmax(1) @ h, "mixes the rows"),
     "roll": (lambda m, x, h: x + h.roll(1, 0), "mixes the rows"),
     "reshape": (lambda m, x, h: x + h.T.reshape(-1, 3), "mixes the rows"),
-    "batch norm": (lambda m, x, h: m.norm(x * h), "norm.* in place|side effect|mixes the rows"),
+    "batch norm": (lambda m, x, h: m.norm(x * h), "side effect|mixes the rows"),
+    "batch statistics": (lambda m, x, h: F.batch_norm(x * h, None, None, training=True), "mixes"),
     "attribute": (_counts, "side effect: it changes cell.count"),
     "list": (_logs, "side effect: it changes cell.log"),
+    "escape": (lambda m, x, h: KEPT.append(h.detach()) or x + h, "it keeps a tensor of the step"),
     "buffer": (_accumulates, "side effect: it changes a tensor of its own in place"),
     "tensor hook": (_clips_gradients, "side effect: it uses a tensor's register_hook"),
     "dropout": (lambda m, x, h: x + F.dropout(h), "random numbers, in aten::"),
@@ -255,6 +265,14 @@ def test_autocast_and_another_device_run_as_the_loop():
         agrees(layer)
     with pytest.warns(UserWarning, match="x is on meta"):
         assert layer.to("meta")(X.to("meta"), H.to("meta"), [4, 2])[0].shape == X.shape
+
+
+def test_a_first_call_that_fails_spoils_no_later_one():
+    layer = Scan(Lambda(lambda m, x, h: m.table(x) + h, table=nn.Embedding(5, 3)), strict=True)
+    tokens = torch.tensor([[9, 1], [9, 2]])
+    with pytest.raises(ValueError, match="IndexError"):
+        layer(tokens, H)
+    assert torch.equal(layer(tokens, H, [0, 2])[1][0], H[0])
 
 
 def test_a_scan_may_be_part_of_a_cell():

@@ -2,11 +2,13 @@
 
 | File | Job |
 |---|---|
+| module, nests | Check a call, and choose how it runs |
 | snapshot, cache | Tell whether a trace still holds, and keep the traces and plans |
 | recorder, trace, rows | Record a step and its backward step, for any batch size |
-| operators | State PyTorch's operators in the graph |
+| operators, moves | State PyTorch's operators in the graph |
 | body, plans | Choose what to store, and build the two loops |
 | native, loop | Run a call in the engine, or in Python |
+| compiled, export | Show a call to `torch.compile` and to the exporters |
 """
 
 from .module import Scan

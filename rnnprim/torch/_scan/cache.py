@@ -15,7 +15,7 @@ from ..._core.base import targets
 from .loop import Call
 from .native import Job
 from .plans import Plans
-from .recorder import UntraceableError, obstacle
+from .recorder import CellError, UntraceableError, obstacle
 from .snapshot import Snapshot, lock
 from .trace import Example, Step, trace
 
@@ -38,7 +38,8 @@ def _kept(table: dict[Any, Any], most: int, key: Hashable, make: Callable[[], _V
         try:
             table[key] = make()
         except UntraceableError as error:
-            table[key] = str(error)
+            if not isinstance(error, CellError):
+                table[key] = str(error)
             raise
         finally:
             if len(table) > most:
@@ -110,7 +111,9 @@ def _plans(
         raise UntraceableError("the cell is compiled to TorchScript; give the Python module")
     held, rows = snapshot.tensors, len(state[0])
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in x + state + held)
-    frame, first = [part.detach()[0, 0] for part in x], [part.detach()[0] for part in state]
+    place = (0, 0) if call.live is None else (call.first, call.longest)  # it is no padding
+    frame = [part.detach()[place[::-1] if call.batch_first else place] for part in x]
+    first = [part.detach()[place[1]] for part in state]
     example = Example(snapshot, call.x_form, frame, call.state_form, first, trains)
     key = (
         call[:2],

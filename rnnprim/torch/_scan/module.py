@@ -42,6 +42,7 @@ class Scan(nn.Module):
         self.cell = cell
         self.batch_first, self.reverse = flag("batch_first", batch_first), flag("reverse", reverse)
         self.strict, self._cache = flag("strict", strict), Cache()
+        vars(self)["__module__"] = "torch.nn"  # so torch.fx calls it, and does not trace into it
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]

@@ -44,6 +44,22 @@ def _log_add_exp(x: Any, y: Any) -> Any:
     return np.maximum(x, y) + np.log1p(np.exp(-np.where(x == y, 0.0, np.abs(x - y))))
 
 
+def _sine(x: Any, shift: float = 0) -> Any:
+    """sin(x + shift π), from Taylor's series at the nearest multiple of π.
+
+    π is taken off in parts of few bits, whose multiples are exact while |x| is under 100,000.
+    """
+    turns = np.rint(x / math.pi + shift)
+    for part in _PARTS_OF_PI:
+        x = x - (turns - shift) * part
+    x = np.clip(x, -2, 2)
+    series: Any = 1
+    for power in range(13, 1, -2):
+        series = 1 - x * x * (1 / (power * (power - 1))) * series
+    return x * series * (1 - 2 * (turns - 2 * np.floor(turns / 2)))
+
+
+_PARTS_OF_PI = 201 / 2**6, 127 / 2**17, -21 / 2**24, math.pi - 201 / 2**6 - 127 / 2**17 + 21 / 2**24
 _AS_IN_NUMPY = (
     "abs sign ceil floor trunc fmod remainder floor_divide exp expm1 log log1p sqrt reciprocal "
     "tanh isinf isnan maximum minimum where logical_and logical_or logical_xor logical_not "
@@ -86,6 +102,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "exp2": lambda x: np.exp(x * math.log(2)),
     "log2": lambda x: np.log(x) / math.log(2),
     "log10": lambda x: np.log(x) / math.log(10),
+    "sin": _sine,
+    "cos": lambda x: _sine(x, 0.5),
+    "atanh": lambda x: 0.5 * (np.log1p(x) - np.log1p(-x)),
     "sinh": lambda x: 0.5 * (np.expm1(x) - np.expm1(-x)),
     "cosh": lambda x: 0.5 * (np.exp(x) + np.exp(-x)),
 }
@@ -150,10 +169,13 @@ def _group_norm(
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *options: Any) -> Any:
-    """Only by its running statistics, which leaves the other two results empty."""
-    shape, nothing = (-1, *[1] * (x.ndim - 2)), full((0,), 0)
-    y = (x - mean.reshape(shape)) * (1 / np.sqrt(variance + options[-1])).reshape(shape)
-    return _affine(y, weight, bias, shape), nothing, nothing
+    """Instance normalization comes here too, with each row's channels as channels of their own."""
+    (trains, _, epsilon), shape = options, (-1, *[1] * (x.ndim - 2))
+    if trains:
+        y, mean, scale = composites.normalize(x, (0, *range(2, x.ndim)), epsilon)
+        return _affine(y, weight, bias, shape), mean.reshape(-1), scale.reshape(-1)
+    y = (x - mean.reshape(shape)) * (1 / np.sqrt(variance + epsilon)).reshape(shape)
+    return _affine(y, weight, bias, shape), full((0,), 0), full((0,), 0)
 
 
 def _cumulative_sum(x: Any, dim: int, dtype: Any = None) -> Any:

@@ -33,6 +33,10 @@ class UntraceableError(ValueError):
     """Says why a call has to run as the Python loop."""
 
 
+class CellError(UntraceableError):
+    """The cell itself failed, perhaps only on these values or at this batch size."""
+
+
 class Slot(NamedTuple):
     """A tensor of a recording: they are numbered in the order in which they appear."""
 
@@ -89,10 +93,6 @@ class Recorder(TorchDispatchMode):
         self._slots = 0
         self._outermost = ""  # the operator that the cell itself called
         self._decomposing: set[Any] = set()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or PyTorch would import Dynamo, which takes a second
 
     def refuse(self, reason: str) -> NoReturn:
         self.failure = self.failure or reason
@@ -166,8 +166,8 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"the cell draws random numbers, in {self._outermost}")
         if torch.Tag.data_dependent_output in op.tags:
             self.refuse(_READS_VALUES)
-        if name == "native_batch_norm" and args[5]:
-            self.refuse("the cell mixes the rows of a batch, in a batch normalization")
+        if name == "native_batch_norm" and args[5] and args[3] is not None:
+            self.refuse("the cell mixes the rows of a batch into running statistics")
         if op._schema.is_mutable and op.namespace == "aten":
             return self._change(op, name, args, keywords)
         key = next((key for key in (f"{name}.{op._overloadname}", name) if key in OPERATORS), None)

@@ -6,10 +6,11 @@ import contextlib
 import itertools
 import logging
 import operator
+import os
 import threading
 import types
 from collections import deque
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,10 @@ _MOST_OBJECTS = 10_000
 _DEEPEST = 3  # objects within objects, other than submodules, whose attributes are followed
 
 lock = threading.RLock()  # held while a cell is not as its owner left it
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
 
 
 def _items(container: Any) -> Any:
@@ -53,7 +58,7 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self.hooked = ""  # the name of a module that has hooks
         self._containers: list[tuple[str, Any, Any]] = []  # a name, the container and a copy
-        self._arrays: list[tuple[Any, bytes]] = []
+        self._readings: list[tuple[Callable[[], Any], Any]] = []  # of arrays and of slots
         self._places: dict[int, int] = {}
         self.key: Hashable = self._describe(cell, "cell", 0)
         self._views = [_items(container) for _, container, _ in self._containers]
@@ -73,8 +78,8 @@ class Snapshot:
             self.tensors.append(value)
             return Tensor
         if isinstance(value, np.ndarray):
-            self._arrays.append((value, value.tobytes()))
-            return value.shape, value.dtype, self._arrays[-1][1]
+            self._readings.append((value.tobytes, value.tobytes()))
+            return value.shape, value.dtype, self._readings[-1][1]
         if isinstance(value, dict | list | set | deque):
             self._containers.append((name, value, value.copy()))
         if isinstance(value, dict):
@@ -84,9 +89,16 @@ class Snapshot:
         if isinstance(value, nn.Module):
             return self._describe_module(value, name, depth)
         is_opaque = isinstance(value, _OPAQUE) or type(value).__module__.startswith("rnnprim.")
-        if is_opaque or depth == _DEEPEST or not hasattr(value, "__dict__"):
+        if is_opaque or depth == _DEEPEST:
             return _Same(value)
-        return _Same(value), self._describe(vars(value), name, depth + 1)
+        slots = getattr(type(value), "__slots__", ())
+
+        def read() -> list[_Same]:
+            return [_Same(getattr(value, slot, None)) for slot in slots]
+
+        self._readings += [(read, read())] if slots else []
+        held = getattr(value, "__dict__", None), *[each.value for each in read()]
+        return _Same(value), self._describe(held, name, depth + 1)
 
     def _describe_module(self, module: nn.Module, name: str, depth: int) -> Any:
         attributes = vars(module)
@@ -105,7 +117,7 @@ class Snapshot:
             same = all(map(operator.is_, itertools.chain.from_iterable(self._views), self._values))
         except RuntimeError:  # another thread changed the size of a container
             return False
-        return same and not (self._arrays and any(a.tobytes() != old for a, old in self._arrays))
+        return same and not (self._readings and any(read() != old for read, old in self._readings))
 
     @contextlib.contextmanager
     def installed(self, stand_ins: Mapping[int, Tensor]) -> Iterator[list[str]]:

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import itertools
 import random
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import _graph
 from .nests import Form, build, split
 from .operators import OPERATORS
-from .recorder import Lookout, Operation, Recorder, Slot, UntraceableError, obstacle
+from .recorder import CellError, Lookout, Operation, Recorder, Slot, UntraceableError, obstacle
 from .rows import check_rows
 from .snapshot import Snapshot
 
@@ -91,7 +94,7 @@ def trace(example: Example, rows: int | None) -> Step | None:
         return _checked(_record(example, rows)[0], rows)
     try:
         (first, compares), (second, compares_too) = (_record(example, n) for n in _PROBES)
-    except _FailedError:  # it may hold a tensor that has the batch size
+    except CellError:  # it may hold a tensor that has the batch size
         return None
     try:
         fewest = min(first.fewest_rows, second.fewest_rows)
@@ -99,10 +102,6 @@ def trace(example: Example, rows: int | None) -> Step | None:
     except ValueError:
         return None
     return None if compares and compares_too else _checked(merged, _PROBES[0])
-
-
-class _FailedError(UntraceableError):
-    """The cell itself raised an error."""
 
 
 def _checked(step: Step, rows: int) -> Step:
@@ -135,6 +134,7 @@ def _undisturbed(trains: bool) -> Iterator[None]:
         torch.inference_mode(False),  # which also lets autograd work inside a custom operator
         torch.set_grad_enabled(trains),
         torch.autograd.set_detect_anomaly(False),
+        sdpa_kernel(SDPBackend.MATH),  # attention as products and a softmax
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         try:
@@ -158,10 +158,22 @@ def _record(example: Example, rows: int) -> tuple[Step, bool]:
         raise
     except Exception as error:
         if recorder.failure is None:
-            raise _FailedError(f"the cell raised {type(error).__name__}: {error}") from error
+            raise CellError(f"the cell raised {type(error).__name__}: {error}") from error
     if recorder.failure is not None:
         raise UntraceableError(recorder.failure)
+    if _any_escaped(recorder.seen, example.snapshot.tensors):
+        raise UntraceableError("the cell has a side effect: it keeps a tensor of the step")
     return step, lookout.compares_rows
+
+
+def _any_escaped(seen: list[Tensor], held: list[Tensor]) -> bool:
+    """Empties `seen`, and tells whether any of it but the `held` tensors lives on."""
+    own = set(map(id, held))
+    made = [weakref.ref(tensor) for tensor in seen if id(tensor) not in own]
+    seen.clear()
+    if any(each() is not None for each in made):
+        gc.collect()
+    return any(each() is not None for each in made)
 
 
 def _run(example: Example, recorder: Recorder, lookout: Lookout) -> Step:
@@ -206,12 +218,12 @@ def _run(example: Example, recorder: Recorder, lookout: Lookout) -> Step:
 def _check_results(y: list[Tensor], new: list[Tensor], old: list[Tensor]) -> None:
     for after, before in zip(new, old, strict=True):
         if (after.shape, after.dtype) != (before.shape, before.dtype):
-            raise _FailedError(
+            raise CellError(
                 f"the cell turns a state of {before.dtype} with rows of shape "
                 f"{tuple(before.shape[1:])} into one of another shape or type"
             )
     if any(part.shape[:1] != old[0].shape[:1] for part in y):
-        raise _FailedError("the cell's y does not have a row for each row of the batch")
+        raise CellError("the cell's y does not have a row for each row of the batch")
 
 
 def _differentiate(
