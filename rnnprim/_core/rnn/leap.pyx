@@ -113,7 +113,7 @@ cdef void run_block(void* context, Py_ssize_t member, int worker) noexcept nogil
 cdef void leap(Leap* now) noexcept nogil:
     """Finishes a step, like `run_step`, and notes what it has done of the next one."""
     global has_leapt
-    if now.done != NEITHER:
+    if now.done != NEITHER and not has_leapt:  # threads that only read it share its line freely
         has_leapt = True
     cdef Py_ssize_t block = now.stepper.layer.block, visit
     cdef Py_ssize_t blocks = divide_up(now.stepper.layer.hidden, block)
