@@ -39,8 +39,10 @@ class Tensor(NDArrayOperatorsMixin):
     """
 
     __slots__ = (
-        "__weakref__", "args", "dtype", "is_constant", "kept", "kind", "ndim", "origin", "params",
-        "serial", "shape", "size",
+        "args", "dtype", "is_constant", "kept", "kind", "ndim", "origin", "params", "serial",
+        "shape", "size",
+        # NumPy 1.24's mixin has no slots, and so has this one already.
+        *["__weakref__"] * (not hasattr(NDArrayOperatorsMixin, "__weakref__")),
     )  # fmt: skip
     functions: ClassVar[dict[Any, Callable[..., Any]]] = {}  # what each NumPy function does here
 
