@@ -36,15 +36,20 @@ BLOCK = 4096  # frames transformed at once, which bounds the memory that a long 
 TOLERANCE = 1e-3
 
 
-def read_audio(path: Path) -> Floats:
-    """A sound file as 16 kHz mono samples."""
+def read_mono(path: Path) -> tuple[Floats, int]:
+    """The mean of a sound file's channels, and its sample rate."""
     try:
         with path.open("rb") as file:
             channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
     except soundfile.LibsndfileError as error:
         raise ValueError(f"{path} cannot be read as sound: {error.error_string}") from None
-    samples, seconds = channels.mean(axis=1), len(channels) / rate
-    if seconds < SHORTEST:
+    return channels.mean(axis=1), rate
+
+
+def read_audio(path: Path) -> Floats:
+    """A sound file as 16 kHz mono samples."""
+    samples, rate = read_mono(path)
+    if (seconds := len(samples) / rate) < SHORTEST:
         raise ValueError(f"{path} lasts {seconds:.2f} s; expected at least {SHORTEST} s")
     if not np.isfinite(samples).all():
         raise ValueError(f"{path} holds samples that are not finite")

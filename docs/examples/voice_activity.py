@@ -12,10 +12,10 @@ import time
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import soxr
 from fetch import fetch
 from numpy.typing import NDArray
+from speaker import read_mono
 
 import rnnprim
 
@@ -32,14 +32,10 @@ WIDTH, HEIGHT = 900, 160  # of the picture
 
 def read_audio(path: Path) -> Floats:
     """A sound file as 16 kHz mono samples."""
-    try:
-        with path.open("rb") as file:
-            channels, rate = soundfile.read(file, dtype="float32", always_2d=True)
-    except soundfile.LibsndfileError as error:
-        raise ValueError(f"{path} cannot be read as sound: {error.error_string}") from None
-    if len(channels) * RATE < rate or not np.isfinite(channels).all():
+    samples, rate = read_mono(path)
+    if len(samples) * RATE < rate or not np.isfinite(samples).all():
         raise ValueError(f"{path} has no samples, or some that are not finite")
-    return np.asarray(soxr.resample(channels.mean(axis=1), rate, RATE), np.float32)
+    return np.asarray(soxr.resample(samples, rate, RATE), np.float32)
 
 
 def frames(samples: Floats) -> Floats:

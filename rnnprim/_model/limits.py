@@ -58,8 +58,11 @@ class Allowance:
         self._nodes, self._bytes = MAX_NODES, FREE_BYTES + GROWTH * given_bytes
 
     def spend_nodes(self, count: int) -> None:
+        self.check_nodes(count)
         self._nodes -= count
-        if self._nodes < 0:
+
+    def check_nodes(self, count: int) -> None:
+        if count > self._nodes:
             raise ValueError(f"with its loops unrolled, the model has more than {MAX_NODES} nodes")
 
     def admit(self, value: Any) -> None:

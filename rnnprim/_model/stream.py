@@ -11,6 +11,7 @@ from .._core.graph.carrier import Carrier
 from .._core.graph.program import dense_floats
 from .._runtime.checks import Array
 from .graph import DTYPES, Port
+from .limits import FREE_BYTES, extent
 
 if TYPE_CHECKING:
     from .model import Model
@@ -27,6 +28,8 @@ def _copy(port: Port, given: Mapping[str, Any]) -> Array:
         raise ValueError(
             f"input {port.name!r} has the shape {port.shape}, which is not fixed; pass a value"
         )
+    if 4 * extent(sizes) > FREE_BYTES:
+        raise ValueError(f"input {port.name!r} is too large to start at zero; pass a value")
     return np.zeros(sizes, np.float32)
 
 

@@ -22,7 +22,10 @@ def with_constants(model, constants):
 def parse(text, opset=17, **constants):
     """A model in ONNX's own text form, from its list of inputs on."""
     head = f'<ir_version: 8, opset_import: ["": {opset}]> model '
-    return with_constants(onnx.parser.parse_model(head + text), constants)
+    model = onnx.parser.parse_model(head + text.replace('""', "absent"))  # onnx 1.15 lacks ""
+    for node in model.graph.node:
+        node.input[:] = ["" if name == "absent" else name for name in node.input]
+    return with_constants(model, constants)
 
 
 def assemble(nodes, feeds, constants, outputs, opset=17):

@@ -74,9 +74,9 @@ def test_a_counted_loop_is_native_and_checks_its_indices(isa):
 
 @each("count", ["count", '""', "most"])
 def test_a_loop_ends_when_its_state_says_so(count):
-    body = """new = Add(h, h) out = Neg(new) size = ReduceL1<keepdims = 0>(new)
-              more = Less(size, limit)"""
-    proto = loop(body, count, limit=np.float32(900), most=2**63 - 1)
+    body = """new = Add(h, h) turn = Cast<to = 1>(i) out = Sub(new, turn)
+              size = ReduceL1<keepdims = 0>(new) more = Less(size, limit)"""
+    proto = loop(body, count, limit=np.float32(900), most=2**31 - 1)
     feeds = loop_feeds(3, 50, 50)
     feeds[2]["first"] /= 64
     assert_matches(proto, *feeds)

@@ -34,6 +34,8 @@ def test_a_state_of_fixed_shape_starts_at_zero():
     assert len(stream.step(x=FRAMES[0], gain=1)) == 1
     with pytest.raises(ValueError, match=r"'h' has the shape \[1, 'N', 24\], which is not fixed"):
         rnnprim.Model(detector()).stream({"h": "next"})
+    with pytest.raises(ValueError, match="'h' is too large to start at zero"):
+        rnnprim.Model(detector(rows=10**9)).stream({"h": "next"})
 
 
 def test_states_are_copied_in_and_out(stream):

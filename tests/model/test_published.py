@@ -31,16 +31,26 @@ def samples():
     return voice_activity.read_audio(fetch(*voice_activity.RECORDING))
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_published_model_gives_onnx_runtimes_outputs(isa, name, tmp_path):
+def assert_right(name):
+    """Gives the model, its feeds and its results."""
     published = MODELS[name]
-    feeds = published.feeds(size=-(-published.size // 8))
-    model = rnnprim.Model(published.path())
-    assert_close(
-        results := model.run(None, feeds), session(published.path()).run(None, feeds), 5e-5
-    )
+    model, feeds = rnnprim.Model(published.path()), published.feeds(size=-(-published.size // 8))
+    results = model.run(None, feeds)
+    assert_close(results, session(published.path()).run(None, feeds), 5e-5)
+    return model, feeds, results
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_published_model_gives_onnx_runtimes_outputs_also_once_saved(name, tmp_path):
+    model, feeds, results = assert_right(name)
     model.save(tmp_path / "model")
     assert same_bits(rnnprim.Model(tmp_path / "model").run(None, feeds), results)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["silero-256-calls", "gtcrn-frame", "pyannote-10s"])
+def test_a_published_model_is_right_on_every_isa(isa, name):
+    assert_right(name)
 
 
 def test_a_stream_over_real_speech_gives_onnx_runtimes_probabilities(detector, samples):

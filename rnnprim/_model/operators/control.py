@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._graph import Tensor, UnknownError, constant, full, known, loop
+from ..._graph import MAX_INTEGER, Tensor, UnknownError, constant, full, known, loop
 from ..limits import positions
 from ..scope import Body, Scope, Value
 from .table import ANY_NUMBER, Ints, define, integer
 
+_TRUE = np.array(True)
 _FOR_EVER = 2**62
 _ROOM_STEPS = 4096  # a loop that may stop early has room for this many outputs, or counts first
 
@@ -62,8 +63,12 @@ def Loop(
 
 def _turn(scope: Scope, body: Body, step: Value, states: Sequence[Value]) -> Any:
     """One run of a loop's body: the condition, the new states, and the outputs."""
-    going, *results = scope.run(body, [step, np.array(True), *states])
-    return _truth(going), results[: len(states)], results[len(states) :]
+    going, *results = scope.run(body, [step, _TRUE, *states])
+    return (
+        going if going is _TRUE else _truth(going),
+        results[: len(states)],
+        results[len(states) :],
+    )
 
 
 def _native_loop(
@@ -83,7 +88,8 @@ def _native_loop(
             raise StopIteration
         return new, outputs, []
 
-    if type(going) is not Tensor and going and steps < _FOR_EVER:
+    most = MAX_INTEGER if reads_step else _FOR_EVER - 1
+    if type(going) is not Tensor and going and steps <= most:
         try:  # as a plain count, the engine can take the steps' own work out of the loop
             finals, stacked, _ = loop(counted, states, [positions(steps)] * reads_step, steps)
             return [*finals, *stacked]
@@ -115,6 +121,8 @@ def _unrolled_loop(
         rows.append(list(map(constant, outputs)))
         if type(going) is Tensor:  # to know it, all steps so far run again
             scope.allowance.spend_nodes(len(rows) * len(body.steps))
+        elif going is _TRUE:  # the body only passes it on, so every step will come
+            scope.allowance.check_nodes((steps - len(rows)) * len(body.steps))
     if not rows:
         return [*states, *[full((0,), 0)] * (len(body.outputs) - 1 - len(states))]
     return [*states, *map(np.stack, zip(*rows, strict=True))]
