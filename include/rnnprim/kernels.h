@@ -128,6 +128,10 @@ typedef struct {
     int tiles, panels, wider;     /* the first `wider` tiles have one panel more */
 } rp_tiling;
 
+/* c = a · b, or with `adds` c + a · b, all in f32. */
+typedef void (*rp_thin)(const rp_view *c, const rp_view *a, const rp_view *b, int adds);
+enum { RP_THIN_ROWS = 4 }; /* that share one reading of b */
+
 typedef enum { RP_LOGISTIC, RP_TANH, RP_RELU, RP_HARD_SIGMOID, RP_LINEAR } rp_function;
 
 typedef struct {
@@ -228,6 +232,8 @@ typedef struct {
     void (*gemm)(const rp_gemm *);
     /* tiling.h */
     void (*gemm_again)(const rp_gemm *, rp_tiling *);
+    /* thin.h */
+    rp_thin thin, dots;
     /* epilogue.h */
     void (*combine)(const rp_view *values, rp_operation operation, const rp_view *operand);
     void (*apply)(const rp_view *values, rp_function function);

@@ -7,6 +7,7 @@
 #include "cells/rnn.h"
 #include "gemm/epilogue.h"
 #include "gemm/tiling.h"
+#include "gemm/thin.h"
 #include "dots/pack.h"
 #include "convert/s8_layouts.h"
 
@@ -34,6 +35,8 @@ const rp_kernels NAMED(rp_target_) = {
     .encode = encode,
     .gemm = gemm,
     .gemm_again = gemm_again,
+    .thin = thin,
+    .dots = dots,
     .combine = combine,
     .apply = apply,
     .blend = blend,

@@ -60,6 +60,12 @@ cdef extern from "rnnprim/kernels.h" nogil:
         rp_rows rows
         rp_row_terms* terms
 
+    enum:
+        RP_THIN_ROWS
+
+    ctypedef void (*rp_thin)(const rp_view* c, const rp_view* a, const rp_view* b,
+                             bint adds) noexcept nogil
+
     ctypedef struct rp_gemm:
         rp_operand a
         const rp_matrix* b
@@ -136,6 +142,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         void (*encode)(const rp_operand* to, const rp_view* bytes) noexcept nogil
         void (*gemm)(const rp_gemm*) noexcept nogil
         void (*gemm_again)(const rp_gemm*, rp_tiling*) noexcept nogil
+        rp_thin thin, dots
         void (*combine)(const rp_view* values, rp_operation operation,
                         const rp_view* operand) noexcept nogil
         void (*apply)(const rp_view* values, rp_function function) noexcept nogil

@@ -1,6 +1,6 @@
 from rnnprim._core.base.kernels cimport (
     RP_F32, RP_S32, rp_blending, rp_function, rp_kernels, rp_matrix, rp_operation, rp_precision,
-    rp_view,
+    rp_thin, rp_view,
 )
 from rnnprim._core.base.team cimport Watch
 
@@ -43,6 +43,7 @@ cdef struct Product:
 
 cdef struct Blocking:
     bint swapped  # computes cᵀ = bᵀ · aᵀ, to which the other fields then refer
+    rp_thin thin  # takes each block whole, from the operands as they lie; NULL for the GEMM
     bint reads_a, reads_b, writes_c  # the GEMM can use them where they are
     bint widens_b  # to plain f32 rows, which is quicker than packing it
     bint turns_a  # it can use a where it is, although a's columns are dense and not its rows

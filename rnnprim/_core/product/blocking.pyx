@@ -1,11 +1,11 @@
 """Decides how a product runs: which way round, in what blocks, and what is read in place.
 
-A float sum is one chain in order of depth whatever the blocking. Sums that are added up from pieces
+Unless b is a single column, a float sum is one chain in order of depth whatever the blocking. Sums that are added up from pieces
 are cut in places that do not depend on the thread count.
 """
 
 from rnnprim._core.base.kernels cimport (
-    RP_PANEL, divide_up, rp_dot, rp_dots, rp_round_up, rp_size_of, rp_transposed,
+    RP_DOT_F32, RP_PANEL, RP_THIN_ROWS, divide_up, rp_dot, rp_dots, rp_round_up, rp_size_of, rp_transposed,
 )
 
 cdef enum:
@@ -29,6 +29,10 @@ cdef enum:
     # Elements of a b that stays in L1 as it lies, and of one that stays in L2.
     SMALL_B = 64 * 64
     NEAR_B = 256 * 256
+    # Thin products. From this depth on, a single column is summed in several chains.
+    DOT_DEPTH = 32
+    TINY_WORK = 16 * 16 * 32  # multiply-adds that take less time than laying out the GEMM
+    THIN_ELEMENTS = 1 << 26  # that one task reads, between two looks for a signal
     NEAR_A = 192 * 256  # a transposed a is read down its columns, which only pays from nearer
 
 # Rough cycles for each element. They only have to rank the two ways round.
@@ -183,13 +187,52 @@ cdef void choose_blocks(Blocking* cuts, const Product* p, int threads) noexcept 
     cuts.band = piece(cuts.rows, pieces(cuts.rows, tallest), p.kernels.tile_rows)
 
 
+cdef bint suits_thin(const rp_view* c, const rp_view* b) noexcept nogil:
+    if b.column_stride == 4:
+        return c.rows <= RP_THIN_ROWS or <double>c.rows * b.rows * b.columns <= TINY_WORK
+    return b.row_stride == 4 and c.rows <= RP_THIN_ROWS
+
+
+cdef bint choose_thin(Blocking* cuts, const Product* p, int threads) noexcept nogil:
+    """Whether `dots` runs follows from b alone, so that no row's bits depend on the others."""
+    cdef Py_ssize_t depth = p.a.columns
+    if (p.precision != RP_DOT_F32 or p.packed or p.add or p.a_scaling or p.b_scaling
+            or not p.a.format.type == p.b.format.type == RP_F32
+            or not 0 < depth <= THIN_ELEMENTS):
+        return False
+    cdef rp_view c = p.c, turned_c = rp_transposed(&p.c), turned_a = rp_transposed(&p.a)
+    cdef bint is_dot = c.columns == 1 and depth >= DOT_DEPTH, suits = suits_thin(&c, &p.b)
+    cuts.swapped = (not is_dot and (not suits or c.columns == 1 < c.rows)
+                    and suits_thin(&turned_c, &turned_a))
+    if not (is_dot or suits or cuts.swapped):
+        return False
+    if cuts.swapped:
+        c = turned_c
+    cuts.thin = p.kernels.dots if is_dot else p.kernels.thin
+    cuts.writes_c = (c.format.type == RP_F32 and (is_dot or c.column_stride == 4)
+                     and p.bias.data == NULL and not p.post_op_count)
+    cdef Py_ssize_t most = min(THIN_ELEMENTS // depth, <Py_ssize_t>STREAMED_COLUMNS)
+    cdef Py_ssize_t down = pieces(c.rows, most), across = pieces(c.columns, most)
+    if threads > 1 and is_dot:
+        down = rp_round_up(down, threads)
+    elif threads > 1:
+        across = rp_round_up(across, threads)
+    cuts.rows = piece(c.rows, down, RP_THIN_ROWS)
+    cuts.columns = piece(c.columns, across, 4 * RP_PANEL)
+    cuts.across = pieces(c.columns, cuts.columns)
+    cuts.count = pieces(c.rows, cuts.rows) * cuts.across
+    return True
+
+
 cdef void choose_blocking(Blocking* cuts, const Product* p, int threads) noexcept nogil:
     """c is not empty."""
     cdef Blocking other
     cdef Transposed storage
     cdef const Product* turned
+    if choose_thin(cuts, p, threads):
+        return
     choose_places(cuts, p)
-    cuts.swapped = False
+    cuts.swapped, cuts.thin = False, NULL
     if may_gain_by_swapping(cuts, p):
         turned = transpose(&storage, p)
         choose_places(&other, turned)

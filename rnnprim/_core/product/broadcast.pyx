@@ -5,7 +5,9 @@ from libc.string cimport memcpy, memset
 
 from rnnprim._core.base.kernels cimport rp_size_of
 from rnnprim._core.base.memory cimport borrow, give_back
-from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, parallel_for, threads_for
+from rnnprim._core.base.team cimport (
+    BRIEF_WORK, DONE, INTERRUPTED, NO_MEMORY, interrupted, parallel_for, threads_for,
+)
 from rnnprim._core.product.blocking cimport Blocking, choose_blocking
 from rnnprim._core.product.product cimport multiply, multiply_block, scratch_size, work_of
 
@@ -142,6 +144,7 @@ cdef struct Job:
     const Broadcast* items
     Blocking cuts
     Py_ssize_t count, tasks
+    Py_ssize_t unwatched  # a mask: items whose number has any of its bits look for no signal
     char* scratch
     Py_ssize_t scratch_bytes  # for each thread
 
@@ -152,7 +155,7 @@ cdef void run_items(void* context, Py_ssize_t task, int worker) noexcept nogil:
     cdef Item item
     copy_item(&item, job.items)
     for number in range(job.count * task // job.tasks, job.count * (task + 1) // job.tasks):
-        if item.product.watch and item.product.watch.stopped:
+        if not number & job.unwatched and interrupted(item.product.watch, worker):
             return
         move_item(&item, job.items, number)
         for block in range(job.cuts.count):
@@ -187,6 +190,7 @@ cdef Status multiply_all(const Broadcast* items) noexcept nogil:
             and threads_for(work_of(p)) == threads or not stays_aligned(items)):
         return multiply_in_turn(items, job.count)
     choose_blocking(&job.cuts, p, 1)
+    job.unwatched = 255 if work_of(p) < BRIEF_WORK else 0
     job.tasks = threads = <int>min(<Py_ssize_t>threads, job.count)
     job.scratch_bytes = scratch_size(&job.cuts, p)
     job.scratch = <char*>borrow(<double>threads * job.scratch_bytes)

@@ -10,7 +10,7 @@ from rnnprim._core.base.kernels cimport (
     rp_transposed, rp_view_of,
 )
 from rnnprim._core.base.memory cimport (
-    Arena, arena_at, borrow, give_back, take, take_operand, take_rows,
+    Arena, arena_at, borrow, give_back, row_stride, take, take_operand, take_rows,
 )
 from rnnprim._core.base.team cimport (
     DONE, INTERRUPTED, NO_MEMORY, interrupted, parallel_for, threads_for,
@@ -69,6 +69,8 @@ cdef double lay_out(Block* block, const Blocking* cuts, const Product* p,
 cdef Py_ssize_t scratch_size(const Blocking* cuts, const Product* p) noexcept nogil:
     cdef Block block
     cdef Transposed storage
+    if cuts.thin:
+        return 0 if cuts.writes_c else 4 * cuts.rows * row_stride(cuts.columns)
     return <Py_ssize_t>lay_out(&block, cuts, transpose(&storage, p) if cuts.swapped else p, NULL)
 
 
@@ -280,6 +282,24 @@ cdef void multiply_band(const Block* block, rp_gemm* g, const Part* part, Py_ssi
         finish_sums(p, &sums, top + row, part)
 
 
+cdef void multiply_thin(const Blocking* cuts, const Product* p, Py_ssize_t top, Py_ssize_t left,
+                        Py_ssize_t rows, Py_ssize_t columns, char* scratch) noexcept nogil:
+    cdef rp_view a = rp_block(&p.a, top, 0, rows, p.a.columns)
+    cdef rp_view b = rp_block(&p.b, 0, left, p.b.rows, columns)
+    cdef rp_view sums = rp_block(&p.c, top, left, rows, columns), bias
+    if cuts.writes_c:
+        cuts.thin(&sums, &a, &b, False)
+        return
+    sums = rp_view_of(rows_at(<float*>scratch, row_stride(columns)), rows, columns)
+    if p.bias.data:
+        bias = rp_block(&p.bias, top, left, rows, columns)
+        p.kernels.combine(&sums, RP_ASSIGN, &bias)
+    cuts.thin(&sums, &a, &b, p.bias.data != NULL)
+    cdef Part part
+    part.left, part.writes_c = left, False
+    finish_sums(p, &sums, top, &part)
+
+
 cdef void multiply_block(const Blocking* cuts, const Product* p, Py_ssize_t index, char* scratch,
                          int worker) noexcept nogil:
     cdef Transposed storage
@@ -290,6 +310,10 @@ cdef void multiply_block(const Blocking* cuts, const Product* p, Py_ssize_t inde
         top, left = index // cuts.across * cuts.rows, index % cuts.across * cuts.columns
     cdef Py_ssize_t rows = min(cuts.rows, p.c.rows - top)
     cdef Py_ssize_t columns = min(cuts.columns, p.c.columns - left), ragged = 0
+    if cuts.thin:
+        if index == 0 or not interrupted(p.watch, worker):
+            multiply_thin(cuts, p, top, left, rows, columns, scratch)
+        return
     if columns & (p.kernels.granule - 1) and (cuts.reads_b or cuts.writes_c):
         ragged = columns % RP_PANEL
 
