@@ -92,7 +92,8 @@ def serve(engine: str, threads: int, pipe: Connection) -> None:
                 pipe.send(engines.version(engine))
             elif isinstance(request, tuple):
                 suite, workload = request
-                suite = suite if engine == "rnnprim" else PEERS_SUITE.get(suite, suite)
+                if engine != "rnnprim" and suite in PEERS_SUITE:
+                    suite = PEERS_SUITE[suite]
                 call = engines.BUILDERS[engine](Problem(workload), suite, threads)
                 pipe.send(bool(time_round(call)))
             elif request == "time":

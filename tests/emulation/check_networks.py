@@ -58,7 +58,8 @@ def test_static_int8(cell, data):
 
 @pytest.mark.parametrize("precision", BOUNDS)
 def test_every_tile_shape(precision):
-    """Small integers, with 127 in each row and column, are exact in every precision."""
+    """Small integers, with 127 in each row and column, are exact in every precision but int16."""
+    slack = 8 if precision == "int16" else 0  # its steps follow norms; the sums are near 10,000
     rng = np.random.default_rng(0)
     for width in range(7, 137, 8):
         depth = 5 + width // 8 % 4
@@ -67,7 +68,8 @@ def test_every_tile_shape(precision):
         weights = w.reshape(1, 1, depth, 1, width), np.zeros((1, 1, width, 1, width))
         net = rnnprim.RNN("rnn", *weights, activation="relu", alpha=1.0).astype(precision)
         for rows in (*range(1, 8), 13) if width < 72 else (1, 2):
-            assert np.array_equal(np.rint(net(x[None, :rows])[0][0]), x[:rows] @ w), (width, rows)
+            y = np.rint(net(x[None, :rows])[0][0])
+            assert abs(y - x[:rows] @ w).max() <= slack, (width, rows)
 
 
 @pytest.mark.parametrize("precision", BOUNDS)

@@ -61,8 +61,11 @@ def inner_loops(architecture, body):
             jumps[address] = int(target[1], 16)
     loops = []
     for end, start in jumps.items():
+        aside = range(0)
+        if start > end and (back := min((a for a in jumps if a >= start), default=0)):
+            aside, start = range(start, back + 1), jumps[back]  # it closes by way of a short block
         if start < end and not any(start <= address < end for address in jumps):
-            inside = [text for address, text in body if start <= address <= end]
+            inside = [text for address, text in body if start <= address <= end or address in aside]
             multiply_adds, stores = (
                 sum(bool(re.match(pattern[architecture], text)) for text in inside)
                 for pattern in (MULTIPLY_ADD, STORE)
