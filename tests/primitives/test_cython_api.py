@@ -339,6 +339,6 @@ def test_handles_come_only_from_their_own_objects(consumer):
 
 
 def test_each_status_has_its_own_message(api):
-    messages = [api.status_message(status) for status in range(api.OUT_OF_MEMORY - 1, 1)]
+    messages = [api.status_message(status) for status in range(api.NOT_PLANNED - 1, 1)]
     assert len(set(messages)) == len(messages)
     assert messages[0] == "unknown status"
