@@ -57,8 +57,10 @@ INLINE void fused_product(fusion f, int gates, vec *sums, rp_rows a, const rp_ma
 INLINE void load_gates(fusion f, int gates, vec *to, rp_rows from, ptrdiff_t gate_stride) {
     EACH(r, f.rows)
     EACH(g, gates)
-    EACH(v, f.vectors) to[(r * gates + g) * f.vectors + v] =
-        load(from.data + r * from.stride + g * gate_stride + v * LANES);
+    EACH(v, f.vectors) {
+        to[(r * gates + g) * f.vectors + v] =
+            load(from.data + r * from.stride + g * gate_stride + v * LANES);
+    }
 }
 
 INLINE void store_units(fusion f, rp_rows to, const vec *from) {

@@ -131,11 +131,13 @@ INLINE void dot_rows(int rows, float *out, const rp_view *a, const rp_view *b) {
                                     load(b->data + 4 * (k + v * LANES)), chains[r][v]);
     }
     for (; k < b->columns; k += DOT_CHAINS) {
-        EACH(v, 2)
-        if (k + v * LANES < b->columns)
-            EACH(r, rows)
-            chains[r][v] = multiply_add(gather(a, r, k + v * LANES), gather(b, 0, k + v * LANES),
-                                        chains[r][v]);
+        EACH(v, 2) {
+            if (k + v * LANES >= b->columns) continue;
+            EACH(r, rows) {
+                chains[r][v] = multiply_add(gather(a, r, k + v * LANES),
+                                            gather(b, 0, k + v * LANES), chains[r][v]);
+            }
+        }
     }
     EACH(r, rows) {
         vec sum = chains[r][0] + chains[r][1], low, high;

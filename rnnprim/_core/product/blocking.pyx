@@ -1,11 +1,12 @@
 """Decides how a product runs: which way round, in what blocks, and what is read in place.
 
-Unless b is a single column, a float sum is one chain in order of depth whatever the blocking. Sums that are added up from pieces
-are cut in places that do not depend on the thread count.
+Unless b is a single column, a float sum is one chain in order of depth whatever the blocking.
+Sums that are added up from pieces are cut in places that do not depend on the thread count.
 """
 
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F32, RP_PANEL, RP_THIN_ROWS, divide_up, rp_dot, rp_dots, rp_round_up, rp_size_of, rp_transposed,
+    RP_DOT_F32, RP_PANEL, RP_THIN_ROWS, divide_up, rp_dot, rp_dots, rp_round_up, rp_size_of,
+    rp_transposed,
 )
 
 cdef enum:
