@@ -19,7 +19,11 @@ INLINE vec bf16_weights(const char *group, int part) {
     return BF16_PARTS == 1 ? load(group) : bf16_unpack(group, part);
 }
 
-INLINE void bf16_add(dot_sums *s, int i, vec a, vec w) { s->real[i] = bf16_dot(s->real[i], a, w); }
+INLINE void bf16_add(dot_sums *sums, int i, vec a, vec w) {
+    vec total = bf16_dot(sums->real[i], a, w);
+    PIN(total);
+    sums->real[i] = total;
+}
 
 static ivec bf16_store(char *out, const char *in, ptrdiff_t stride, ptrdiff_t count, ivec peak) {
     for (ptrdiff_t i = 0; i < count; i += 2) {

@@ -35,7 +35,7 @@ typedef struct {
 #ifdef __clang__
 #define EACH(i, count)                                                                             \
     UNROLL                                                                                         \
-    for (int i = 0; i <= (count); i++)                                                             \
+    for (int i = 0; i < ((count) == 1 ? 2 : (count)); i++)                                         \
         if (i < (count))
 #else
 #define EACH(i, count)                                                                             \
