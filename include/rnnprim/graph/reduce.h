@@ -74,9 +74,9 @@ INLINE void fold_dense_columns(int operation, ptrdiff_t count, float *to, const 
     }
     UNROLL
     for (int round = 1; round <= __builtin_ctz(LANES); round++) {
+        const int half = LANES >> round;
         UNROLL
-        for (int c = 0; c < LANES >> round; c++)
-            chains[c] = fold(operation, chains[c], chains[c + (LANES >> round)]);
+        for (int c = 0; c < half; c++) chains[c] = fold(operation, chains[c], chains[c + half]);
     }
     if (count == LANES)
         store(to, chains[0]);
