@@ -13,7 +13,7 @@ from . import primitives, views
 from .folding import OPERATIONS, value_of
 from .indexing import axes_of, offers
 from .primitives import elementwise, exact, full
-from .tensor import BOOL, F32, INT64, Tensor, constant
+from .tensor import BOOL, F32, INT64, Tensor, constant, engine_type
 
 
 def _common_type(*values: Any) -> Any:
@@ -21,7 +21,7 @@ def _common_type(*values: Any) -> Any:
     types = [value.dtype for value in values if hasattr(value, "dtype")]
     if any(type(value) is float for value in values) or any(t.kind not in "biu" for t in types):
         return F32
-    dtype = np.result_type(*types) if types else INT64
+    dtype = engine_type(np.result_type(*types)) if types else INT64
     return INT64 if dtype == BOOL and any(type(value) is int for value in values) else dtype
 
 
@@ -35,7 +35,8 @@ def _operation(name: str, gives: Any = None, grows: bool = False) -> Callable[..
         dtype = _common_type(*args) if gives is None else gives
         floats = _common_type(*args) is F32
         tensors = [constant(np.array(a, F32) if floats and np.isscalar(a) else a) for a in args]
-        result = elementwise(name, dtype, *tensors)
+        operation = "maximum" if name == "add" and dtype == BOOL else name  # NumPy's is "or"
+        result = elementwise(operation, dtype, *tensors)
         return exact(result) if grows else result
 
     return apply
@@ -112,7 +113,7 @@ def _fmod(x: Any, y: Any) -> Any:
 @offers(np.remainder)
 def _remainder(x: Any, y: Any) -> Any:
     rest = np.fmod(x, y)
-    return np.where((rest != 0) & ((rest < 0) != np.less(y, 0)), rest + y, rest)
+    return rest + np.where((rest != 0) & ((rest < 0) != np.less(y, 0)), y, 0)
 
 
 @offers(np.log1p)
@@ -175,12 +176,14 @@ for _bitwise, _logical in [
 
 
 def _reduction(operation: str, identity: float) -> Callable[..., Any]:
+    grows = operation in ("add", "multiply")
+
     def apply(x: Tensor, axis: Any = None, keepdims: bool = False, initial: Any = None) -> Any:
         axes = sorted(axes_of(range(x.ndim) if axis is None else axis, x.ndim))
         others = [index for index in range(x.ndim) if index not in axes]
         shape = tuple(x.shape[index] for index in others)
+        x = _astype(x, INT64) if x.dtype == BOOL and grows else x
         if count := math.prod(x.shape[index] for index in axes):
-            x = _astype(x, INT64) if x.dtype == BOOL and operation == "add" else x
             rows: Any = views.reshape(views.permute(x, others + axes), (*shape, count))
             if operation == "add" and x.dtype != F32:  # then no partial sum was rounded
                 rows = np.where(exact(primitives.reduce("add", np.abs(rows)))[..., None], rows, 0)
@@ -197,8 +200,10 @@ def _reduction(operation: str, identity: float) -> Callable[..., Any]:
 
 offers(np.sum)(_reduction("add", 0))
 offers(np.prod)(_reduction("multiply", 1))
-offers(np.max, np.amax, np.any)(_reduction("maximum", -np.inf))
-offers(np.min, np.amin, np.all)(_reduction("minimum", np.inf))
+offers(np.max, np.amax)(_reduction("maximum", -np.inf))
+offers(np.min, np.amin)(_reduction("minimum", np.inf))
+offers(np.any)(lambda x, *args, **named: _reduction("maximum", 0)(_truth(x), *args, **named))
+offers(np.all)(lambda x, *args, **named: _reduction("minimum", 1)(_truth(x), *args, **named))
 
 
 @offers(np.mean)
@@ -233,7 +238,7 @@ def _argsort(x: Any, axis: int = -1, kind: str = "stable") -> Any:
 def matmul(a: Any, b: Any, precision: str = "f32") -> Any:
     """`a @ b` as a tensor. If one operand is constant, the product runs in that precision."""
     a, b = constant(a), constant(b)
-    if not (a.ndim and b.ndim):
+    if not (a.ndim and b.ndim) or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ValueError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     if a.ndim == 1:
         return np.squeeze(matmul(a[None], b, precision), -1 if b.ndim == 1 else -2)

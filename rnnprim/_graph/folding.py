@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from .._runtime.checks import Array
-from .tensor import VIEWS, Tensor, ancestors
+from .tensor import F32, VIEWS, Tensor, ancestors
 
 MAX_FOLDED = 2**28  # elements of one folded array
 
@@ -29,6 +29,8 @@ def _select(tensor: Tensor, x: Array) -> Array:
 
 def _map(tensor: Tensor, *args: Array) -> Any:
     function = OPERATIONS.get(tensor.params) or getattr(np, tensor.params)
+    if tensor.dtype == F32:  # NumPy would add integers in their own type, or take float16 for them
+        args = tuple(np.asarray(arg, F32) for arg in args)
     return function(*args)
 
 

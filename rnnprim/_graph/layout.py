@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import heapq
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +13,7 @@ from .tensor import Shape, Tensor
 # The first bases of a run's table. The inputs, the outputs and the loops' cursors follow.
 ABSOLUTE, ARENA, PORTS = 0, 1, 2
 LINE = 16  # floats of a cache line, which is also the widest vector
+_MOST_GAPS = 256  # that are tried for one buffer, before it goes to the arena's end
 
 
 class Buffer:
@@ -130,14 +133,26 @@ def round_up(count: int, unit: int) -> int:
 
 def assign_addresses(buffers: Sequence[Buffer], floor: int) -> int:
     """Gives each buffer the lowest free room from byte `floor` on, and returns the arena's size."""
-    live: list[Buffer] = []
-    end = floor
+    live: list[tuple[int, int, int]] = []  # a heap of each buffer's last step, start and end
+    gaps: list[tuple[int, float]] = [(floor, math.inf)]  # in order, and never adjacent
+    size = floor
     for buffer in sorted((each for each in buffers if each.first >= 0), key=lambda b: b.first):
-        live = [each for each in live if each.last >= buffer.first]
-        buffer.start, index = floor, 0
-        while index < len(live) and live[index].start < buffer.start + 4 * buffer.size:
-            buffer.start = live[index].start + 4 * live[index].size
-            index += 1
-        live.insert(index, buffer)
-        end = max(end, buffer.start + 4 * buffer.size)
-    return end + 4 * LINE  # so that the last buffer is roomy too
+        while live and live[0][0] < buffer.first:
+            _release(gaps, *heapq.heappop(live)[1:])
+        wanted = 4 * buffer.size
+        fitting = (i for i, (start, end) in enumerate(gaps[:_MOST_GAPS]) if end - start >= wanted)
+        buffer.start, end = gaps[index := next(fitting, len(gaps) - 1)]
+        used = buffer.start + wanted
+        gaps[index : index + 1] = [(used, end)] * (used < end)
+        heapq.heappush(live, (buffer.last, buffer.start, used))
+        size = max(size, used)
+    return size + 4 * LINE  # so that the last buffer is roomy too
+
+
+def _release(gaps: list[tuple[int, float]], start: int, end: float) -> None:
+    index = bisect.bisect(gaps, (start, end))
+    if gaps[index][0] == end:
+        end = gaps.pop(index)[1]
+    if index and gaps[index - 1][1] == start:
+        start = gaps.pop(index := index - 1)[0]
+    gaps.insert(index, (start, end))

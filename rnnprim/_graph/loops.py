@@ -16,7 +16,7 @@ import numpy as np
 from . import views
 from .batching import can_batch, with_steps
 from .folding import is_zero
-from .primitives import elementwise, full, outputs_of, product, reduce
+from .primitives import elementwise, full, outputs_of, product, reduce, unpacked
 from .rewrite import simplify
 from .tensor import (
     F32,
@@ -175,8 +175,9 @@ def _prepare_products(old: Tensors, items: Tensors, results: Tensors) -> Tensors
         if whole.kind == "product":
             a, b, *start = (new.get(arg, arg) for arg in whole.args)
             if whole is not tensor:
-                b = views.part(b, b.ndim - 1, tensor.params[1], tensor.params[1] + tensor.shape[-1])
-            if not (b.is_constant or whole.args[1] in changes):
+                first = tensor.params[1]
+                b = views.part(unpacked(b), b.ndim - 1, first, first + tensor.shape[-1])
+            if not (b.is_constant or b.kind == "pack" or whole.args[1] in changes):
                 b = node("pack", None, [b], b.shape, F32)
             made = node("product", whole.params, [a, b, *start], tensor.shape, F32)
             made.origin = whole.origin
@@ -287,6 +288,8 @@ class _Step:
         wanted = ancestors([*self.outputs, *later], lambda t: t not in changes or not is_moved(t))
         kept = [t for t in wanted if t in changes and not is_moved(t) and t not in stacks]
         kept += [output for output in self.outputs if output not in changes]
+        if self.conditional:  # even a sequence's own rows are zero past the end
+            kept = list(dict.fromkeys(self.outputs))
         sums = [placeholder("", each.shape) for each in within]
         results = [*self.new, *(a + b for a, b in zip(sums, within, strict=True)), *kept]
 
@@ -300,7 +303,8 @@ class _Step:
         settings = [stacks[item] for item in items], steps, reverse, self.conditional
         results = _plain([*self.old, *sums, *items], results, first, *settings)
         totals.update(zip(within, results[len(self.old) :], strict=False))
-        stacks.update(zip(kept, results[len(first) :], strict=True))
+        collected = dict(zip(kept, results[len(first) :], strict=True))
+        stacks.update({each: rows for each, rows in collected.items() if each in changes})
 
         for summand in later:
             a, b, *start = (*summand.args, summand, summand)[: max(len(summand.args), 2)]
@@ -315,7 +319,8 @@ class _Step:
                 totals[summand] = elementwise("add", F32, totals[summand], total)
         stack(self.outputs)
         finals = [*results[: len(self.old)], *(totals[each] for each in self.summands)]
-        return finals, [stacks[output] for output in self.outputs]
+        collected |= stacks
+        return finals, [collected[output] for output in self.outputs]
 
 
 def _source(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ step that computes it writes straight into them where it can.
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ from .tensor import F32, MAX_INTEGER, VIEWS, Shape, Tensor
 
 MAX_ELEMENTS = 2**31  # of one array in memory
 _COPIED_FLOATS = 1 << 16  # larger constants are read where they are
+_MOST_HOPS = 32  # through views and joins in search of a home; a copy bridges any more
 NOWHERE = Buffer(ABSOLUTE)
 
 
@@ -121,6 +122,7 @@ class Scope:
         self.drafts: list[Draft] = []
         self.origins: tuple[str, ...] = ()
         self._joined: dict[Tensor, Place] = {}  # concatenations, from their first part on
+        self._parts: dict[Tensor, dict[Tensor, list[Place]]] = {}  # and the parts' homes in them
         self._filled: set[tuple[Buffer, int, int]] = set()  # homes
 
     def emit(
@@ -173,23 +175,22 @@ class Scope:
         if not tensor.size:
             return dense(NOWHERE, tensor.shape)
         if "floats" not in tensor.kept:
-            tensor.kept["floats"] = _as_floats(tensor)
+            tensor.kept.setdefault("floats", _as_floats(tensor))  # another thread's may be in use
         self.plan.kept.append(tensor)
         floats, roomy = tensor.kept["floats"]
         return dense(Buffer(ABSOLUTE, floats.__array_interface__["data"][0], roomy), tensor.shape)
 
-    def homes(self, tensor: Tensor, like: Place) -> list[Place]:
+    def homes(self, tensor: Tensor, like: Place, hops: int = 0) -> list[Place]:
         """`like` has the layout that suits the tensor. A concatenation takes it, if it has none."""
         found = list(self.targets.get(tensor, ()))
-        for reader in self.readers.get(tensor, ()):
+        for reader in self.readers.get(tensor, ()) if hops < _MOST_HOPS else ():
             if reader.kind == "concat":
                 axis = reader.params
-                is_sliver = tensor.shape[axis] == 1 < max(part.shape[axis] for part in reader.args)
+                is_sliver = tensor.shape[axis] == 1 and reader.shape[axis] > len(reader.args)
                 if reader in self._joined or not is_sliver:
-                    parts = self._parts(reader, order_of(like))
-                    found += [home for part, home in parts if part is tensor]
+                    found += self._lay_parts(reader, order_of(like), hops + 1)[tensor]
             elif reader.kind in ("reshape", "permute") and (turned := like.viewed(reader)):
-                for home in self.homes(reader, turned):
+                for home in self.homes(reader, turned, hops + 1):
                     if reader.kind == "permute":
                         found.append(home.permuted(np.argsort(reader.params).tolist()))
                     elif back := home.reshaped(tensor.shape):
@@ -198,18 +199,18 @@ class Scope:
 
     def is_read(self, tensor: Tensor, inside: Container[Tensor] = frozenset()) -> bool:
         """Whether a step computes with it, apart from those `inside` its own."""
-        return any(
-            self.is_read(reader)
-            if reader.kind in ("reshape", "permute")
-            else reader.kind != "concat"
-            for reader in self.readers.get(tensor, ())
-            if reader not in inside
-        )
+        readers = [reader for reader in self.readers.get(tensor, ()) if reader not in inside]
+        for reader in readers:
+            if reader.kind in ("reshape", "permute"):
+                readers += self.readers.get(reader, ())
+            elif reader.kind != "concat":
+                return True
+        return False
 
-    def settle(self, tensor: Tensor, order: Sequence[int] | None) -> Place:
+    def settle(self, tensor: Tensor, order: Sequence[int] | None, hops: int = 0) -> Place:
         """The place for a result that is written once, with any strides: a home that suits it."""
         like = dense(NOWHERE, tensor.shape, order)
-        homes = self.homes(tensor, like)
+        homes = self.homes(tensor, like, hops)
         suited = [home for home in homes if home.inner_axis == like.inner_axis]
         if homes := suited if suited or self.is_read(tensor) else homes:
             return self.fill(homes[0])
@@ -230,21 +231,26 @@ class Scope:
                 tensor, home = source, back
         self.copy(home, self.place(tensor))
 
-    def _parts(self, concat: Tensor, order: Sequence[int]) -> Iterator[tuple[Tensor, Place]]:
+    def _lay_parts(
+        self, concat: Tensor, order: Sequence[int], hops: int = 0
+    ) -> dict[Tensor, list[Place]]:
         if concat not in self._joined:
-            self._joined[concat] = self.settle(concat, order)
-        start = 0
-        for part in concat.args:
-            yield part, self._joined[concat].selected(concat.params, start, (1,), part.shape)
-            start += part.shape[concat.params]
+            self._joined[concat] = whole = self.settle(concat, order, hops)
+            start, homes = 0, self._parts.setdefault(concat, {})
+            for part in concat.args:
+                home = whole.selected(concat.params, start, (1,), part.shape)
+                homes.setdefault(part, []).append(home)
+                start += part.shape[concat.params]
+        return self._parts[concat]
 
     def join(self, concat: Tensor) -> None:
         order: Sequence[int] = ()
         if concat not in self._joined:
             largest = max(concat.args, key=lambda part: (not part.is_constant, part.size))
             order = order_of(self.place(largest))
-        for part, home in self._parts(concat, order):
-            self.deliver(part, home)
+        for part, homes in self._lay_parts(concat, order).items():
+            for home in homes:
+                self.deliver(part, home)
         self.places[concat] = self._joined[concat]
 
 

@@ -42,10 +42,16 @@ def product(a: Tensor, b: Tensor, start: Tensor | None = None, precision: str = 
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
+    shape = shape if start is None else broadcast(shape, start.shape)
     if a.shape[-1] == 0:
         return full(shape, 0) if start is None else expand(start, shape)
     args = [a, b] if start is None else [a, b, start]
     return node("product", precision if b.is_constant else "f32", args, shape, F32)
+
+
+def unpacked(b: Tensor) -> Tensor:
+    """A loop packs a product's right operand beforehand. Only products can read that form."""
+    return b.args[0] if b.kind == "pack" else b
 
 
 def describe(x: Tensor, what: str) -> str:

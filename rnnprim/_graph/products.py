@@ -16,6 +16,7 @@ from .tensor import Shape, Tensor
 
 _FEW_ROWS = 24  # up to this many use a computed b too little to repay packing it
 _NEAR_FLOATS = 8192  # an a up to this size stays in L1, so it may be read down its columns
+_MOST_GROUPS = 1 << 14  # constant matrices of one product that are packed ahead, each by Python
 _WIDENED = "f32", "f16"  # the precisions that read a as it is
 
 
@@ -23,8 +24,12 @@ def _weights(scope: Scope, b: Tensor, precision: str) -> list[Matrix]:
     """Each matrix of a constant, packed once for all plans."""
     target = scope.plan.target
     if (key := (target.name, precision)) not in b.kept:
-        if b.size > 4 * MAX_FOLDED:
-            raise ValueError(f"weights of shape {b.shape} are past {4 * MAX_FOLDED} elements")
+        padded = b.size // b.shape[-1] * round_up(b.shape[-1], LINE)
+        if padded > 4 * MAX_FOLDED or math.prod(b.shape[:-2]) > _MOST_GROUPS:
+            raise ValueError(
+                f"weights of shape {b.shape} are past the limit of {4 * MAX_FOLDED} elements, or "
+                f"of {_MOST_GROUPS} matrices in a narrow precision"
+            )
         values, name = np.asarray(value_of(b), np.float32), f"the weights of {scope.origins}"
         b.kept[key] = [
             pack_parts(name, values[index][:, None], [1], precision, target)[0]
@@ -88,7 +93,9 @@ def lower_product(scope: Scope, tensor: Tensor) -> None:
     scope.places[tensor] = c = _result(scope, tensor, [*order, last], columns)
 
     weights, row_stride = [], 0
-    if right.is_constant:
+    if right.is_constant and (
+        tensor.params != "f32" or math.prod(right.shape[:-2]) <= _MOST_GROUPS
+    ):
         weights, b = (
             _weights(scope, right, tensor.params),
             dense(NOWHERE, (*right.shape[:-2], 1, 1)),

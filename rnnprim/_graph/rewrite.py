@@ -9,8 +9,10 @@ import numpy as np
 
 from . import views
 from .folding import value_of
-from .primitives import elementwise, product
+from .primitives import elementwise, product, unpacked
 from .tensor import F32, Tensor, ancestors, constant, origin, with_args
+
+_MOST_CHAINED = 16
 
 
 def simplify(
@@ -55,7 +57,7 @@ class _Rewriter:
         if tensor.kind == "map" and tensor.dtype is F32 and len(tensor.args) == 2:
             operation, (first, second) = tensor.params, tensor.args
             if second.is_constant and operation == "subtract":
-                operation, second = "add", -second
+                operation, second = "add", -second.astype(F32)
             if operation in ("add", "multiply"):
                 pair = sorted([first, second], key=lambda each: (each in self.late, each.serial))
                 for whole, other in pair[::-1], pair:
@@ -87,7 +89,7 @@ class _Rewriter:
             for part, end in sorted(
                 zip(joined.args, ends, strict=True), key=lambda p: p[0] in self.late
             ):
-                rows = views.part(b, b.ndim - 2, end - part.shape[-1], end)
+                rows = views.part(unpacked(b), b.ndim - 2, end - part.shape[-1], end)
                 start = [self.note(product(part, rows, next(iter(start), None), tensor.params))]
         return start[0]
 
@@ -124,7 +126,7 @@ class _Rewriter:
         start = starts[0] if starts else None
         if operation == "multiply":
             is_scale = other.is_constant and other.shape[-2:-1] in ((), (1,))
-            is_scale = is_scale and other.size * b.size // b.shape[-1] <= b.size
+            is_scale = is_scale and other.size <= b.shape[-1]
             if not (is_scale and b.is_constant and (start is None or start.is_constant)):
                 return None
             other = (
@@ -137,9 +139,20 @@ class _Rewriter:
             start = other
         elif start.is_constant and other.is_constant:
             start = elementwise("add", F32, start, other)
-        elif other.shape != whole.shape or (start := self.absorb("add", other, start)) is None:
-            return None
+        else:
+            may_chain = other.shape == whole.shape and not _starts_deep(start)
+            if not may_chain or (start := self.absorb("add", other, start)) is None:
+                return None
         return self.note(product(a, constant(b), start, whole.params))
+
+
+def _starts_deep(start: Tensor) -> bool:
+    """Whether it is a long sum of products. Joining two of those would recurse through both."""
+    for _ in range(_MOST_CHAINED):
+        if start.kind not in ("product", "permute", "reshape"):
+            return False
+        start = start.args[-1]
+    return True
 
 
 def _leads_to_product(view: Tensor) -> bool:

@@ -22,12 +22,15 @@ F32, BOOL, INT64 = np.dtype(np.float32), np.dtype(np.bool_), np.dtype(np.int64)
 MAX_INTEGER = 2**24 - 1
 MAX_VIEW = 2**48  # elements of any tensor, so that no offset overflows
 VIEWS = frozenset({"reshape", "permute", "expand", "select"})
-_FOLDABLE = VIEWS | {"map", "concat", "reduce", "product"}
+_REARRANGING = VIEWS | {"concat"}
+_FOLDABLE = _REARRANGING | {"map", "reduce", "product"}
 _SMALL_BYTES = 1024  # arrays up to this size are told apart by value, and larger ones by address
 
 _origin: ContextVar[str] = ContextVar("origin", default="")
 _is_constant, _serial = operator.attrgetter("is_constant"), operator.attrgetter("serial")
+_pieces = operator.attrgetter("pieces")
 _serials = itertools.count()
+# Threads that race here make twins, which costs only the sharing.
 _interned: weakref.WeakValueDictionary[Any, Tensor] = weakref.WeakValueDictionary()
 
 
@@ -39,8 +42,8 @@ class Tensor(NDArrayOperatorsMixin):
     """
 
     __slots__ = (
-        "args", "dtype", "is_constant", "kept", "kind", "ndim", "origin", "params", "serial",
-        "shape", "size",
+        "args", "dtype", "is_constant", "kept", "kind", "ndim", "origin", "params", "pieces",
+        "serial", "shape", "size",
         # NumPy 1.24's mixin has no slots, and so has this one already.
         *["__weakref__"] * (not hasattr(NDArrayOperatorsMixin, "__weakref__")),
     )  # fmt: skip
@@ -57,6 +60,8 @@ class Tensor(NDArrayOperatorsMixin):
         self.is_constant = kind == "constant" or (
             kind in _FOLDABLE and all(map(_is_constant, args))
         )
+        # How many views and joins lie between it and what is computed, counted along every path.
+        self.pieces: int = 1 + sum(map(_pieces, args)) if kind in _REARRANGING else 0
         self.kept: dict[Any, Any] = {}  # of a constant: its forms for the kernels, by ISA
 
     __hash__ = object.__hash__
@@ -147,6 +152,7 @@ def constant(value: Any) -> Tensor:
             return node("expand", None, [constant(core)], array.shape, dtype)
     if array.nbytes <= _SMALL_BYTES:
         key: Any = array.dtype, array.shape, array.tobytes()
+        array = array.copy()  # other graphs will share it, which never promised to keep this one
     else:
         key = array.dtype, array.shape, array.strides, array.__array_interface__["data"][0]
     found = _interned.get(key)

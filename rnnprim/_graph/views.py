@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from .tensor import Shape, Tensor, node
 
+_MOST_PIECES = 128  # that a slice is passed down through, which bounds its time and recursion
+
 
 def solid(shape: Shape) -> Shape:
     """The sizes of the axes that have other than one element."""
@@ -51,6 +53,8 @@ def select(x: Tensor, axis: int, start: int, steps: Shape, sizes: Shape) -> Tens
         steps = (1,)
     if (start, steps, shape) == (0, (1,), x.shape):
         return x
+    if x.pieces > _MOST_PIECES:
+        return node("select", (axis, start, steps), [x], shape, x.dtype)
     if x.kind == "select" and x.params[0] == axis and len(x.params[2]) == 1:
         _, first, (stride,) = x.params
         strides = tuple(step * stride for step in steps)
