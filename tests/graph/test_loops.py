@@ -1,6 +1,7 @@
 """A loop gives the plain loop's results, with only what the state needs left inside it."""
 
 import _thread
+import signal
 import threading
 
 import numpy as np
@@ -113,7 +114,9 @@ def test_a_conditional_loop_ends_early():
     assert [each.tolist() for each in call([1.0])] == [1, [0] * 5]
 
 
-def test_ctrl_c_ends_an_endless_loop():
+def test_ctrl_c_ends_an_endless_loop(request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     call = compiled(lambda x: halving(x, 2**62), noise(1))
     assert call([2.0]) == [1]
     threading.Timer(0.05, _thread.interrupt_main).start()
