@@ -80,7 +80,7 @@ class SLSTM(Cell):
 
     def forward(self, x: Tensor, state: State) -> State:
         h, memory, total, peak = state
-        mixed = torch.einsum("bhi,higo->bgho", h.unflatten(1, (2, -1)), self.heads)
+        mixed = torch.einsum("bhi,higo->bgho", torch.unflatten(h, 1, (2, -1)), self.heads)
         admit, keep, new, show = (self.inputs(x) + mixed.flatten(1)).split(self.width, 1)
         keep = functional.logsigmoid(keep) + peak
         peak = torch.maximum(admit, keep)
@@ -101,7 +101,7 @@ class LiGRU(Cell):
 
     def forward(self, x: Tensor, h: Tensor) -> Tensor:
         gates = self.inputs(x) + functional.layer_norm(self.hidden(h), [2 * self.width]) / 4
-        new, keep = gates.split(self.width, 1)
+        new, keep = torch.split(gates, self.width, 1)
         return keep.sigmoid() * h + (1 - keep.sigmoid()) * new.relu()
 
 
