@@ -36,6 +36,7 @@ static inline int64_t rp_clock(clockid_t clock) {
 
 static inline int64_t rp_now(void) { return rp_clock(CLOCK_MONOTONIC); }
 static inline int64_t rp_time_run(void) { return rp_clock(CLOCK_THREAD_CPUTIME_ID); }
+static inline int64_t rp_most(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t rp_least(int64_t a, int64_t b) { return a < b ? a : b; }
 
 static inline bool rp_threads_rest(void) {
@@ -69,7 +70,7 @@ typedef struct {
  * whether it holds the `price`. */
 static bool rp_repays(rp_demand *demand, int64_t work, int64_t price, int leak) {
     int64_t now = rp_now(), left = demand->level - (now - demand->seen) / leak;
-    int64_t level = rp_least((left > 0 ? left : 0) + work, 2 * price);
+    int64_t level = rp_least(rp_most(left, 0) + work, 2 * price);
     atomic_store_explicit(&demand->level, level, memory_order_relaxed);
     atomic_store_explicit(&demand->seen, now, memory_order_relaxed);
     return level >= price || rp_governor.disabled;

@@ -105,7 +105,8 @@ static void *rp_serve(void *argument) {
     rp_worker *self = argument;
     rp_take_place(self->number);
     rp_set_float_mode(RP_FLUSHING_MODE);
-    for (int64_t since = rp_now(), ran = rp_time_run();;) {
+    for (int64_t now = rp_now(), since = now, ran = rp_time_run();;) {
+        const int64_t idle = now;
         bool awake = rp_spin_until(self, RP_OFFERED);
         rp_state offered = RP_OFFERED;
         if (awake && atomic_compare_exchange_strong(&self->state, &offered, RP_TAKEN)) {
@@ -113,12 +114,14 @@ static void *rp_serve(void *argument) {
             self->state = RP_IDLE;
             rp_wake(&self->callers_bed);
         }
-        int64_t now = rp_now();
+        now = rp_now();
         if (awake && now - since < RP_AUDIT) continue;
+        if (!awake) now = idle + RP_SPIN; /* what it lost while nobody wanted it did no harm */
         int64_t running = rp_time_run() - ran;
-        rp_account(running - (awake ? 0 : RP_SPIN), now - since - running);
+        rp_account(running - (awake ? 0 : RP_SPIN), rp_most(now - since - running, 0));
         ran += running;
         since = awake ? now : rp_sleep(&self->bed, self, RP_OFFERED);
+        now = rp_now();
     }
     return NULL;
 }
