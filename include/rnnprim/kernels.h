@@ -106,12 +106,21 @@ typedef struct {
     rp_row_terms *terms; /* in a scaled precision */
 } rp_operand;
 
+/* Memory that will be wanted soon, as `runs` of `bytes` each. A product leaves the memory system
+ * idle, so it fetches a few of these lines between its tiles. */
+typedef struct {
+    uintptr_t start;
+    ptrdiff_t runs, bytes, stride, done;
+} rp_errand;
+enum { RP_ERRANDS = 4 };
+
 /* c[:, first:last] = start[:, first:last] + a · b[:, first:last], summed in order of depth. */
 typedef struct {
     rp_operand a;
     const rp_matrix *b;
     rp_rows start; /* NULL for zero; a stride of 0 makes it a bias; may be c */
     rp_rows c;
+    rp_errand *errands; /* RP_ERRANDS of them, the most urgent first, or NULL */
     ptrdiff_t rows;
     ptrdiff_t first, last; /* in whole granules */
     ptrdiff_t head, tail;  /* floats: steps of the depth to leave out, with cuts between groups */

@@ -4,6 +4,7 @@
 #include "tile.h"
 
 enum {
+    ERRAND_LINES = 32, /* for each tile: about as many misses as a core has in flight */
     /* Steps of a float product at a time. Longer blocks spend less on loading and storing sums;
      * shorter ones keep a strip of b nearer while the rows of a pass over it. */
     DEPTH_BLOCK = 512,
@@ -28,11 +29,39 @@ INLINE deal deal_evenly(uint32_t count, uint32_t limit) {
 
 INLINE ptrdiff_t start_of(deal d, ptrdiff_t part) { return part * d.size + min(part, d.larger); }
 
+/* False if there was nothing left to fetch. */
+static bool run_errands(rp_errand *errands) {
+    ptrdiff_t left = ERRAND_LINES;
+    for (rp_errand *e = errands; left && e < errands + RP_ERRANDS; e++)
+        while (left && e->runs > 0) {
+            for (; left && e->done < e->bytes; left--, e->done += 64)
+                __builtin_prefetch((const void *)(e->start + e->done), 0, 2);
+            if (e->done >= e->bytes) e->start += e->stride, e->runs--, e->done = 0;
+        }
+    return left < ERRAND_LINES;
+}
+
+/* The strip's next tiles. A far b keeps the memory system busy by itself, and so runs no errands.
+ */
+INLINE void run_tiles(strip *s, ptrdiff_t count, ptrdiff_t height, bool is_far) {
+    const rp_gemm *g = s->gemm;
+    const bool fetches_c = g->add && g->rows * g->c.stride * 4 > NEAR_BYTES / 2;
+    for (; count; count -= s->count) {
+        s->count = fetches_c || (g->errands && !is_far && run_errands(g->errands)) ? 1 : count;
+        for (ptrdiff_t row = 0; fetches_c && row < height;
+             row++) /* the tile adds to it at its end */
+            for (ptrdiff_t column = 0; column < s->vectors * LANES; column += RP_PANEL)
+                __builtin_prefetch(rp_offset(g->c, s->row + row, s->column + column).data, 1, 2);
+        tiles_by_shape[g->b->precision][height][s->vectors](s);
+        s->row += s->count * height, s->panels_ahead -= s->count;
+        if (s->panels_ahead > 0) s->ahead += s->count * g->b->panel_stride;
+    }
+}
+
 static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t first, ptrdiff_t last) {
     const rp_gemm *g = s->gemm;
     const rp_matrix *b = g->b;
     const bool is_far = b->columns * b->panel_stride > NEAR_BYTES * RP_PANEL;
-    const tile_function(*by_shape)[17] = tiles_by_shape[b->precision];
     const uint8_t *widest = panels_by_height[b->precision];
     deal down = deal_evenly(rows, TILE_ROWS);
     deal across = deal_evenly(divide_up(last - first, RP_PANEL),
@@ -50,15 +79,9 @@ static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t firs
             s->panels_ahead = min(panels, beyond / RP_PANEL);
             s->ahead = s->panels + (g->last_first ? -s->panels_ahead : panels) * b->panel_stride;
         }
-        s->row = row, s->count = down.larger;
-        if (down.larger) {
-            by_shape[down.size + 1][s->vectors](s);
-            s->row += start_of(down, down.larger);
-            s->panels_ahead -= down.larger;
-            if (s->panels_ahead > 0) s->ahead += down.larger * b->panel_stride;
-        }
-        s->count = down.parts - down.larger;
-        by_shape[down.size][s->vectors](s);
+        s->row = row;
+        run_tiles(s, down.larger, down.size + 1, is_far);
+        run_tiles(s, down.parts - down.larger, down.size, is_far);
     }
 }
 

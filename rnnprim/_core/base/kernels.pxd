@@ -61,12 +61,17 @@ cdef extern from "rnnprim/kernels.h" nogil:
         rp_row_terms* terms
 
     enum:
-        RP_THIN_ROWS
+        RP_ERRANDS, RP_THIN_ROWS
 
     ctypedef void (*rp_thin)(const rp_view* c, const rp_view* a, const rp_view* b,
                              bint adds) noexcept nogil
 
+    ctypedef struct rp_errand:
+        size_t start
+        Py_ssize_t runs, bytes, stride, done
+
     ctypedef struct rp_gemm:
+        rp_errand* errands
         rp_operand a
         const rp_matrix* b
         rp_rows start, c

@@ -8,8 +8,8 @@ in large products. Chunks depend on the sizes alone, so every sum has one order.
 from libc.string cimport memset
 
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F32, RP_PANEL, copy_rows, operand_of, rows_at, rp_dots, rp_gemm, rp_matrix, rp_offset,
-    rp_operand, rp_step, rp_view_of,
+    RP_DOT_F32, RP_ERRANDS, RP_PANEL, copy_rows, operand_of, rows_at, rp_dots, rp_errand, rp_gemm,
+    rp_matrix, rp_offset, rp_operand, rp_step, rp_view_of,
 )
 from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back, take_operand, take_rows
 from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, interrupted, share_out
@@ -20,13 +20,13 @@ from rnnprim._core.rnn.gradients cimport (
 from rnnprim._core.rnn.layer cimport runs_leftwards
 from rnnprim._core.rnn.schedule cimport Schedule, row_group, schedule_for
 from rnnprim._core.rnn.sequence cimport (
-    LOAD, LOAD_ADD, STORE, STORE_ADD, Move, Span, alive, alive_in, any_reset, move, move_state,
-    next_chunk, rows_before, span_of, zero_reset_rows,
+    LOAD, LOAD_ADD, STORE, STORE_ADD, Move, Span, alive, alive_in, any_reset, errand_for,
+    errand_of, move, move_state, next_chunk, rows_before, span_of, zero_reset_rows,
 )
 
 cdef enum:
     # Longer chunks add to the weight gradients less often; shorter ones keep dz in cache.
-    CHUNK_ROWS = 256
+    CHUNK_ROWS = 512
     CHUNK_BYTES = 128 << 10
     FEWEST_CHUNK_ROWS = 128
 
@@ -108,13 +108,14 @@ cdef rp_operand narrow_rows(const Work* w, Py_ssize_t row, Py_ssize_t rows, rp_r
 
 
 cdef void multiply_rows(const Work* w, const Span* span, rp_rows c, bint add, rp_rows a,
-                        const rp_matrix* b) noexcept nogil:
+                        const rp_matrix* b, rp_errand* errands) noexcept nogil:
     """c = a · b, or c += a · b, for the span's rows."""
     cdef Py_ssize_t row = rows_before(w.p.batch, span.begin) - rows_before(w.p.batch, w.chunk.begin)
     cdef rp_gemm g
     memset(&g, 0, sizeof(g))
     g.a = narrow_rows(w, row + span.first, span.rows, a, b)
     g.b, g.c, g.rows, g.last, g.last_first = b, c, span.rows, b.columns, span.begin & 1
+    g.errands = errands
     if add:
         g.start = c
     w.p.stack.kernels.gemm(&g)
@@ -134,7 +135,7 @@ cdef void recall_h(const Work* w, const Span* span, rp_rows h) noexcept nogil:
                   rp_offset(p.first_h, span.first + rows, 0), span.rows - rows, width)
 
 
-cdef void run_step(const Work* w, const Span* span) noexcept nogil:
+cdef void run_step(const Work* w, const Span* span, rp_errand* errands) noexcept nogil:
     """Takes dh and dc back over one step of some live rows, and leaves their dz in the chunk."""
     cdef const Pass* p = w.p
     cdef const Layer* layer = p.layer
@@ -163,17 +164,34 @@ cdef void run_step(const Work* w, const Span* span) noexcept nogil:
     if p.transposed.projection:
         copy_rows(p.stack.kernels, rp_offset(w.dprojected, row, 0), dh, span.rows,
                   layer.weights.projection.columns)
-        multiply_rows(w, span, step.dout, False, dh, p.transposed.projection)
+        multiply_rows(w, span, step.dout, False, dh, p.transposed.projection, errands)
         step.dh = step.dout
     layer.cell.backward[0](&step, 0, layer.gate_stride)
     if p.transposed.late:
-        multiply_rows(w, span, step.dout, False, rp_offset(step.z, 0, early), p.transposed.late)
+        multiply_rows(w, span, step.dout, False, rp_offset(step.z, 0, early), p.transposed.late,
+                      errands)
         step.dattention.data = NULL
         layer.cell.backward[1](&step, 0, layer.gate_stride)
-    multiply_rows(w, span, dh, layer.cell.reads_h, step.zh, p.transposed.recurrent)
+    multiply_rows(w, span, dh, layer.cell.reads_h, step.zh, p.transposed.recurrent, errands)
     if resets:
         zero_reset_rows(p.batch, span, not w.descends, dh)
         zero_reset_rows(p.batch, span, not w.descends, step.c)
+
+
+cdef void want_next_step(const Work* w, Span span, rp_errand* errands) noexcept nogil:
+    """Has this step's products fetch what the next one reads of the tape and of dy."""
+    cdef const Pass* p = w.p
+    cdef Py_ssize_t onwards = -1 if w.descends else 1, time = span.begin + onwards
+    if not 0 < time < p.batch.steps - 1:
+        return
+    span = span_of(time, time + 1, span.first, alive_in(p.batch, &span, time))
+    errands[0] = errand_of(rp_offset(p.saved, rows_before(p.batch, time) + span.first, 0),
+                           span.rows)
+    errands[1] = errand_for(p.batch, &p.dy, &span)
+    errands[2] = errand_of(
+        rp_offset(p.outputs, rows_before(p.batch, time + onwards) + span.first, 0),
+        alive_in(p.batch, &span, time + onwards),
+    )
 
 
 cdef struct Round:  # one chunk of each of some directions
@@ -188,11 +206,16 @@ cdef void run_group(void* context, Py_ssize_t index, int worker) noexcept nogil:
     live.rows, live.lengths = alive(w.p.batch, w.chunk.begin), NULL
     cdef Span group = row_group(&live, index // schedule.directions, schedule.groups), span
     cdef Py_ssize_t visit, time
+    cdef rp_errand errands[RP_ERRANDS]
+    memset(errands, 0, sizeof(errands))
+    if index < schedule.directions:  # the task on the thread that will load it
+        errands[3] = errand_for(w.p.batch, &w.p.input, &w.chunk)
     for visit in range(w.chunk.end - w.chunk.begin):
         time = w.chunk.end - 1 - visit if w.descends else w.chunk.begin + visit
         span = span_of(time, time + 1, group.first, alive_in(w.p.batch, &group, time))
         if span.rows:
-            run_step(w, &span)
+            want_next_step(w, span, errands)
+            run_step(w, &span, errands)
 
 
 cdef void add_rows(const Work* w, float* sums, rp_rows b, Py_ssize_t columns) noexcept nogil:
@@ -232,6 +255,10 @@ cdef void form_dx(void* work, Py_ssize_t index, int worker) noexcept nogil:
     memset(&g, 0, sizeof(g))
     g.b, g.c, g.last = b.input, rp_offset(w.dx, held + row, 0), b.input.columns
     g.rows = w.rows * (index + 1) // w.threads - row
+    cdef rp_errand errands[RP_ERRANDS]
+    memset(errands, 0, sizeof(errands))
+    if index == 0 and not w.holds_dx:
+        errands[0], g.errands = errand_for(w.p.batch, &w.p.dx, &w.chunk), errands
     if (w.dzh.data == w.dz.data and b.late == NULL and b.input.precision == b.recurrent.precision
             and rp_dots[<int>b.input.precision].narrows):  # the steps have narrowed dz already
         g.a.rows = rp_offset(w.narrowed.rows, row, 0)

@@ -13,8 +13,8 @@ from rnnprim._core.base.team cimport interrupted
 from rnnprim._core.rnn.layer cimport Layer, runs_leftwards
 from rnnprim._core.rnn.leap cimport NEITHER, Leap, leap, leap_rows
 from rnnprim._core.rnn.sequence cimport (
-    LOAD, STORE, Move, alive_in, any_reset, move, move_state, next_chunk, rows_before, span_of,
-    zero_reset_rows,
+    LOAD, STORE, Move, alive_in, any_reset, errand_for, errand_of, move, move_state,
+    next_chunk, rows_before, span_of, zero_reset_rows,
 )
 from rnnprim._core.rnn.step cimport multiply_input, run_phase, run_step
 
@@ -153,6 +153,7 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
             step.attention = rp_offset(scan.attention, offset, 0)
         if saved.data:
             step.saved = rp_offset(saved, rows_before(batch, time), 0)
+            s.errands[0] = errand_of(step.saved, live)
         if leaps:
             step.zh = rp_offset(scan.zh, offset * layer.cell.keeps_zh, 0)
             now.lower = rp_offset(scan.lower, offset, 0)
@@ -211,16 +212,20 @@ cdef inline void run_chunk(Scan* scan, const Sequence* input, const Span* chunk,
 cdef void run_scan(Scan* scan, int worker) noexcept nogil:
     cdef const Call* call = scan.call
     cdef bint leftwards = runs_leftwards(call.stack, scan.direction)
-    cdef Span chunk = span_of(0, 0, 0, 0)
-    cdef Py_ssize_t rows, index
+    cdef Span chunk, ahead = span_of(0, 0, 0, 0)
+    cdef Py_ssize_t rows, following, index
     move_states(scan, LOAD, &call.first_h, &call.first_c)
     requantize_state(scan)
-    while True:
-        rows = next_chunk(&call.batch, &scan.span, &chunk, scan.chunk_rows, leftwards)
-        if rows == 0:
-            break
+    following = next_chunk(&call.batch, &scan.span, &ahead, scan.chunk_rows, leftwards)
+    while following:
         if interrupted(call.watch, worker):
             return
+        chunk, rows = ahead, following
+        following = next_chunk(&call.batch, &scan.span, &ahead, scan.chunk_rows, leftwards)
+        if rows > 1:
+            scan.stepper.errands[1] = errand_for(&call.batch, &scan.outputs[0], &chunk)
+            scan.stepper.errands[2] = errand_for(&call.batch, &scan.outputs[1], &chunk)
+            scan.stepper.errands[3] = errand_for(&call.batch, &scan.input, &ahead)
         run_chunk(scan, &scan.input, &chunk, rows)
         for index in range(2):
             move(STORE, call.stack.kernels, &call.batch, &scan.outputs[index], &chunk, scan.hidden)
