@@ -58,16 +58,5 @@ def read(tensors: Tensors, metadata: Mapping[str, str], whole: bool = False) -> 
     return settings, {name: get() for name, get in tensors.items()}
 
 
-def _version(settings: Mapping[str, Any]) -> str:
-    """The oldest that can hold these settings, so that older readers open what they can."""
-    if "graph" in settings:
-        return "2"
-    entries = settings.get("precision")
-    is_new = isinstance(entries, list) and any(
-        entry == "int16" or isinstance(entry, list | tuple) for entry in entries
-    )
-    return "2" if is_new else "1"
-
-
 def _metadata(settings: Mapping[str, Any]) -> dict[str, str]:
-    return {_VERSION_KEY: _version(settings), _SETTINGS_KEY: json.dumps(settings)}
+    return {_VERSION_KEY: "2", _SETTINGS_KEY: json.dumps(settings)}

@@ -151,14 +151,12 @@ def test_keywords_apply_or_are_refused(path):
         rnnprim.load(path, "encoder")
 
 
-@pytest.mark.parametrize(
-    ("entry", "version"), [("int8", "1"), ("int16", "2"), (("f32", "f16"), "2")]
-)
-def test_a_file_has_the_oldest_version_that_holds_it(entry, version, path):
+@pytest.mark.parametrize("entry", ["int8", "int16", ("f32", "f16")])
+def test_a_file_is_of_version_2(entry, path):
     rnnprim.RNN("lstm", **arguments()).astype([entry] * 4).save(path)
     seen = {}
     edit(path, lambda metadata, _: seen.update(metadata))
-    assert seen["rnnprim.version"] == version
+    assert seen["rnnprim.version"] == "2"
 
 
 def test_int16_weights_whose_sums_could_overflow_are_refused(path):
