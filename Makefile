@@ -1,7 +1,8 @@
 # Every target sets up what it needs in $(VENV). Needs only python3, a C compiler and make.
 #
 #   make build [ISA=avx2]           what has changed, in place; for one ISA and generic, or all
-#   make demo [WAV="a.wav b.wav"]   who sounds like whom, by a pretrained LSTM
+#   make demo [WAV=a.wav]           when someone speaks, by a published model, and its time
+#   make demo WAV="a.wav b.wav"     who sounds like whom, by a pretrained LSTM
 #   make test [ARGS="-k stream"]    the test suite, on every core; with SLOW=1, the slow tests too
 #   make test-emulated [ARGS=z14]   IBM Z, Arm and old x86 under QEMU; needs Debian
 #   make lint                       formatting, style and types
@@ -23,8 +24,13 @@ endif
 
 .PHONY: demo test test-emulated lint bench build clean
 
-demo: build $(VENV)/extra-demo
+# Two files or more are voices to compare.
+demo: build $(VENV)/extra-demo $(VENV)/extra-onnx
+ifeq ($(word 2,$(WAV)),)
+	$(BIN)/python docs/examples/voice_activity.py -o build/voice_activity.svg $(WAV)
+else
 	$(BIN)/python docs/examples/speaker.py $(WAV)
+endif
 
 # Each core has a process, so NumPy's and PyTorch's own threads would only spin.
 test: build $(VENV)/extra-test

@@ -1,7 +1,7 @@
 """When does someone speak? Run Silero's published voice detector, whole, over a sound file.
 
-It prints the stretches of speech, and draws them in an SVG picture. With no file, it takes the
-sample conversation in pyannote.audio.
+It prints the stretches of speech, draws them in an SVG picture, and times the model, beside ONNX
+Runtime if that is installed. With no file, it takes the sample conversation in pyannote.audio.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import argparse
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import soxr
@@ -28,6 +29,7 @@ RATE, FRAME, CONTEXT = 16_000, 512, 64  # Hz; new samples in a frame, and old on
 STARTS, ENDS = 0.5, 0.35  # speech starts above one probability, and ends below the other
 SHORTEST, PAUSE = 0.25, 0.1  # seconds: shorter speech is dropped, and a shorter pause bridged
 WIDTH, HEIGHT = 900, 160  # of the picture
+TIMED_FRAMES, ROUNDS = 1000, 5
 
 
 def read_audio(path: Path) -> Floats:
@@ -87,16 +89,55 @@ def picture(samples: Floats, speech: Floats, found: list[tuple[float, float]]) -
 """
 
 
+def timed(model: Any, inputs: Floats) -> tuple[Floats, float]:
+    """The probabilities, and the seconds for each frame. Either engine takes the same calls."""
+    state, rate, speech = np.zeros((2, 1, 128), np.float32), np.array(RATE), []
+    start = time.perf_counter()
+    for frame in inputs:
+        probability, state = model.run(None, {"input": frame, "state": state, "sr": rate})
+        speech.append(probability)
+    seconds = time.perf_counter() - start
+    return np.concatenate(speech), seconds / len(inputs)
+
+
+def onnx_runtime(path: Path) -> Any:
+    """The model on one thread, as Silero's own package runs it; None without ONNX Runtime."""
+    try:
+        import onnxruntime
+    except ImportError:
+        return None
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+
+
+def print_times(model: rnnprim.Model, peer: Any, inputs: Floats) -> None:
+    engines = [model, peer] if peer else [model]
+    rounds = [[timed(engine, inputs) for engine in engines] for _ in range(ROUNDS)]
+    best = [min(runs, key=lambda run: run[1]) for runs in zip(*rounds, strict=True)]
+    speech, seconds = best[0]
+    print(f"\nThe time for a frame of {FRAME * 1000 // RATE} ms, at best of {ROUNDS} rounds:")
+    print(f"  rnnprim      {seconds * 1e6:6.1f} us, on {model.isa}")
+    if peer:
+        their_speech, their_seconds = best[1]
+        ratio, gap = their_seconds / seconds, abs(speech - their_speech).max()
+        print(f"  ONNX Runtime {their_seconds * 1e6:6.1f} us, {ratio:.2f} times as long")
+        print(f"Their probabilities differ by {gap:.1e} at most.")
+    else:
+        print(f"To compare with ONNX Runtime: {sys.executable} -m pip install onnxruntime")
+
+
 def detect(sound: Path, output: Path) -> None:
     if output.exists() and output.samefile(sound):
         raise ValueError(f"the picture {output} would replace the sound; choose another name")
-    samples, model = read_audio(sound), rnnprim.Model(fetch(*MODEL))
-    duration, start = len(samples) / RATE, time.perf_counter()
+    samples, path = read_audio(sound), fetch(*MODEL)
+    model, duration = rnnprim.Model(path), len(samples) / RATE
     speech = probabilities(model, samples)
-    seconds, found = time.perf_counter() - start, segments(speech, duration)
+    found = segments(speech, duration)
     print("\n".join(f"speech from {a:7.2f} to {b:7.2f} s" for a, b in found) or "no speech")
     output.write_text(picture(samples, speech, found))
-    print(f"{duration:.1f} s of sound in {seconds * 1e3:.0f} ms on {model.isa}; drawn in {output}")
+    print(f"{duration:.1f} s of sound, drawn in {output}")
+    print_times(model, onnx_runtime(path), frames(samples)[:TIMED_FRAMES])
 
 
 def main() -> None:

@@ -90,7 +90,9 @@ def test_the_example_finds_the_speech_that_the_recordings_makers_labelled(
     monkeypatch, capsys, tmp_path
 ):
     run_example(monkeypatch, "-o", tmp_path / "picture.svg")
-    rows = [line.split() for line in capsys.readouterr().out.splitlines()[:-1]]
+    printed = capsys.readouterr().out
+    rows = [line.split() for line in printed.splitlines() if line.startswith("speech")]
+    assert "times as long" in printed and float(printed.split()[-3]) < 2e-5
     labels = fetch(voice_activity.RECORDING[0], "pyannote/audio/sample/sample.rttm")
     times = np.arange(0, 30, 0.01)[:, None]
     starts, lengths = np.loadtxt(labels, usecols=(3, 4)).T
@@ -103,8 +105,10 @@ def test_the_example_finds_the_speech_that_the_recordings_makers_labelled(
 def test_the_example_takes_silence_and_refuses_what_is_no_sound(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
     soundfile.write("quiet.wav", np.zeros((300, 2)), 44100)
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     run_example(monkeypatch, "quiet.wav")
-    assert capsys.readouterr().out.startswith("no speech")
+    printed = capsys.readouterr().out
+    assert printed.startswith("no speech") and printed.endswith("install onnxruntime\n")
     for arguments in ["voice_activity.svg", "-o", "other.svg"], ["quiet.wav", "-o", "quiet.wav"]:
         with pytest.raises(SystemExit, match=r"cannot be read as sound|would replace the sound"):
             run_example(monkeypatch, *arguments)
