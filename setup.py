@@ -71,6 +71,7 @@ DIRECTIVES = {
     "wraparound": False,
     "cdivision": True,
     "auto_pickle": False,
+    "freethreading_compatible": True,
     # Without quoted source in the C, most edits of a .pxd file leave its users' C as it was.
     "emit_code_comments": False,
 }

@@ -5,6 +5,7 @@ from libc.string cimport memcpy, memset
 
 from rnnprim._core.base cimport team
 from rnnprim._core.base.arrays cimport overlap, plain_format
+from rnnprim._core.base.claims cimport release, try_claim
 from rnnprim._core.base.kernels cimport (
     RP_BF16, RP_F16, RP_F32, RP_S32, RP_S8, RP_U8, rp_size_of, rp_transposed, rp_type, rp_view,
 )
@@ -199,15 +200,14 @@ cdef int step(Stream* stream, const float* frame, Py_ssize_t frame_size, float* 
               Py_ssize_t y_size, const float* attention) noexcept nogil:
     if stream == NULL or frame == NULL:
         return NULL_POINTER
-    if busy_flag(stream)[0]:
+    if not try_claim(busy_flag(stream)):
         return BUSY
-    busy_flag(stream)[0] = True
     cdef Call* call = call_of(stream)
     cdef int status = bind(call, 1, frame, frame_size, y, y_size, attention, False)
     if status == OK:
         call.serial, call.watch = True, NULL  # the call for which the stream holds scratch
         status = status_of(streams.advance(call))
-    busy_flag(stream)[0] = False
+    release(busy_flag(stream))
     return status
 
 
@@ -216,16 +216,15 @@ cdef int step_rows(Stream* stream, const Py_ssize_t* rows, Py_ssize_t count, con
                    const float* attention) noexcept nogil:
     if stream == NULL or (rows == NULL and count):
         return NULL_POINTER
-    if busy_flag(stream)[0]:
-        return BUSY
-    cdef Call call = call_of(stream)[0]
-    cdef Py_ssize_t i
-    if not 0 <= count <= call.batch.rows:
+    cdef Py_ssize_t i, batch = call_of(stream).batch.rows
+    if not 0 <= count <= batch:
         return BAD_SIZE
     for i in range(count):
-        if not 0 <= rows[i] < call.batch.rows:
+        if not 0 <= rows[i] < batch:
             return BAD_VALUE
-    busy_flag(stream)[0] = True
+    if not try_claim(busy_flag(stream)):
+        return BUSY
+    cdef Call call = call_of(stream)[0]
     call.batch.rows, call.serial, call.watch = count, True, NULL
     cdef int status = bind(&call, 1, frame, frame_size, y, y_size, attention, False)
     if status == OK and overlap(y, 4 * y_size, rows, count * sizeof(Py_ssize_t)):
@@ -235,7 +234,7 @@ cdef int step_rows(Stream* stream, const Py_ssize_t* rows, Py_ssize_t count, con
         status = BAD_VALUE
     if status == OK:
         status = status_of(streams.advance_rows(&call, rows))
-    busy_flag(stream)[0] = False
+    release(busy_flag(stream))
     return status
 
 
@@ -340,9 +339,10 @@ cdef int model_step(ModelStream* stream, const float* x, Py_ssize_t x_size, floa
         status = model_check(stream, OUTPUT_SIZE, y, y_size)
     if status != OK:
         return status
-    (<Carrier><void*>stream).busy = True
+    if not try_claim(&(<Carrier><void*>stream).busy):
+        return BUSY
     cdef Outcome outcome = (<Carrier><void*>stream).advance(x, y)
-    (<Carrier><void*>stream).busy = False
+    release(&(<Carrier><void*>stream).busy)
     if outcome == FINISHED:
         return OK
     if outcome == OUT_OF_RANGE:

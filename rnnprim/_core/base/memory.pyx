@@ -4,6 +4,8 @@ from libc.stdlib cimport free
 from libc.string cimport memmove
 from posix.stdlib cimport posix_memalign
 
+from rnnprim._core.base.claims cimport release, try_claim
+
 
 cdef extern from * nogil:
     """
@@ -13,13 +15,8 @@ cdef extern from * nogil:
     #else
     #define ask_for_huge_pages(p, size) (void)0
     #endif
-    static char cache_lock;
-    #define try_lock() (!__atomic_test_and_set(&cache_lock, __ATOMIC_ACQUIRE))
-    #define unlock() __atomic_clear(&cache_lock, __ATOMIC_RELEASE)
     """
     void ask_for_huge_pages(void* p, size_t size)
-    bint try_lock()  # nobody waits for it, so a fork in the middle cannot hang the child
-    void unlock()
 
 cdef enum:
     LINE = 64
@@ -29,6 +26,7 @@ cdef enum:
 
 cdef size_t* cached[CACHE_BLOCKS]  # oldest first; the first word of each is its size
 cdef int cached_count = 0
+cdef bint cache_busy = False  # nobody waits for it, so a fork in the middle cannot hang the child
 cdef size_t cached_bytes = 0
 
 
@@ -57,12 +55,12 @@ cdef void* borrow(double size) noexcept nogil:
     """Memory for `give_back`, with old contents, or NULL."""
     cdef size_t* block = NULL
     cdef int index
-    if try_lock():
+    if try_claim(&cache_busy):
         for index in reversed(range(cached_count)):
             if size <= cached[index][0] <= 1.5 * size:
                 block = remove(index)
                 break
-        unlock()
+        release(&cache_busy)
     if block == NULL:
         block = <size_t*>allocate(size + LINE)
         if block == NULL:
@@ -76,7 +74,7 @@ cdef void give_back(void* data) noexcept nogil:
     if data == NULL:
         return
     cdef size_t* block = <size_t*>(<char*>data - LINE)
-    if block[0] > CACHE_BYTES or not try_lock():
+    if block[0] > CACHE_BYTES or not try_claim(&cache_busy):
         free(block)
         return
     while cached_count == CACHE_BLOCKS or cached_bytes + block[0] > CACHE_BYTES:
@@ -84,7 +82,7 @@ cdef void give_back(void* data) noexcept nogil:
     cached[cached_count] = block
     cached_count += 1
     cached_bytes += block[0]
-    unlock()
+    release(&cache_busy)
 
 
 cdef class Block:

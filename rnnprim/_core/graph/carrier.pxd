@@ -30,7 +30,7 @@ cdef class Carrier:
 
     cdef list gather(self, dict feeds)
     cdef int keep(self, Py_ssize_t index, array) except -1
-    cdef int check_idle(self) except -1
+    cdef int claim(self) except -1
 
     # For a carrier that is prepared and idle. They allocate nothing, and take no lock.
     cdef Outcome advance(self, const float* x, float* y) noexcept nogil

@@ -7,6 +7,7 @@ from libc.math cimport rintf
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy, memset
 
+from rnnprim._core.base.claims cimport claim_stream, release
 from rnnprim._core.base.memory cimport new_block
 from rnnprim._core.graph.program cimport dense_floats, ports
 from rnnprim._core.graph.steps cimport FINISHED, OUT_OF_RANGE, Run
@@ -42,12 +43,10 @@ cdef class Carrier:
         self.shown = sorted(set(range(outputs)).difference(sources.values()))
         self.function = function
 
-    cdef int check_idle(self) except -1:
+    cdef int claim(self) except -1:
         if self.function is None:
             raise TypeError("this stream was never initialized")
-        if self.busy:
-            raise RuntimeError("this stream is in use; a stream belongs to one thread at a time")
-        return 0
+        return claim_stream(&self.busy)
 
     cdef list gather(self, dict feeds):
         """The arrays of one call."""
@@ -75,8 +74,7 @@ cdef class Carrier:
     def step(self, /, **feeds):
         """Takes the inputs that are not held, and gives the outputs that are not carried."""
         cdef list results, states
-        self.check_idle()
-        self.busy = True
+        self.claim()
         try:
             results = self.function._run(self.gather(feeds))[0]
             states = [dense_floats(results[source], self.labels[index], self.dtypes[index])
@@ -84,21 +82,26 @@ cdef class Carrier:
             for number, (index, _) in enumerate(self.carried):
                 self.keep(index, states[number])
         finally:
-            self.busy = False
+            release(&self.busy)
         return [results[index] for index in self.shown]
 
     def _states(self):
-        self.check_idle()
-        return {self.names[index]: self.arrays[index] for index, _ in self.carried}
+        self.claim()
+        try:
+            return {self.names[index]: self.arrays[index].copy() for index, _ in self.carried}
+        finally:
+            release(&self.busy)
 
     def _assign(self, dict states):
-        self.check_idle()
-        for name, array in states.items():
-            self.keep(self.names.index(name), array)
+        self.claim()
+        try:
+            for name, array in states.items():
+                self.keep(self.names.index(name), array)
+        finally:
+            release(&self.busy)
 
     def _prepare(self, dict feeds):
-        self.check_idle()
-        self.busy = True
+        self.claim()
         try:
             self.is_prepared = False
             arrays = self.gather(feeds)
@@ -113,7 +116,7 @@ cdef class Carrier:
             lay_out(self, arrays)
             self.is_prepared = True
         finally:
-            self.busy = False
+            release(&self.busy)
 
     cdef Outcome advance(self, const float* x, float* y) noexcept nogil:
         cdef uintptr_t* places = ports(self.arena.data)

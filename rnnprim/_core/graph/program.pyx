@@ -160,7 +160,7 @@ cdef class Runner:
     """The compiled base of `Function`: a call that fits the last plan needs no Python."""
 
     cdef list names, dtypes
-    cdef readonly Program _last
+    cdef Program last  # the one that gave the last outputs
 
     def __init__(self, list names, list dtypes):
         self.names, self.dtypes = names, dtypes
@@ -176,14 +176,20 @@ cdef class Runner:
 
     cpdef tuple _run(self, list arrays):
         """The outputs, and the program that gave them."""
-        cdef Program program = self._last
+        cdef Program program
+        with cython.critical_section(self):  # without a GIL, another thread might free it meanwhile
+            program = self.last
         cdef tuple values = ()  # of the first guards, as far as they have been seen
         if program is None or not program.fits(arrays):
-            self._last = program = self._plan(arrays, values)
+            program = self._plan(arrays, values)
         while True:
             results = program.call(arrays, len(values), None)
             if type(results) is list:
-                return results, program
+                break
             position, found = results
             values = (*program.plan.values[:position], found)
-            self._last = program = self._plan(arrays, values)
+            program = self._plan(arrays, values)
+        if program is not self.last:
+            with cython.critical_section(self):
+                _replaced, self.last = self.last, program
+        return results, program

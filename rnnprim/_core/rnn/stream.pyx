@@ -3,6 +3,7 @@
 import numpy as np
 
 from rnnprim._core.base.arrays cimport as_array
+from rnnprim._core.base.claims cimport claim_stream, release
 from rnnprim._core.base.memory cimport new_block, row_stride
 from rnnprim._core.base.team cimport DONE, Watch, check, start_watch
 from rnnprim._core.rnn.arguments cimport (
@@ -70,12 +71,6 @@ cdef tuple padded_state(const Stack* stack, const Shape* shape, Sequence* h, Seq
     return parts
 
 
-cdef int check_idle(Stream stream) except -1:
-    if stream.busy:
-        raise RuntimeError("this stream is in use; a stream belongs to one thread at a time")
-    return 0
-
-
 cdef class Stream:
     """A left-to-right network and the state of `batch` rows; made by `RNN.stream`.
 
@@ -127,8 +122,7 @@ cdef class Stream:
         cdef Call own
         cdef const Py_ssize_t* index = NULL
         shape.rows = self.batch if rows is None else rows.shape[0]
-        check_idle(self)
-        self.busy = True
+        claim_stream(&self.busy)
         try:
             if rows is not None or lengths is not None or reset is not None:
                 own = self.call
@@ -153,7 +147,7 @@ cdef class Stream:
                 status = advance_rows(call, index) if call == &own else advance(call)
             check(status)
         finally:
-            self.busy = False
+            release(&self.busy)
         return deliver(y, out)
 
     def step(self, frame, *, rows=None, attention=None, reset=None, out=None):
@@ -191,9 +185,12 @@ cdef class Stream:
         if not picked.size:
             raise ValueError("rows is empty; expected one row at least")
         cdef Stream taken = Stream(self.network, picked.size)
-        check_idle(self)
-        for new, old in zip(taken.parts(), self.parts()):
-            new[...] = old[:, picked]
+        claim_stream(&self.busy)
+        try:
+            for new, old in zip(taken.parts(), self.parts()):
+                new[...] = old[:, picked]
+        finally:
+            release(&self.busy)
         return taken
 
     def reset(self, rows=None):
@@ -207,9 +204,12 @@ cdef class Stream:
             if picked is None or picked.ndim > 1:  # NumPy takes a bare True for every row
                 raise ValueError(f"rows must be indices below {self.batch}, or a mask of that "
                                  f"length; got {rows!r:.80}")
-        check_idle(self)
-        for part in self.parts():
-            part[:, picked] = 0
+        claim_stream(&self.busy)
+        try:
+            for part in self.parts():
+                part[:, picked] = 0
+        finally:
+            release(&self.busy)
 
     @property
     def state(self):
@@ -229,13 +229,16 @@ cdef class Stream:
         call.first_h.view.data = call.first_c.view.data = NULL
         _alive = read_state(call.stack, state, "state", &shape, call.stack.outputs, &call.first_h,
                             &call.first_c)
-        check_idle(self)
+        claim_stream(&self.busy)
         # A call of no steps copies its first state, in any type, to its last.
         call.last_h, call.last_c = self.call.last_h, self.call.last_c
         call.batch.steps, call.watch, call.scratch, call.scratch_size = 0, NULL, NULL, 0
-        check(forward(&call))
-        self.call.first_h, self.call.last_h = self.call.last_h, self.call.first_h
-        self.call.first_c, self.call.last_c = self.call.last_c, self.call.first_c
+        cdef Status status = forward(&call)
+        if status == DONE:
+            self.call.first_h, self.call.last_h = self.call.last_h, self.call.first_h
+            self.call.first_c, self.call.last_c = self.call.last_c, self.call.first_c
+        release(&self.busy)
+        check(status)
 
     def __reduce__(self):
         return Stream, (self.network, self.batch), (self.state,)
