@@ -81,6 +81,17 @@ def test_a_recording_may_be_cut_anywhere(samples):
     assert same_bits(np.concatenate(parts), whole)
 
 
+@pytest.mark.slow
+def test_an_hour_of_audio_gives_the_same_bits_whole_and_streamed(samples):
+    model = rnnprim.Model(MODELS["silero-recording"].path())
+    hour, zero = np.resize(voice_activity.frames(samples), (112_500, 576)), np.zeros((1, 1, 128))
+    stream = model.stream({"h": "hn", "c": "cn"})
+    parts = [stream.step(input=minute)[0] for minute in np.split(hour, 60)]
+    whole = model.run(None, {"input": hour, "h": zero, "c": zero})[0]
+    assert same_bits(np.concatenate(parts), whole)
+    assert whole[-2000:].min() < 0.01 < 0.99 < whole[-2000:].max()
+
+
 def run_example(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["voice_activity.py", *map(str, arguments)])
     voice_activity.main()
