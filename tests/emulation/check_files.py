@@ -44,6 +44,14 @@ def test_a_saved_model_opens():
     assert error(y[:, 0], Reference("rnn", w, r)(x)[0]) < 5e-6
 
 
+@pytest.mark.parametrize("precision, bound", [("f32", 5e-6), ("int16", 1e-3)])
+def test_a_whole_model_gives_onnx_runtimes_output(precision, bound):
+    with np.load(FOLDER / "detector.npz") as arrays:
+        feeds = dict(arrays)
+    expected, model = feeds.pop("y"), rnnprim.Model(FOLDER / f"detector-{precision}.safetensors")
+    assert error(model.run(["y"], feeds)[0], expected) < bound
+
+
 def test_the_file_of_version_1_opens():
     net = rnnprim.load(Path(__file__).parents[1] / "formats" / "version1.safetensors")
     x = np.sin(np.arange(48, dtype=np.float32)).reshape(4, 4, 3)

@@ -61,6 +61,14 @@ def test_matmul_and_linear():
     assert error(rnnprim.Linear(b.T, bias)(a), expected) < 1e-6
 
 
+@pytest.mark.parametrize("order", ["CC", "CF", "FC", "FF"])
+def test_thin_products(order):
+    """A few rows, tiny matrices and a single column, which read b as it lies."""
+    for m, n, k in (1, 37, 21), (2, 70, 9), (3, 3, 3), (9, 6, 5), (7, 1, 45), (1, 1, 70):
+        a, b = (np.float32(integers("i1", *shape)) for shape in ((m, k), (k, n)))
+        assert np.array_equal(rnnprim.matmul(a.copy(order[0]), b.copy(order[1])), exact(a, b))
+
+
 def test_f16_conversions():
     halves = np.append(np.arange(0, 2**16, 7), [0x8000, 0x7C00, 0xFC00]).astype("u2").view("f2")
     if platform.machine() == "x86_64":  # QEMU 7.2 flushes f16 subnormals there, which no CPU does

@@ -6,6 +6,9 @@ from pathlib import Path
 import numpy as np
 import torch
 from cases import BOUNDS, Case
+from onnx_models import detector, detector_feeds, session
+
+import rnnprim
 
 folder = Path(sys.argv[1])
 folder.mkdir(parents=True, exist_ok=True)
@@ -21,3 +24,8 @@ for dtype in "float32", "float64", "bfloat16", "float16":
 
 for precision in BOUNDS:  # no weight of this seed is an f16 subnormal, which QEMU loses on x86
     Case(hidden=9, seed=1).net.astype(precision).save(folder / f"{precision}.safetensors")
+
+model, feeds = detector(), detector_feeds()
+np.savez(folder / "detector.npz", y=session(model).run(None, feeds)[0], **feeds)
+for precision in "f32", "int16":
+    rnnprim.Model(model).astype(precision).save(folder / f"detector-{precision}.safetensors")

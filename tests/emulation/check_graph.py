@@ -1,0 +1,58 @@
+"""The graph engine's kernels, whose vectors and byte order differ between architectures."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cases import error, same_bits
+
+from rnnprim import _graph as graph
+
+sys.path.append(str(Path(__file__).parents[1] / "graph"))
+
+from random_graphs import check_seed, plain_loop
+
+
+def run(function, *arrays):
+    return graph.Function(function, {f"x{i}": a.dtype for i, a in enumerate(arrays)})(arrays)
+
+
+def reals(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def test_random_functions_are_exact():
+    assert all(check_seed(seed, 300) for seed in (2, 3, 4, 5, 14, 15))
+
+
+def test_vector_functions_are_accurate():
+    special = [0, 0.5, -1.5, 2.5, 2**23 + 1, 1e30, -np.inf, np.inf, np.nan, 88.7]
+    x = np.float32([*special, *np.linspace(-80, 80, 40), *np.geomspace(1e-30, 9, 21)])
+    names = "exp", "log", "sqrt", "tanh", "floor", "rint", "abs", "isnan"
+    functions = [*(getattr(np, name) for name in names), graph.erf, graph.logistic]
+    functions += [lambda x: np.maximum(x, x[::-1]), lambda x: np.minimum(x, x[::-1]) / x]
+    for function, got in zip(functions, run(lambda x: [f(x) for f in functions], x), strict=True):
+        with np.errstate(all="ignore"):
+            np.testing.assert_allclose(got, np.float32(function(np.float64(x))), 8e-6, 1e-37)
+
+
+@pytest.mark.parametrize("length", [3, 8, 43])
+def test_a_reduction_has_the_same_bits_in_both_layouts(length):
+    x, folds = reals(9, length), (np.sum, np.max, np.min, np.prod)
+    along = run(lambda x: [fold(x, 1) for fold in folds], x)
+    assert error(along, [fold(np.float64(x), 1) for fold in folds]) < 2e-6
+    assert same_bits(run(lambda x: [fold(x, 0) for fold in folds], x.T.copy()), along)
+
+
+def test_a_loop_with_fed_weights():
+    def function(loop, x, h, weights):
+        def body(states, items):
+            new = np.tanh(np.concatenate([*items, *states], -1) @ weights)
+            return [new], [new], [items[0].T @ new]
+
+        return [value for part in loop(body, [h], [x], len(x), reverse=True) for value in part]
+
+    given = reals(4, 3, 5), reals(3, 9), reals(14, 9) / 4
+    got = run(lambda *given: function(graph.loop, *given), *given)
+    assert error(got, function(plain_loop, *map(np.float64, given))) < 1e-5
