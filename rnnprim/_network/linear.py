@@ -131,3 +131,6 @@ class Linear(PackedLinear):
 
     def __deepcopy__(self, memo: object) -> Linear:
         return self
+
+
+Linear.__module__ = "rnnprim"  # so that pickles hold only the public name

@@ -75,3 +75,6 @@ class CalibrationReport:
                 'prefer="speed" chooses by time.'
             )
         return "\n".join(lines)
+
+
+CalibrationReport.__module__ = "rnnprim"  # so that pickles hold only the public name

@@ -345,3 +345,6 @@ class RNN(Network):
 
     def __deepcopy__(self, memo: object) -> RNN:
         return self
+
+
+RNN.__module__ = "rnnprim"  # so that pickles hold only the public name

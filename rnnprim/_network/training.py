@@ -38,6 +38,9 @@ class Gradients:
         return f"Gradients({', '.join(present)})"
 
 
+Gradients.__module__ = "rnnprim"  # so that pickles hold only the public name
+
+
 class Tape:
     """The activations of one `RNN.forward_train` call. It holds no reference to the inputs."""
 

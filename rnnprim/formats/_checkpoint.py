@@ -189,6 +189,9 @@ def _is_list_of(kind: type, value: Any) -> bool:
 def _settings(call: Call) -> Iterator[tuple[str, str | int]]:
     """What a pickled or scripted module records besides its tensors."""
     match call:
+        case Call(Global("rnnprim.torch", "_blank_module"), [kind, *_]):  # an accelerated subclass
+            call = Call(kind, [], state=call.state)
+    match call:
         case Call(Global(module, name), state=dict(state)):
             if "_parameters" in state or module.startswith("__torch__"):
                 plain = [key for key in RECORDED if isinstance(state.get(key), str | int)]

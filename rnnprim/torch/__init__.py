@@ -10,6 +10,8 @@ from torch.nn.utils.rnn import PackedSequence as _PackedSequence
 
 from . import _modules
 from ._models import accelerate, report, restore
+from ._modules import _blank_module
+from ._runner import _new_runner
 from ._scan import Scan
 
 __all__ = [
@@ -27,6 +29,9 @@ __all__ = [
 ]
 
 _Any = _typing.Any
+
+# Pickles name these, so they keep this address wherever they are defined.
+Scan.__module__ = _blank_module.__module__ = _new_runner.__module__ = __name__
 
 
 class RNN(_modules.Layer, _nn.RNN):

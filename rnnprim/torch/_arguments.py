@@ -158,13 +158,14 @@ def _has_rows(state: Any, drops: Tensor) -> bool:
     return is_alike and state.ndim == 3 and state.shape[1] == drops.shape[0]
 
 
-def check_lengths(arguments: Arguments) -> None:
-    """Reads their values, which a tracer cannot."""
-    steps = arguments.x.shape[0]
-    if arguments.lengths is not None and not arguments.lengths.is_meta:
-        for row, length in enumerate(arguments.lengths.tolist()):
-            if not 0 <= length <= steps:
-                raise ValueError(f"lengths[{row}] is {length}; expected 0 to {steps}")
+def check_lengths(lengths: Tensor | None, steps: int) -> list[int] | None:
+    """Gives their values, if there are any to read. A tracer cannot."""
+    if lengths is None or lengths.is_meta:
+        return None
+    for row, length in enumerate(values := lengths.tolist()):
+        if not 0 <= length <= steps:
+            raise ValueError(f"lengths[{row}] is {length}; expected 0 to {steps}")
+    return values
 
 
 def mistake_in(weights: Sequence[Any], form: Form, x: Tensor) -> str | None:

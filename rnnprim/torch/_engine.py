@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -16,10 +14,9 @@ from .._core.base import targets, team
 from .._core.product.matrix import Matrix
 from .._core.pytorch.tensors import array_of
 from .._core.rnn.network import Network
-from .._core.rnn.tape import Recording
 from .._network.rnn import RNN
 from .._runtime.checks import Array
-from . import _unfused
+from . import _tickets, _unfused
 from ._plan import PRECISIONS, Plan
 
 _Result = TypeVar("_Result")
@@ -128,26 +125,6 @@ def pack(plan: Plan, weights: Sequence[Tensor], precision: Any) -> Network:
     ).astype(precision)
 
 
-class _Ticket(np.ndarray[Any, Any]):
-    """A number that keeps a recording alive, and by which backward finds it.
-
-    It is saved as a tensor, so the recording goes when autograd frees the graph's buffers or a
-    checkpoint drops them, and stays under `retain_graph`.
-    """
-
-    recording: Recording
-    target: targets.Target
-
-
-_tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-
-
-def no_ticket() -> Tensor:
-    """Has backward run the forward pass again."""
-    return torch.from_numpy(np.array([-1], np.int64))
-
-
 @within_torchs_threads
 def forward(
     plan: Plan,
@@ -183,11 +160,7 @@ def forward(
         for matrix in filter(None, matrices):
             matrix.release()
     results = y, *map(_tensor, final if is_lstm else [final], (plan.h_dtype, plan.c_dtype))
-    if not trains:
-        return results, None
-    ticket, number = _Ticket(1, np.int64), next(_numbers)
-    ticket[0], ticket.recording, ticket.target, _tickets[number] = number, recording, target, ticket
-    return results, torch.from_numpy(ticket)
+    return results, _tickets.issue((recording, target)) if trains else None
 
 
 def _matrix_gradient(sums: Array, order: Sequence[int]) -> Array:
@@ -213,24 +186,23 @@ def _weight_gradients(plan: Plan, sums: dict[str, Any]) -> Iterator[Array]:
 @within_torchs_threads
 def backward(
     plan: Plan,
-    number: Tensor,
+    ticket: Tensor,
     tensors: Sequence[Any],
     dresults: Sequence[Tensor | None],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """The f32 gradient of each of the call's tensors that is wanted."""
-    ticket = _tickets.get(int(number))
-    if ticket is None:  # there was none, or a saved-tensor hook kept only a copy of it
+    if (left := _tickets.redeem(ticket)) is None:
         again: Any = forward(plan, None, True, *tensors)[1]
-        ticket = _tickets[int(again)]
-    directions = plan.settings.directions
+        left = _tickets.redeem(again)
+    (recording, target), directions = left, plan.settings.directions
     transposed = [
-        _matrices(plan, ticket.target, cell, backward=True, with_input=wanted[0] or k >= directions)
+        _matrices(plan, target, cell, backward=True, with_input=wanted[0] or k >= directions)
         for k, cell in enumerate(plan.cells(tensors[4:]))
     ]
     dy, *dstate = map(array_of, dresults)
     is_lstm = len(dstate) == 2
-    dx, first, dattention, sums = ticket.recording.backward(
+    dx, first, dattention, sums = recording.backward(
         transposed,
         dy,
         tuple(dstate) if is_lstm else dstate[0],
@@ -252,7 +224,7 @@ class Recurrence(torch.autograd.Function):
         results, ticket = forward(plan, net, net is None, *tensors)
         ctx.plan = plan
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(no_ticket() if ticket is None else ticket, *tensors)
+        ctx.save_for_backward(_tickets.blank() if ticket is None else ticket, *tensors)
         return results
 
     @staticmethod

@@ -118,7 +118,7 @@ def _mixed_class(kind: type[Any]) -> type[Any]:
             """No module has this class by name, so a pickle names the subclass."""
             build, arguments, *rest = super(_MIXED[kind], self).__reduce_ex__(max(protocol, 2))
             if build is copyreg.__newobj__ and arguments[0] is _MIXED[kind]:  # type: ignore[attr-defined]
-                return blank, (kind, *arguments[1:]), *rest
+                return _blank_module, (kind, *arguments[1:]), *rest
             return build, arguments, *rest
 
         drop_in = next(DROP_INS[base] for base in kind.__mro__ if base in DROP_INS)
@@ -133,8 +133,8 @@ def _mixed_class(kind: type[Any]) -> type[Any]:
     return _MIXED[kind]
 
 
-def blank(kind: type[Any], *arguments: Any) -> Any:
-    """Pickles name this function."""
+def _blank_module(kind: type[Any], *arguments: Any) -> Any:
+    """An accelerated instance of a user's subclass, for a pickle to fill."""
     mixed = _mixed_class(kind)
     return mixed.__new__(mixed, *arguments)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._network.settings import Settings
-from . import _engine, _unfused
+from . import _engine, _tickets, _unfused
 from ._plan import GATE_ORDERS, Plan
 
 # A graph holds only numbers, so the operator finds a module's runner by its key.
@@ -56,7 +56,7 @@ def _layer(x: Tensor, attention: Any, h: Any, c: Any, weights: list[Tensor], *re
     results, ticket = _engine.forward(
         plan, net, trains and net is None, x, attention, h, c, *weights
     )
-    return [*results, _engine.no_ticket() if ticket is None else ticket]
+    return [*results, _tickets.blank() if ticket is None else ticket]
 
 
 @_layer.register_fake

@@ -45,8 +45,7 @@ class Runner:
         _operator.RUNNERS[self.key] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The pickle of a frozen module names this class."""
-        return Runner, (self.frozen, self.precision)
+        return _new_runner, (self.frozen, self.precision)
 
     def network(
         self, plan: Plan, weights: list[Tensor], sources: list[Tensor] | None = None
@@ -90,7 +89,7 @@ class Runner:
     def compiled_call(self, module: Any, input: Any, hx: Any, **extras: Any) -> Any:
         """The same, as `torch.compile` traces it."""
         tool = None
-        if _is_exporting():
+        if _unfused.is_exporting():
             tool = "torch.export"
         elif isinstance(input, PackedSequence):  # its sizes are data, so the graph has to break
             return self.call(module, input, hx, **extras)
@@ -101,7 +100,9 @@ class Runner:
         return result
 
 
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+def _new_runner(frozen: bool, precision: Any) -> Runner:
+    """For the pickle of a frozen module."""
+    return Runner(frozen, precision)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -210,7 +211,7 @@ def _call(
     run: Callable[..., Sequence[Tensor]]
     if way == IN_TORCH:
         if setup is not None and not tool and not given.packed:
-            _arguments.check_lengths(given)
+            _arguments.check_lengths(given.lengths, given.x.shape[0])
         run, reason = functools.partial(_unfused.run, plan), reason or SHORT
     elif setup is None:
         run = functools.partial(_operator.run, plan, runner.key if way == KEPT else 0)

@@ -18,6 +18,7 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "logistic": torch.sigmoid,
     "hard_sigmoid_1/6": hardsigmoid,
 }
+is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # older versions lack it
 
 
 def run(plan: Plan, x: Tensor, attention: Any, h: Any, c: Any, *weights: Tensor) -> list[Tensor]:
@@ -76,9 +77,7 @@ def _scan(
     drops = None if plan.reset is None else plan.reset.to(x.device)
     if drops is not None and live is not None:
         drops = drops & live
-    if (
-        drops is not None and leftwards
-    ):  # this direction leaves a piece after the piece's first step
+    if drops is not None and leftwards:  # it leaves a piece after the piece's first step
         drops = torch.cat([drops[1:], torch.zeros_like(drops[:1])])
     products, ys = linear(x, cell[0], cell[2] if plan.biased else None).unbind(), []
     for t in range(len(products))[:: -1 if leftwards else 1]:

@@ -241,7 +241,7 @@ cdef class Stream:
         check(status)
 
     def __reduce__(self):
-        return Stream, (self.network, self.batch), (self.state,)
+        return self.network.stream, (self.batch,), (self.state,)
 
     def __setstate__(self, saved):
         (self.state,) = saved

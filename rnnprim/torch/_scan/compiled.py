@@ -2,17 +2,18 @@
 
 import itertools
 import operator
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from .. import _tickets
+from .._arguments import check_lengths
+from .._unfused import is_exporting
 from . import native
 from .cache import CACHES, Cache
-from .export import is_exporting, run_for_export
+from .export import run_for_export
 from .loop import Arguments
 from .nests import Results, build, split
 from .recorder import UntraceableError
@@ -79,30 +80,20 @@ def _signature(cache: Cache, cell: Any, options: Any, count: int, rows: Any, wan
     return _SIGNATURES.index(signature)
 
 
-class _Ticket(np.ndarray[Any, Any]):
-    """A number by which backward finds what forward left. It lives as long as autograd saves it."""
-
-    left: tuple[native.Job, list[int], Any]
-
-
-_tickets: weakref.WeakValueDictionary[int, _Ticket] = weakref.WeakValueDictionary()
-_numbers = itertools.count()
-
-
 def _forward(
     tensors: list[Tensor], lengths: Any, reset: Any, key: int, signature: int, wanted: list[bool]
-) -> tuple[_Ticket, list[Tensor]]:
+) -> tuple[Any, list[Tensor]]:
+    """What backward needs, and the results."""
     (options, count, carried, _), cache = _SIGNATURES[signature], CACHES[key]
     given, x = Arguments._make([*options, lengths, reset]), tensors[:count]
-    given.has_a_step(x[0].shape[given.batch_first], 1)
+    check_lengths(lengths, x[0].shape[given.batch_first])
     job, places = _prepare(cache, given, x, tensors[count:carried], wanted)
     results, saved = native.forward(job, [tensors[place] for place in places])
     # The graph may reuse y's memory as soon as it has read it.
     stored = len(job.plans.stored)
     saved[stored:] = [array.copy() for array in saved[stored:]]
-    ticket, number, cache.reason = _Ticket(1, np.int64), next(_numbers), None
-    ticket[0], ticket.left, _tickets[number] = number, (job, places, saved), ticket
-    return ticket, [*map(torch.from_numpy, results)]
+    cache.reason = None
+    return (job, places, saved), [*map(torch.from_numpy, results)]
 
 
 @torch.library.custom_op(
@@ -110,8 +101,8 @@ def _forward(
 )
 def _scan(*call: Any) -> list[Tensor]:
     """Gives a ticket, y and the last state."""
-    ticket, results = _forward(*call)
-    return [torch.from_numpy(ticket), *results]
+    left, results = _forward(*call)
+    return [_tickets.issue(left), *results]
 
 
 @_scan.register_fake
@@ -128,10 +119,9 @@ def _shapes(tensors: list[Tensor], _: Any, __: Any, ___: int, signature: int, *_
     device_types="cpu",
     schema=f"(Tensor ticket, Tensor?[] slopes, {_CALL}) -> Tensor[]",
 )
-def _scan_backward(number: Tensor, slopes: list[Any], tensors: list[Tensor], *rest: Any) -> Any:
+def _scan_backward(ticket: Tensor, slopes: list[Any], tensors: list[Tensor], *rest: Any) -> Any:
     """Gives only the gradients that are wanted."""
-    ticket = _tickets.get(int(number))  # gone if a saved-tensor hook kept only a copy
-    job, places, saved = (_forward(tensors, *rest)[0] if ticket is None else ticket).left
+    job, places, saved = _tickets.redeem(ticket) or _forward(tensors, *rest)[0]
     gradients = native.backward(job, [tensors[place] for place in places], saved, slopes)
     found = {place: g for place, g in zip(places, gradients, strict=True) if g is not None}
     wanted = itertools.compress(enumerate(tensors), rest[-1])

@@ -13,8 +13,6 @@ from .nests import Results
 from .recorder import Recorder
 from .snapshot import Snapshot
 
-is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
-
 
 def is_exported() -> bool:
     """Whether the call is being written down, to run elsewhere or as part of another cell."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._arguments import check_lengths
 from .nests import Form, Results, build, split
 
 
@@ -40,13 +41,8 @@ class Arguments(NamedTuple):
 
     def has_a_step(self, steps: int, rows: int) -> bool:
         """It also checks the values of `lengths`, which a tracer cannot read."""
-        if self.lengths is None or self.lengths.is_meta:
-            return steps > 0 and rows > 0
-        lengths = self.lengths.tolist()
-        for row, length in enumerate(lengths):
-            if not 0 <= length <= steps:
-                raise ValueError(f"lengths[{row}] is {length}; expected 0 to {steps}")
-        return any(lengths)
+        lengths = check_lengths(self.lengths, steps)
+        return steps > 0 and rows > 0 if lengths is None else any(lengths)
 
     def call(self, steps: int) -> Call:
         x_form, state_form, batch_first, reverse, lengths, reset = self
