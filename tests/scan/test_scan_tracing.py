@@ -90,6 +90,73 @@ def test_a_change_of_the_cell_is_seen(change):
     agrees(layer)
 
 
+SCALE, SQUASH, OPTIONS, TABLE = 0.5, torch.tanh, types.SimpleNamespace(gain=1.0), {"shift": 0}
+POWER = 1
+
+
+def _raised(x):
+    return x**POWER
+
+
+class Base(nn.Module):
+    leak, flips = 0.5, False
+
+    @property
+    def sign(self):
+        return -1 if self.flips else 1
+
+
+def _reads_outside():
+    """A cell, and the cell of its closure."""
+    bias = 0.0
+
+    class Cell(Base):
+        def forward(self, x, h):
+            parts = [SCALE * part for part in (_raised(x), h * self.leak * self.sign)]
+            return SQUASH(sum(parts) * OPTIONS.gain + TABLE["shift"] + bias)
+
+    return Cell(), Cell.forward.__closure__[0]
+
+
+OUTSIDE_CHANGES = {
+    "global": lambda patch, *_: patch.setitem(globals(), "SCALE", 0.25),
+    "function": lambda patch, *_: patch.setitem(globals(), "SQUASH", torch.sigmoid),
+    "global of a helper": lambda patch, *_: patch.setitem(globals(), "POWER", 2),
+    "its attribute": lambda patch, *_: patch.setattr(OPTIONS, "gain", 2.0),
+    "its entry": lambda patch, *_: patch.setitem(TABLE, "shift", 1),
+    "closure": lambda patch, _, closure: patch.setattr(closure, "cell_contents", 1.0),
+    "class": lambda patch, *_: patch.setattr(Base, "leak", 0.1),
+    "subclass": lambda patch, cell, _: patch.setattr(type(cell), "leak", 0.1, raising=False),
+    "property": lambda patch, *_: patch.setattr(Base, "flips", True),
+    "forward": lambda patch, cell, _: patch.setattr(type(cell), "forward", lambda m, x, h: x - h),
+}
+
+
+@pytest.mark.parametrize("change", OUTSIDE_CHANGES)
+def test_a_change_of_what_its_code_reads_is_seen(change, monkeypatch):
+    cell, closure = _reads_outside()
+    layer = Scan(cell, strict=True)
+    before = layer(X, H)[0]
+    OUTSIDE_CHANGES[change](monkeypatch, cell, closure)
+    agrees(layer)
+    assert not torch.allclose(layer(X, H)[0], before)
+
+
+def test_a_cell_that_counts_in_a_closure_runs_as_the_loop():
+    count = 0
+
+    def step(m, x, h):
+        nonlocal count
+        count += 1
+        return x + h * count
+
+    with pytest.warns(UserWarning, match="side effect: it changes count"):
+        y = Scan(Lambda(step))(X, H)[0]
+    assert count == len(X)
+    count = 0
+    assert_close(y, plain(Lambda(step), X, H)[0])
+
+
 def test_the_cell_and_the_options_may_be_replaced():
     layer = Scan(nn.GRUCell(3, 3), strict=True)
     agrees(layer)
@@ -158,6 +225,7 @@ LOOPS = {
     "branch": (lambda m, x, h: x + h if x.sum() > 0 else h, "branch on data"),
     "item": (lambda m, x, h: x + h * m.w[0].item(), "branch on data"),
     "numpy": (lambda m, x, h: h + torch.from_numpy(x.detach().numpy() * 2), "branch on data"),
+    "one_hot": (lambda m, x, h: h + F.one_hot(x.argmax(1), 3), "no operator for one_hot"),
     "swallowed": (_swallows, "branch on data"),
     "mean": (lambda m, x, h: x + h.detach().mean(0), "mixes the rows of a batch, in aten::mean"),
     "maximum": (lambda m, x, h: x + h * (h > 0).max(), "mixes the rows"),

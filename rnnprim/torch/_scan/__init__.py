@@ -3,7 +3,7 @@
 | File | Job |
 |---|---|
 | module, nests | Check a call, and choose how it runs |
-| snapshot, cache | Tell whether a trace still holds, and keep the traces and plans |
+| snapshot, variables, cache | Tell whether a trace still holds, and keep the traces and plans |
 | recorder, trace, rows | Record a step and its backward step, for any batch size |
 | operators, moves | State PyTorch's operators in the graph |
 | body, plans | Choose what to store, and build the two loops |

@@ -26,6 +26,7 @@ _TWINS = {
     )
 }
 _READS_VALUES = "the cell reads a tensor's values in Python, as a branch on data does"
+_READERS = "item", "is_nonzero", "equal", "allclose"  # and special methods, such as `__bool__`
 _FIXED = frozenset({"lift_fresh", "arange", "eye", "linspace"})  # their values are written down
 
 
@@ -88,6 +89,7 @@ class Recorder(TorchDispatchMode):
         self.read: set[Slot] = set()
         self.replaced: set[int] = set()  # the ids of tensors that have stand-ins
         self.failure: str | None = None  # in case the cell catches the error
+        self.called = ""  # the function of PyTorch's that the cell is in
         self._memories: dict[int, _Memory] = {}
         self._inputs: dict[Any, Slot] = {}  # by address and geometry
         self._slots = 0
@@ -165,7 +167,9 @@ class Recorder(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.refuse(f"the cell draws random numbers, in {self._outermost}")
         if torch.Tag.data_dependent_output in op.tags:
-            self.refuse(_READS_VALUES)
+            is_within = self.called and self.called not in _READERS and self.called[0] != "_"
+            inner = f"the engine has no operator for {self.called}, which reads a tensor's values"
+            self.refuse(inner if is_within else _READS_VALUES)
         if name == "native_batch_norm" and args[5] and args[3] is not None:
             self.refuse("the cell mixes the rows of a batch into running statistics")
         if op._schema.is_mutable and op.namespace == "aten":
@@ -275,7 +279,9 @@ class Lookout(TorchFunctionMode):
             self.recorder.refuse(f"the cell has a side effect: it uses a tensor's {name}")
         if name == "__set__":
             self.recorder.refuse("the cell has a side effect: it sets an attribute of a tensor")
+        self.recorder.called = name
         result = function(*args, **keywords or {})
+        self.recorder.called = ""
         if name in ("squeeze", "squeeze_"):
             dims = args[1:] or [*(keywords or {}).values()] or [range(args[0].ndim)]
             axes = np.ravel(dims).tolist() if args[0].ndim else []

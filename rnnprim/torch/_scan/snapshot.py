@@ -1,4 +1,4 @@
-"""All that a cell holds, so that a change which its trace would miss is noticed."""
+"""All that a cell holds or reads, so that a change which its trace would miss is noticed."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from .recorder import UntraceableError
+from .variables import PLAIN, variables_of
 
-_BY_VALUE = (type(None), int, float, complex, str, bytes, np.generic)
 _OPAQUE = (type, types.ModuleType, types.FunctionType, logging.Logger)
 _HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
 # What every module has, but for what a step can read.
@@ -60,14 +60,19 @@ class Snapshot:
         self._containers: list[tuple[str, Any, Any]] = []  # a name, the container and a copy
         self._readings: list[tuple[Callable[[], Any], Any]] = []  # of arrays and of slots
         self._places: dict[int, int] = {}
-        self.key: Hashable = self._describe(cell, "cell", 0)
+        self._classes: list[type] = []
+        self._functions: list[types.FunctionType] = []
+        held = self._describe(cell, "cell", 0)
+        self._variables = variables_of(self._classes, self._functions)
+        self._outside = [(each.get, each.get()) for each in self._variables]
+        self.key: Hashable = held, *[_stand_in(value) for _, value in self._outside]
         self._views = [_items(container) for _, container, _ in self._containers]
         self._views.append([object()])  # marks the end, so that a longer or shorter run differs
         self._values = list(itertools.chain(*self._views))
 
     def _describe(self, value: Any, name: str, depth: int) -> Any:
-        if isinstance(value, _BY_VALUE):
-            return type(value), repr(value) if isinstance(value, float) else value
+        if isinstance(value, PLAIN):
+            return _stand_in(value)
         if id(value) in self._places:
             return self._places[id(value)]
         if not isinstance(value, tuple | frozenset):
@@ -88,8 +93,10 @@ class Snapshot:
             return type(value), *[self._describe(item, name, depth) for item in value]
         if isinstance(value, nn.Module):
             return self._describe_module(value, name, depth)
-        is_opaque = isinstance(value, _OPAQUE) or type(value).__module__.startswith("rnnprim.")
-        if is_opaque or depth == _DEEPEST:
+        if isinstance(value, types.FunctionType):
+            self._functions.append(value)
+        is_ours = type(value).__module__.partition(".")[0] == "rnnprim"
+        if is_ours or isinstance(value, _OPAQUE) or depth == _DEEPEST:
             return _Same(value)
         slots = getattr(type(value), "__slots__", ())
 
@@ -102,6 +109,7 @@ class Snapshot:
 
     def _describe_module(self, module: nn.Module, name: str, depth: int) -> Any:
         attributes = vars(module)
+        self._classes.append(type(module))
         self._containers.append((name, attributes, attributes.copy()))
         if any(attributes.get(hooks) for hooks in _HOOKS):
             self.hooked = self.hooked or name
@@ -117,6 +125,9 @@ class Snapshot:
             same = all(map(operator.is_, itertools.chain.from_iterable(self._views), self._values))
         except RuntimeError:  # another thread changed the size of a container
             return False
+        for get, value in self._outside:
+            if get() is not value:
+                return False
         return same and not (self._readings and any(read() != old for read, old in self._readings))
 
     @contextlib.contextmanager
@@ -136,9 +147,14 @@ class Snapshot:
                 undo.append((name, container, items, container.copy()))
                 if _difference(container, items) is not None:
                     _fill(container, items)
+            outside = [(variable, variable.get()) for variable in self._variables]
             try:
                 yield changed
             finally:
+                for variable, value in outside:
+                    if variable.get() is not value:
+                        changed.append(variable.name)
+                        variable.restore(value)
                 for name, container, items, before in undo:
                     if (key := _difference(container, items)) is not None:
                         changed.append(name + key)
@@ -156,6 +172,13 @@ def _difference(container: Any, items: Any) -> str | None:
     if isinstance(items, set):
         return None if container == items else ""
     return None if len(container) == len(items) and all(map(operator.is_, container, items)) else ""
+
+
+def _stand_in(value: Any) -> Hashable:
+    """For a key: a plain value counts by what it is, and any other by which object it is."""
+    if not isinstance(value, PLAIN):
+        return _Same(value)
+    return type(value), repr(value) if isinstance(value, float) else value
 
 
 class _Same:
