@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib as _contextlib
 import os as _os
-from collections.abc import Iterator as _Iterator
 
 from ._core.base import targets as _targets
 from ._core.base import team as _team
@@ -26,16 +25,7 @@ def active() -> str:
 
 def use(name: str) -> _contextlib.AbstractContextManager[None]:
     """Makes an ISA the active one inside a `with` block, on this thread alone."""
-    return _using(_isas.target_named(name))
-
-
-@_contextlib.contextmanager
-def _using(target: _targets.Target) -> _Iterator[None]:
-    before = _targets.choose_for_thread(target)
-    try:
-        yield
-    finally:
-        _targets.choose_for_thread(before)
+    return _isas.using(_isas.target_named(name))
 
 
 def report() -> str:

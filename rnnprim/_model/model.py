@@ -15,10 +15,10 @@ from .._core.base import targets
 from .._graph import Function, Tensor
 from .._network.settings import PRECISIONS
 from .._runtime.checks import Array, choice
+from .._runtime.isas import using
 from .._storage import saved
-from .._storage.files import StrPath, blame
-from .._storage.tensors import open_safetensors
-from ..isa import _using
+from .._storage.files import PROTOBUF_LIMIT, StrPath, blame
+from .._storage.tensors import is_safetensors, open_safetensors
 from . import saving, support
 from .binding import Binder, Watch, weight_bytes
 from .graph import DTYPES, Graph, Port
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 Feeds = Mapping[str, Any]
 Precision = str | tuple[str, str]
 _MOST_CHOICES = 16  # of outputs, whose plans are kept
-_PROTOBUF_LIMIT = 2**31  # stands for a live model's size, which takes a whole copy to measure
 
 
 class Model:
@@ -51,7 +50,7 @@ class Model:
                 self._open(file, Path(source).parent)
         elif isinstance(source, bytes | bytearray | memoryview):
             with blame("the model"):
-                if _is_safetensors(data := bytes(source)):
+                if is_safetensors(data := bytes(source)):
                     self._restore(*saved.loads(data, whole=True))
                 else:
                     self._read(data, None)
@@ -65,17 +64,17 @@ class Model:
 
     def _open(self, file: BinaryIO, folder: Path) -> None:
         head = file.read(9)
-        if _is_safetensors(head):
+        if is_safetensors(head):
             file.seek(0)
             self._restore(*saved.read(*open_safetensors(file), whole=True))
         else:
-            self._read(head + file.read(_PROTOBUF_LIMIT), folder)
+            self._read(head + file.read(PROTOBUF_LIMIT), folder)
 
     def _read(self, source: Any, folder: Path | None) -> None:
         from . import reading
 
         is_live = not isinstance(source, bytes)
-        model, size = (source, _PROTOBUF_LIMIT) if is_live else (reading.parse(source), len(source))
+        model, size = (source, PROTOBUF_LIMIT) if is_live else (reading.parse(source), len(source))
         graph, opset, problems = reading.read(model, folder, size)
         support.check(graph, opset, problems)
         self._bind(graph, opset, {}, targets.active())
@@ -214,10 +213,6 @@ class Model:
 Model.__module__ = "rnnprim"  # so that pickles hold only the public name
 
 
-def _is_safetensors(head: bytes) -> bool:
-    return head[6:9] == b"\0\0{"  # a 64-bit length, then JSON
-
-
 def _check_names(given: Collection[Any], names: Sequence[str], role: str) -> None:
     for name in given:
         if not isinstance(name, str) or name not in names:
@@ -238,7 +233,7 @@ def _function(
             port.check(x.shape)
         scope = Scope(Allowance(size + 4 * sum(x.size for x in inputs)), {})
         try:
-            with _using(target), np.errstate(all="ignore"):
+            with using(target), np.errstate(all="ignore"):
                 results = scope.run(body, inputs)
         except ValueError as error:
             shapes = ", ".join(f"{x.params!r} {x.shape}" for x in inputs)

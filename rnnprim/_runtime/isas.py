@@ -1,6 +1,8 @@
 """Finds an ISA's kernels by name, among those that the build has and the CPU runs."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 from .._core.base import targets
@@ -39,6 +41,15 @@ def target_named(name: str, argument: str = "name") -> targets.Target:
     built = any(target.name == name for target in targets.BUILT)
     cause = "this CPU cannot run" if built else "is not an ISA of this build"
     raise ValueError(f"{argument} is {name!r}, which {cause}; available: {listed()}")
+
+
+@contextlib.contextmanager
+def using(target: targets.Target) -> Iterator[None]:
+    before = targets.choose_for_thread(target)
+    try:
+        yield
+    finally:
+        targets.choose_for_thread(before)
 
 
 def listed() -> str:

@@ -12,6 +12,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
+# The most bytes in an ONNX file. It also stands for a live model's size, which is dear to measure.
+PROTOBUF_LIMIT = 2**31
 
 # How HDF5, zlib, protobuf and the system word a failed allocation, in errors of other types.
 _NO_MEMORY = re.compile(

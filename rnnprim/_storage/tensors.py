@@ -76,6 +76,10 @@ def read_elements(stream: IO[bytes], code: str, count: int, byte_order: str = "<
     return array
 
 
+def is_safetensors(head: bytes) -> bool:
+    return head[6:9] == b"\0\0{"  # a 64-bit length, then JSON
+
+
 def open_safetensors(file: BinaryIO) -> tuple[Tensors, dict[str, str]]:
     """The library checks the header against the file, but cannot give bfloat16 to plain NumPy."""
     from safetensors import safe_open

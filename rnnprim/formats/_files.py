@@ -7,21 +7,19 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
+from .._network.rnn import RNN
 from .._runtime.checks import Array
 from .._storage.files import StrPath, blame, check_path
-from .._storage.tensors import Tensors, Unreadable, open_npz, open_safetensors
+from .._storage.tensors import Tensors, Unreadable, is_safetensors, open_npz, open_safetensors
 from . import _keras, _keras_files, _native, _onnx, _torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
 from ._guards import Budget, open_zip
 from ._recipe import Catalog, check_arguments, pick, some
 
-if TYPE_CHECKING:
-    from rnnprim import RNN
 
-
-class Model(NamedTuple):
+class Opened(NamedTuple):
     layers: Catalog
     tensors: Tensors | None = None
 
@@ -82,11 +80,11 @@ def read_tensors(path: StrPath) -> dict[str, Array]:
 
 
 @contextmanager
-def open_model(path: StrPath) -> Iterator[Model]:
+def open_model(path: StrPath) -> Iterator[Opened]:
     check_path(path)
     if os.path.isfile(os.path.join(path, _keras_files.WEIGHTS)):
         with blame(path), ExitStack() as files:
-            yield Model(_keras_files.open_folder(Path(path), files))
+            yield Opened(_keras_files.open_folder(Path(path), files))
         return
     if _is_tensorflows(os.fspath(path)):
         raise ValueError(
@@ -105,7 +103,7 @@ def _is_tensorflows(path: str) -> bool:
     return is_checkpoint or os.path.isfile(graph)
 
 
-def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
+def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Opened:
     head = file.read(32)
     file.seek(0)
     if not head:
@@ -115,18 +113,18 @@ def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
     if head.startswith(b"\x80") and LEGACY_MAGIC in head:
         return _named_arrays(*open_legacy_checkpoint(file, budget))
     if head.startswith(b"\x89HDF"):
-        return Model(_keras_files.open_h5(file, budget, files))
-    if head[6:9] == b"\0\0{":  # a 64-bit length, then JSON
+        return Opened(_keras_files.open_h5(file, budget, files))
+    if is_safetensors(head):
         tensors, metadata = open_safetensors(file)
-        return Model(_native.catalog(tensors, metadata) or _torch.catalog(tensors, {}), tensors)
+        return Opened(_native.catalog(tensors, metadata) or _torch.catalog(tensors, {}), tensors)
     if head.startswith(b"\x08"):  # protobuf's tag for the first field, ir_version
-        return Model(*_onnx.open_onnx(file, budget))
+        return Opened(*_onnx.open_onnx(file, budget))
     raise ValueError(
         f"not a PyTorch, safetensors, npz, ONNX or Keras file: it starts with {head!r}"
     )
 
 
-def _read_zip(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
+def _read_zip(file: BinaryIO, budget: Budget, files: ExitStack) -> Opened:
     archive, members = open_zip(file, budget)
     for name in members:
         if name.partition("/")[2] == "data.pkl":
@@ -136,7 +134,7 @@ def _read_zip(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
     if len(stores) == 1 or _keras_files.WEIGHTS in stores:  # zipped by hand, it has a folder
         folder = min(stores, key=len).removesuffix(_keras_files.WEIGHTS)
         inside = {name[len(folder) :]: m for name, m in members.items() if name.startswith(folder)}
-        return Model(_keras_files.open_archive(archive, inside, budget, files))
+        return Opened(_keras_files.open_archive(archive, inside, budget, files))
     if all(name.endswith(".npy") for name in members):
         return _named_arrays(open_npz(archive, members), {})
     if any("/data/weights/" in name for name in members):
@@ -147,5 +145,5 @@ def _read_zip(file: BinaryIO, budget: Budget, files: ExitStack) -> Model:
     )
 
 
-def _named_arrays(tensors: Tensors, attributes: _torch.Attributes) -> Model:
-    return Model(_torch.catalog(tensors, attributes), tensors)
+def _named_arrays(tensors: Tensors, attributes: _torch.Attributes) -> Opened:
+    return Opened(_torch.catalog(tensors, attributes), tensors)

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._network.rnn import RNN
 from .._runtime.checks import Array, flag
 from ._guards import within
 from ._recipe import Recipe, Weights, check_arguments, check_weight, some
-
-if TYPE_CHECKING:
-    from rnnprim import RNN
 
 Layer = dict[str, Any]  # as Keras serializes it: "class_name", "config" and perhaps "module"
 Cell = dict[str, Array]  # its weights by name

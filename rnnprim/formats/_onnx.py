@@ -7,11 +7,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
+from .._network.rnn import RNN
 from .._runtime.checks import Array
+from .._storage.files import PROTOBUF_LIMIT
 from .._storage.tensors import Tensors
 from ._guards import Budget, require, within
 from ._onnx_graph import (
@@ -24,9 +26,6 @@ from ._onnx_graph import (
     operator_of,
 )
 from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick, some
-
-if TYPE_CHECKING:
-    from rnnprim import RNN
 
 _QUANTIZED = "DynamicQuantizeLSTM"
 _LSTM = ("lstm", (0, 2, 3, 1), ["sigmoid", "tanh", "tanh"])
@@ -41,7 +40,6 @@ _INPUTS += ["W_scale", "W_zero_point", "R_scale", "R_zero_point"]
 _DIRECTIONS = {b"forward": "left2right", b"reverse": "right2left", b"bidirectional": "concat"}
 _ACTIVATIONS = {"tanh": "tanh", "relu": "relu", "leakyrelu": "relu", "sigmoid": "logistic"}
 _HARD_SIGMOIDS = {"hard_sigmoid_0.2": (0.2, 0.5), "hard_sigmoid_1/6": (1 / 6, 0.5)}
-_PROTOBUF_LIMIT = 2**31  # stands for a live model's size, which takes a whole copy to measure
 _PROBE = {"T": 11, "N": 13}  # stand for extents that vary: any two distinct primes
 
 
@@ -53,7 +51,7 @@ def from_onnx(model: Any, name: str | None = None, *, batch_first: bool | None =
             f"model is a {type(model).__name__}; expected an onnx.ModelProto "
             "(rnnprim.load reads files)"
         )
-    layers = _catalog(model, TensorReader(None, Budget(_PROTOBUF_LIMIT)))
+    layers = _catalog(model, TensorReader(None, Budget(PROTOBUF_LIMIT)))
     return layers[pick(layers, name, "the model")]().build(batch_first, None)
 
 
@@ -86,8 +84,8 @@ def _why_none(nodes: list[Node]) -> str:
         return f"it has {some(foreign)}, but not ONNX's own RNN, GRU or LSTM; export it with those"
     return (
         f"it has no RNN, GRU or LSTM node, but {some([name for name, _ in counts.most_common()])}. "
-        "If a cell is spelt out in these, load the checkpoint that it was exported from, or "
-        "export it from PyTorch with dynamo=False"
+        "If a cell is spelt out in these, rnnprim.Model runs the whole file. For the layer alone, "
+        "load the checkpoint that it was exported from, or export it from PyTorch with dynamo=False"
     )
 
 

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-import rnnprim
-
+from .._network.rnn import RNN
 from .._runtime.checks import Array, choice, flag
-
-if TYPE_CHECKING:
-    from rnnprim import RNN
-
 
 # What torch.compile, DataParallel, activation checkpointing and FSDP add to a module's name.
 _WRAPPERS = {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
@@ -59,7 +54,7 @@ class Recipe:
         while self.layers:
             for name, array in self._convert(self.layers.pop(0)).items():
                 arguments.setdefault(name, []).append(array)
-        return rnnprim.RNN(self.cell, **arguments, **settings)
+        return RNN(self.cell, **arguments, **settings)
 
     def _convert(self, directions: list[Weights]) -> dict[str, Array]:
         layer, iter_, bias, peephole, projection = zip(*directions, strict=True)

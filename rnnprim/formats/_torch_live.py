@@ -6,18 +6,16 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from .._network.rnn import RNN
 from .._runtime.checks import Array
 from .._storage.tensors import Tensors
 from ._guards import check_nesting
 from ._recipe import check_arguments, pick
 from ._torch import KEY, RECORDED, Attributes, catalog, is_own_class
-
-if TYPE_CHECKING:
-    from rnnprim import RNN
 
 
 def from_torch(

@@ -422,5 +422,5 @@ def test_an_input_that_the_operator_does_not_have_is_refused():
 
 
 def test_a_spelt_out_cell_is_refused_with_its_operators():
-    with pytest.raises(ValueError, match=r"but 'MatMul', 'Tanh'.*dynamo=False"):
+    with pytest.raises(ValueError, match=r"but 'MatMul', 'Tanh'.*rnnprim\.Model.*dynamo=False"):
         from_onnx(model(op("MatMul", ["x", "x"], "z"), op("Tanh", ["z"], "y")))
