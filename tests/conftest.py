@@ -1,4 +1,5 @@
 import sys
+from pathlib import Path
 
 import pytest
 from cases import PRECISIONS
@@ -6,6 +7,7 @@ from cases import PRECISIONS
 import rnnprim
 from rnnprim._core.base import team
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for bench/; last, so it hides no build
 team.insist_on_threads(True)  # or a busy machine would leave the threaded paths untested
 
 

@@ -11,12 +11,10 @@ import numpy as np
 import pytest
 
 import rnnprim
+from bench import chart, compare, limits, scaling
+from bench.workloads import Problem, Workload
 
 ROOT = Path(__file__).resolve().parents[1]
-sys.path.append(str(ROOT))  # last, so that the checkout's rnnprim hides no other build
-
-from bench import chart, compare, limits, scaling  # noqa: E402
-from bench.workloads import Problem, Workload  # noqa: E402
 
 
 def bench(command, *arguments, **environment):

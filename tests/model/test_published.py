@@ -14,11 +14,9 @@ from fetch import fetch
 from onnx_models import assert_close, session
 
 import rnnprim
+from bench.models import MODELS
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT))  # last, so that the checkout's rnnprim hides no other build
-
-from bench.models import MODELS  # noqa: E402
 
 
 @pytest.fixture(scope="module")

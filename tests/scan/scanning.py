@@ -1,18 +1,13 @@
 """An independent statement of a scan, piece by piece in float64, and the comparison with it."""
 
 import copy
-import sys
-from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 
-from rnnprim.torch import Scan
-
-sys.path.append(str(Path(__file__).resolve().parents[2]))  # last, so that it hides no other build
-
 from bench.zoo import CELLS
+from rnnprim.torch import Scan
 
 __all__ = ["CELLS", "Lambda", "assert_close", "check", "pieces", "plain"]
 

@@ -51,6 +51,7 @@ def _allow_rnn():
 
 
 @pytest.mark.usefixtures("_allow_rnn")
+@pytest.mark.slow
 def test_one_graph_holds_the_layers_and_their_gradients():
     model, graphs = drop_in.accelerate(Model()), []
     call = compiled(model, graphs, fullgraph=True, dynamic=True)
