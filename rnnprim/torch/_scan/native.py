@@ -33,7 +33,10 @@ def _array(tensor: Tensor) -> Any:
     if tensor.dtype is torch.float32 and 0 < tensor.ndim <= 3 and tensor.numel():
         return array_of(tensor)
     tensor = tensor.detach()
-    return np.from_dlpack(tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor)
+    tensor = tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    if tensor.dtype is torch.bool:  # NumPy 1.24 takes no booleans through DLPack
+        return np.from_dlpack(tensor.view(torch.uint8)).view(np.bool_)
+    return np.from_dlpack(tensor)
 
 
 def _arrays(call: Call, tensors: Sequence[Tensor]) -> list[Any]:
