@@ -11,7 +11,7 @@ from rnnprim._core.rnn.arguments cimport (
     read_rows, read_sequence, read_state, shape_of,
 )
 from rnnprim._core.rnn.forward cimport (
-    forward, forward_frame, forward_on, prepare_frame, scratch_for, threads_for_call,
+    forward, forward_frame, forward_on, is_brief, prepare_frame, scratch_for, threads_for_call,
 )
 from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.rnn.schedule cimport GROUP_ROWS
@@ -143,8 +143,11 @@ cdef class Stream:
             }
             y = prepare_output(stack, out, x, inputs, &shape, &call.y)
             call.serial, call.watch = False, &watch if shape.steps > 1 else NULL
-            with nogil:
+            if is_brief(call):
                 status = advance_rows(call, index) if call == &own else advance(call)
+            else:
+                with nogil:
+                    status = advance_rows(call, index) if call == &own else advance(call)
             check(status)
         finally:
             release(&self.busy)
