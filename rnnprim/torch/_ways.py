@@ -21,8 +21,8 @@ _KEPT_VECTORS = 128
 _SHORT_VECTORS, _UNITS_PER_STEP, _SHORT_STEPS = 32, 96, 4
 # Its overhead grows with the steps times the gates, and passes that of packing at about this.
 _FEWEST_GATE_STEPS = 6
-# It takes a plain RNN through one step in four operators. Only a product of this many
-# multiply-adds, in training, leaves something to gain.
+# It takes a plain RNN cell through a step in four operators. In training, only a product of this
+# many multiply-adds leaves something to gain.
 _PLAIN_STEP_WORK = 1 << 19
 _REMEMBERED_SIZES = 256
 
@@ -61,7 +61,8 @@ def _way(options: Options, form: Form, can_step: bool, steps: int, rows: int, tr
     if may_keep and weights <= _COMPARED_WEIGHTS * steps * cells:
         return KEPT
     if steps == 1 and can_step:
-        gains = form.settings.gates > 1 or (trains and weights * rows >= _PLAIN_STEP_WORK)
+        is_plain = form.settings.gates == 1 and form.is_cell and trains
+        gains = not is_plain or weights * rows >= _PLAIN_STEP_WORK
         return IN_PLACE if gains else IN_TORCH
     if _is_short(form, steps, rows):
         return IN_TORCH

@@ -189,8 +189,9 @@ cdef void choose_blocks(Blocking* cuts, const Product* p, int threads) noexcept 
 
 
 cdef bint suits_thin(const rp_view* c, const rp_view* b) noexcept nogil:
-    if b.column_stride == 4:
-        return c.rows <= RP_THIN_ROWS or <double>c.rows * b.rows * b.columns <= TINY_WORK
+    if b.column_stride == 4:  # a shallow product only waits for c, which it then writes in order
+        return (min(c.rows, b.rows) <= RP_THIN_ROWS
+                or <double>c.rows * b.rows * b.columns <= TINY_WORK)
     return b.row_stride == 4 and c.rows <= RP_THIN_ROWS
 
 

@@ -27,13 +27,9 @@ cnp.import_array()
 cdef enum:
     # A fuller ledger adds to the weights' gradients less often; an emptier one stays in cache.
     LEDGER_ROWS = 256
-    # Our product of unpacked weights takes as long for one row as for a vector's worth. PyTorch's
-    # is faster up to this many rows, if the matrix has enough elements to repay calling it.
-    FEW_ROWS = 3
-    FEW_ROWS_ELEMENTS = 24 << 10
 
 cdef cnp.dtype F32 = np.dtype(np.float32)
-cdef object from_numpy = torch.from_numpy, linear = torch.nn.functional.linear
+cdef object from_numpy = torch.from_numpy
 cdef float ZERO = 0, ONE = 1
 
 
@@ -221,13 +217,11 @@ cdef class Stepper:
                 put(self.kernels, operand,
                     rows_of(h, self.stacked, level, rows, hidden) if side else below, False)
                 matrix = self.matrix(weights, level, side)
-                if rows <= FEW_ROWS and matrix.rows * matrix.columns >= FEW_ROWS_ELEMENTS:
-                    first = self.h_column if side else self.x_column
-                    product = linear(from_numpy(saved[level, :, first : first + operand.columns]),
-                                     weights[level * self.count + side])
-                    sums = rows_of(product, 0, 0, rows, self.gates)
+                sums = rp_view_of(spare, rows, self.gates)
+                if rows == 1:  # as a single column, whose sums need no transposing of the weights
+                    multiply(self.kernels, rp_transposed(&sums), matrix, rp_transposed(&operand),
+                             False)
                 else:
-                    sums = rp_view_of(spare, rows, self.gates)
                     multiply(self.kernels, sums, operand, rp_transposed(&matrix), False)
                 if self.count == 4:
                     bias = rows_of(weights[4 * level + 2 + side], 0, 0, 1, self.gates)
