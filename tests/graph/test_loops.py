@@ -1,8 +1,6 @@
 """A loop gives the plain loop's results, with only what the state needs left inside it."""
 
-import _thread
 import signal
-import threading
 
 import numpy as np
 import pytest
@@ -115,11 +113,11 @@ def test_a_conditional_loop_ends_early():
 
 
 def test_ctrl_c_ends_an_endless_loop(request):
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGVTALRM, before))
     call = compiled(lambda x: halving(x, 2**62), noise(1))
     assert call([2.0]) == [1]
-    threading.Timer(0.05, _thread.interrupt_main).start()
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)  # of CPU time, so that the loop has begun
     with pytest.raises(KeyboardInterrupt):
         call([np.inf])
 
