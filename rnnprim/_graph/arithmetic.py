@@ -65,6 +65,8 @@ def _astype(x: Any, dtype: Any) -> Any:
         return x
     if dtype == BOOL:
         return np.not_equal(x, 0)
+    if dtype == F32 and x.dtype.kind == "i":  # an integer 0 may be held as -0.0
+        return elementwise("add", F32, x, constant(np.float32(0)))
     result = elementwise("copy", dtype, np.trunc(x) if x.dtype == F32 else x)
     return result if x.dtype == BOOL or np.can_cast(x.dtype, dtype) else exact(result)
 

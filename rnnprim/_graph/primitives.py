@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .tensor import F32, INT64, MAX_INTEGER, Shape, Tensor, ancestors, constant, node
+from .tensor import BOOL, F32, INT64, MAX_INTEGER, Shape, Tensor, ancestors, constant, node
 from .views import expand, reshape
 
 if TYPE_CHECKING:
@@ -96,7 +96,14 @@ def scatter(table: Any, indices: Any, updates: Any, operation: str = "copy") -> 
             f"updates of shape {updates.shape} do not fit indices of shape {indices.shape} "
             f"into an array of shape {table.shape}"
         )
-    return node("scatter", operation, [table, indices, updates], table.shape, table.dtype)
+    if table.dtype == BOOL and operation == "add":
+        operation = "maximum"
+    result = node("scatter", operation, [table, indices, updates], table.shape, table.dtype)
+    if table.dtype.kind == "i" and operation == "add":  # then no partial sum was rounded
+        old, new = (elementwise("absolute", INT64, each) for each in (table, updates))
+        bound = exact(node("scatter", operation, [old, indices, new], table.shape, INT64))
+        result = elementwise("where", table.dtype, bound, result, bound)
+    return exact(result) if operation in ("add", "multiply") else result
 
 
 def argsort(x: Tensor) -> Tensor:

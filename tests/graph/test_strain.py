@@ -47,6 +47,26 @@ def test_booleans_and_narrow_integers_follow_numpy():
         run(lambda x: [x[:, :1] @ x], np.ones((2, 2), int))
 
 
+def test_an_integer_zero_has_no_sign():
+    assert run(lambda x: [1 / (-x).astype(np.float32)], np.array(0)) == [np.inf]
+
+
+def test_scattered_integers_are_exact_or_refused():
+    def scattered(operation, table, *updates):
+        places, updates = [0] * len(updates), np.array(updates, table.dtype)
+        return run(lambda x, new: [graph.scatter(x, places, new, operation) * 1], table, updates)
+
+    assert scattered("add", np.array([5, 0]), -7, 1)[0].tolist() == [-1, 0]
+    assert scattered("add", np.array([True]), True) == [1]
+    for case in [
+        ("add", np.array([2**24 - 1]), 2, -3),
+        ("add", np.int8([100]), 100),
+        ("multiply", np.array([4097]), 4097),
+    ]:
+        with pytest.raises(ValueError, match="an integer computed"):
+            scattered(*case)
+
+
 def test_a_small_constant_is_not_changed_through_another_graph():
     theirs = np.float32([1.5, 2.5, 77])
     _alive = graph.constant(theirs)
