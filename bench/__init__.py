@@ -2,10 +2,12 @@
 
 compare      whole networks beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
 programs     whole PyTorch and Keras programs, with and without `accelerate`
+cells        users' own cells under `Scan`, beside PyTorch's loops
 models       whole published models beside ONNX Runtime and OpenVINO
 primitives   gemm_int8, matmul and Linear beside oneDNN and NumPy
 reorders     reorders beside a plain copy
 scaling      cliffs, threads, growth with size, and fixed costs
+neighbours   the default threads beside one thread, on a machine that has other work
 limits       this machine's peak arithmetic and streaming rates
 chart        an SVG of the results that `compare --json` wrote
 """

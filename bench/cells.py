@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 import rnnprim.torch
 
-from .timing import make_parser, positive, summary, time_together
+from .table import Table, summary
+from .timing import make_parser, positive, time_together
 from .zoo import CELLS, Cell
 
 TOLERANCE = 1e-4  # relative L2 error of each result and gradient, against the loop in float64
@@ -76,14 +77,15 @@ def main() -> None:
         parser.error(f"--width is {args.width}; expected an even number, for two heads")
     torch.set_num_threads(args.threads)
     for title, rows, trains in ("inference", 1, False), ("training", args.batch, True):
-        heading = f"{title}, batch {rows}: microseconds"
-        print(f"{heading:36} {'Scan':>10} {'loop':>10} {'script':>10} {'lead':>6}")
+        print(f"\n{title}, batch {rows}")
+        columns = ((name, ".0f") for name in ("Scan", "loop", "script"))
+        table = Table("microseconds", *columns, ("lead", ".2f"))
         leads = []
         for name in args.cells:
             torch.manual_seed(0)
             times = measure(CELLS[name](args.width), args.steps, rows, trains, args.rounds)
             leads.append(min(times[1:]) / times[0])
-            print(f"{name:36}", *(f"{1e6 * each:10.0f}" for each in times), f"{leads[-1]:6.2f}")
+            table.row(name, *(1e6 * each for each in times), leads[-1])
         print(summary(leads))
 
 

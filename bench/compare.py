@@ -17,6 +17,7 @@ import signal
 import statistics
 import sys
 import warnings
+from collections.abc import Iterable
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -27,8 +28,9 @@ from threadpoolctl import threadpool_limits
 
 from . import engines
 from .limits import Machine
-from .timing import Call, make_parser, positive, summary, time_round
-from .workloads import TRAINING, WORKLOADS, Array, Problem, Workload
+from .table import Table, summary
+from .timing import Call, make_parser, positive, time_round
+from .workloads import TINY, TRAINING, WORKLOADS, Array, Problem, Workload, distance
 
 # Relative L2 errors allowed to rnnprim. A peer counts with up to PEER_ALLOWANCE times as much.
 TOLERANCE = {
@@ -44,10 +46,11 @@ PEER_ALLOWANCE, GRADIENT_TOLERANCE = 3, 1e-4
 PEERS = ["onednn", "onnxruntime", "openvino", "pytorch"]
 CAPPED_PEERS = ["onednn", "openvino"]  # those that can be held to AVX2
 PEERS_SUITE = {"int16": "f32"}  # no peer has it: they run this instead, on its workloads
+KNOWN = WORKLOADS | TINY
 
 
 def offers(workload: str, suite: str) -> bool:
-    return PEERS_SUITE.get(suite, suite) in WORKLOADS[workload].suites.split()
+    return PEERS_SUITE.get(suite, suite) in KNOWN[workload].suites.split()
 
 
 def plain(array: Any) -> Array:
@@ -74,12 +77,6 @@ def expected(p: Problem, suite: str, second_call: bool) -> list[Array]:
     y, state, tape = net.forward_train(x, p.state, lengths=p.lengths, attention=p.attention)
     g = tape.backward(p.dy)
     return in_full(y, state, lambda: (g.x, g.weights_layer + g.weights_iter))
-
-
-def distance(got: Array, want: Array) -> float:
-    if got.shape != want.shape or not np.isfinite(got).all():
-        return np.inf
-    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
 def serve(engine: str, threads: int, pipe: Connection) -> None:
@@ -155,17 +152,15 @@ def measure(
     return {"seconds": seconds, "wrong": wrong, "lead": lead, "limit": limit, "error": error}
 
 
-def format_row(name: str, row: dict[str, Any], columns: list[str]) -> str:
+def cells(row: dict[str, Any], engines: Iterable[str]) -> list[Any]:
     times = {k: f"{t * 1e6:.1f}{'!' * (k in row['wrong'])}" for k, t in row["seconds"].items()}
-    lead = f"{row['lead']:.2f}" if row["lead"] else "-"
     share = row["limit"] / row["seconds"]["rnnprim"]
-    cells = "".join(f"{times.get(column, '-'):>12}" for column in columns)
-    return f"{name:15}{cells} {lead:>6} {row['limit'] * 1e6:10.1f} {share:6.0%} {row['error']:8.1e}"
+    return [*map(times.get, engines), row["lead"], row["limit"] * 1e6, share, row["error"]]
 
 
 def run_suite(suite: str, args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
     workers, versions, rows = {}, {}, {}
-    print(f"\n{suite}, {args.threads} thread(s), microseconds per call")
+    print(f"\n{suite}, {args.threads} thread(s)")
     with ExitStack() as cleanup:
         for engine in ["rnnprim", *(["own-f32"] if suite == "f16" else args.peers)]:
             worker = Worker(engine, args.threads)
@@ -175,11 +170,12 @@ def run_suite(suite: str, args: argparse.Namespace, machine: Machine) -> dict[st
             else:
                 print(f"skipping {engine}: not installed")
         print(", ".join(f"{engine} {version}" for engine, version in versions.items()))
-        print(" " * 15 + "".join(f"{e:>12}" for e in workers), "  lead      limit  share    error")
+        figures = ("lead", ".2f"), ("limit", ".1f"), ("share", ".0%"), ("error", ".1e")
+        table = Table("microseconds", *((engine, "") for engine in workers), *figures)
         for name in args.only:
             if offers(name, suite):
-                rows[name] = measure(WORKLOADS[name], suite, workers, args.rounds, machine)
-                print(format_row(name, rows[name], list(workers)), flush=True)
+                rows[name] = measure(KNOWN[name], suite, workers, args.rounds, machine)
+                table.row(name, *cells(rows[name], workers))
     print("lead over the fastest other:", summary([r["lead"] for r in rows.values() if r["lead"]]))
     print(
         "share of the limit:",
@@ -195,7 +191,8 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--avx2", action="store_true", help="cap at AVX2; drops peers that cannot")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=WORKLOADS, metavar="NAME")
+    parser.add_argument("--only", nargs="+", choices=KNOWN, default=WORKLOADS, metavar="NAME")
+    parser.add_argument("--tiny", action="store_const", dest="only", const=TINY, help="tiny cells")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
     for suite in args.suites:

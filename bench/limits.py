@@ -17,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 
+from .table import Table
 from .timing import positive
 from .workloads import Array, Problem
 
@@ -110,10 +111,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=positive, default=1)
     machine = Machine(parser.parse_args().threads)
+    table = Table("arithmetic", ("GOP/s", ".1f"))
     for precision in WEIGHT_BYTES:
-        print(f"arithmetic in {precision:9} {machine.peak(precision) / 1e9:7.1f} GOP/s")
+        table.row(precision, machine.peak(precision) / 1e9)
+    table = Table("streaming", ("GB/s", ".1f"))
     for kibibytes in (16 * 4**k for k in range(8)):
-        print(f"streaming {kibibytes:9} KiB {machine.streaming(kibibytes << 10) / 1e9:7.1f} GB/s")
+        table.row(f"{kibibytes} KiB", machine.streaming(kibibytes << 10) / 1e9)
 
 
 if __name__ == "__main__":

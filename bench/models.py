@@ -13,7 +13,6 @@ import os
 import runpy
 import statistics
 import tempfile
-import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
@@ -23,7 +22,9 @@ import numpy as np
 
 import rnnprim
 
-from .timing import make_parser, positive, summary, time_together
+from .table import Table, summary
+from .timing import make_parser, positive, time_once, time_together
+from .workloads import distance
 
 Feeds = dict[str, Any]
 Run = Callable[[Feeds], list[Any]]
@@ -126,39 +127,31 @@ def with_openvino(path: Path) -> Run:
     return lambda feeds: [*request.infer(feeds, share_inputs=True).values()]
 
 
-def distance(got: Iterable[Any], expected: Iterable[Any]) -> float:
-    pairs = zip(got, expected, strict=True)
-    return float(np.max([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs]))
+def worst(got: Iterable[Any], expected: Iterable[Any]) -> float:
+    return max(distance(*pair) for pair in zip(got, expected, strict=True))
 
 
-def race(name: str, rounds: int) -> float:
+def race(name: str, rounds: int, table: Table) -> float:
     """Prints a model's row, and gives its lead. A peer that fails, or is wrong, sits out."""
     path, samples = MODELS[name].path(), [MODELS[name].feeds(seed) for seed in range(2)]
     runs = [with_rnnprim(path), with_onnxruntime(path)]
     expected = runs[1](samples[0])
-    if not (error := distance(runs[0](samples[0]), expected)) <= TOLERANCE:
+    if not (error := worst(runs[0](samples[0]), expected)) <= TOLERANCE:
         raise SystemExit(f"{name}: rnnprim is off by {error:.1e}")
     if importlib.util.find_spec("openvino"):
         try:
-            if distance((run := with_openvino(path))(samples[0]), expected) <= TOLERANCE:
+            if worst((run := with_openvino(path))(samples[0]), expected) <= TOLERANCE:
                 runs.append(run)
         except RuntimeError:
             pass
     calls = [map(run, itertools.cycle(samples)).__next__ for run in runs]
     times = time_together(rounds, *calls)
-    cells = [*(f"{seconds * 1e6:.1f}" for seconds in times), "-"][:3]
     lead = min(times[1:]) / times[0]
-    print(f"{name:18}", *(f"{cell:>12}" for cell in cells), f"{lead:6.2f} {error:8.1e}", flush=True)
+    table.row(name, *[*(seconds * 1e6 for seconds in times), None][:3], lead, error)
     return lead
 
 
-def _seconds(function: Callable[[Any], Any], argument: Any) -> float:
-    start = time.perf_counter()
-    function(argument)
-    return time.perf_counter() - start
-
-
-def costs(name: str, rounds: int) -> None:
+def costs(name: str, rounds: int, table: Table) -> None:
     """Prints a model's row of milliseconds."""
     model, path = MODELS[name], MODELS[name].path()
     with tempfile.TemporaryDirectory() as folder:
@@ -170,15 +163,15 @@ def costs(name: str, rounds: int) -> None:
         )
         times = time_together(rounds, *loads)
     ours, theirs = with_rnnprim(path), with_onnxruntime(path)
-    times.append(_seconds(ours, model.feeds()))
+    times.append(time_once(partial(ours, model.feeds())))
     theirs(model.feeds())
-    lead = ""
+    plan = lead = None
     if any("n" in shape for shape in model.shapes.values()):
         samples = [model.feeds(size=model.size + 1 + more) for more in range(NEW_SIZES)]
-        rows = [[_seconds(run, feeds) for run in (ours, ours, theirs)] for feeds in samples]
-        times.append(statistics.median(new - again for new, again, _ in rows))
-        lead = f"{statistics.median(peer / new for new, _, peer in rows):9.2f}"
-    print(f"{name:18}", *(f"{seconds * 1e3:11.2f}" for seconds in times), lead, flush=True)
+        rows = [[time_once(partial(run, x)) for run in (ours, ours, theirs)] for x in samples]
+        plan = 1e3 * statistics.median(new - again for new, again, _ in rows)
+        lead = statistics.median(peer / new for new, _, peer in rows)
+    table.row(name, *(seconds * 1e3 for seconds in times), plan, lead)
 
 
 def main() -> None:
@@ -191,13 +184,14 @@ def main() -> None:
     rnnprim.set_num_threads(arguments.threads)
     if arguments.costs:
         titles = "load saved", "load ONNX", "peer's load", "first call", "a new plan"
-        print(f"{'milliseconds':18}", *(f"{title:>11}" for title in titles), "new sizes' lead")
+        columns = ((title, ".2f") for title in (*titles, "new sizes' lead"))
+        table = Table("milliseconds", *columns)
         for name in arguments.only:
-            costs(name, arguments.rounds)
+            costs(name, arguments.rounds, table)
     else:
-        engines = (f"{title:>12}" for title in ("rnnprim", "ONNX Runtime", "OpenVINO"))
-        print(f"{'microseconds':18}", *engines, f"{'lead':>6} {'error':>8}")
-        print(summary([race(name, arguments.rounds) for name in arguments.only]))
+        engines = ((title, ".1f") for title in ("rnnprim", "ONNX Runtime", "OpenVINO"))
+        table = Table("microseconds", *engines, ("lead", ".2f"), ("error", ".1e"))
+        print(summary([race(name, arguments.rounds, table) for name in arguments.only]))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 import rnnprim.torch
 
-from .timing import make_parser, positive, summary, time_together
+from .table import Table, summary
+from .timing import make_parser, positive, time_together
 
 TOLERANCE = 2e-5  # relative L2 error of each result and gradient
 
@@ -100,7 +101,7 @@ PROGRAMS = {
 }
 
 
-def measure(name: str, rounds: int) -> float:
+def measure(name: str, rounds: int, table: Table) -> float:
     """Prints a row, and gives rnnprim's lead."""
     program, modules = PROGRAMS[name], []
     for _ in range(2):
@@ -114,7 +115,7 @@ def measure(name: str, rounds: int) -> float:
             raise SystemExit(f"{name}: the results differ from PyTorch's")
     our_time, their_time = time_together(rounds, ours, theirs)
     lead, (row, *_) = their_time / our_time, rnnprim.torch.report(modules[0])
-    print(f"{name:24}{our_time * 1e6:10.0f}{their_time * 1e6:10.0f}{lead:7.2f}  {row.reason or ''}")
+    table.row(name, our_time * 1e6, their_time * 1e6, lead, note=row.reason or "")
     return lead
 
 
@@ -124,8 +125,8 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, default=1)
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
-    print(f"{'microseconds':24}{'rnnprim':>10}{'pytorch':>10}{'lead':>7}")
-    print("lead:", summary([measure(name, args.rounds) for name in args.only or PROGRAMS]))
+    table = Table("microseconds", ("rnnprim", ".0f"), ("pytorch", ".0f"), ("lead", ".2f"))
+    print("lead:", summary([measure(name, args.rounds, table) for name in args.only or PROGRAMS]))
 
 
 if __name__ == "__main__":

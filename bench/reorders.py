@@ -16,7 +16,8 @@ import numpy as np
 import rnnprim
 from rnnprim import reorder
 
-from .timing import make_parser, positive, summary, time_together
+from .table import Table, summary
+from .timing import make_parser, positive, time_together
 from .workloads import Array
 
 Contest = tuple[str, Array, Callable[[Array], Any]]
@@ -57,14 +58,14 @@ def main() -> None:
     parser.add_argument("--hidden", type=positive, nargs="+", default=[512, 1024, 2048])
     arguments = parser.parse_args()
     rnnprim.set_num_threads(1)
-    print(f"{rnnprim.isa.active():32}", *(f"{hidden:6}" for hidden in arguments.hidden))
+    table = Table(rnnprim.isa.active(), *((str(hidden), ".2f") for hidden in arguments.hidden))
     ratios = []
     for row in zip(*map(contests, arguments.hidden), strict=True):
         for _, source, function in row:
             calls = functools.partial(source.copy, "K"), functools.partial(function, source)
             copy, ours = time_together(arguments.rounds, *calls)
             ratios.append(copy / ours)
-        print(f"{row[0][0]:32}", *(f"{ratio:6.2f}" for ratio in ratios[-len(row) :]), flush=True)
+        table.row(row[0][0], *ratios[-len(row) :])
     print(summary(ratios))
 
 

@@ -14,7 +14,8 @@ import rnnprim
 
 from .engines import build_rnnprim
 from .limits import WEIGHT_BYTES, Machine
-from .timing import Call, make_parser, positive, summary, time_together
+from .table import Table, summary
+from .timing import Call, make_parser, positive, time_together
 from .workloads import WORKLOADS, Array, Problem, Workload
 
 HIDDEN = [8, 16, 24, 32, 40, 48, 64, 65, 96, 100, 128, 129, 200, 256, 257, 384, 500, 512, 768, 1024]
@@ -67,26 +68,25 @@ def threads(args: argparse.Namespace) -> None:
 
         return limited
 
-    print("microseconds      1 thread  2 threads  speed-up (! marks a loss)")
+    table = Table("microseconds", ("1 thread", ".1f"), ("2 threads", ".1f"), ("speed-up", ".2f"))
     gains = []
     for name in args.only:
         call = build_rnnprim(Problem(WORKLOADS[name]), args.precision, 1)
         one, two = time_together(args.rounds, on(1, call), on(2, call))
         gains.append(one / two)
-        mark = "!" * (two > NOISE * one)
-        print(f"{name:15} {one * 1e6:10.1f} {two * 1e6:10.1f} {gains[-1]:9.2f}{mark}")
+        table.row(name, one * 1e6, two * 1e6, gains[-1], note="a loss" * (two > NOISE * one))
     print("two threads over one:", summary(gains))
 
 
 def growth(args: argparse.Namespace) -> None:
-    print("time for 10 times the    steps    batch (! marks more than 10)")
+    table = Table("time for 10 times the", ("steps", ".1f"), ("batch", ".1f"))
     for name in args.only:
         w = WORKLOADS[name]
         sizes = w, replace(w, steps=10 * w.steps), replace(w, batch=10 * w.batch)
         calls = (build_rnnprim(Problem(size), args.precision, 1) for size in sizes)
         base, *grown = time_together(args.rounds, *calls)
-        cells = (f"{t / base:7.1f}{'!' if t > NOISE * 10 * base else ' '}" for t in grown)
-        print(f"{name:22}", *cells)
+        note = "more than 10" * (max(grown) > NOISE * 10 * base)
+        table.row(name, *(seconds / base for seconds in grown), note=note)
 
 
 def step(args: argparse.Namespace) -> None:
@@ -104,10 +104,12 @@ def step(args: argparse.Namespace) -> None:
         return time_together(args.rounds, frame_by_frame, lambda: stream(problem.x))
 
     rnnprim.set_num_threads(1)
-    print("microseconds  stream.step  in a chunk  overhead")
+    table = Table(
+        "microseconds", ("stream.step", ".2f"), ("in a chunk", ".2f"), ("overhead", ".2f")
+    )
     for width in 8, 16, 32:  # small, since a chunk of wider frames has a faster input product
         alone, chunked = (1e6 * seconds / STREAM_STEPS for seconds in measure(width))
-        print(f"hidden {width:<6} {alone:11.2f} {chunked:11.2f} {alone - chunked:9.2f}")
+        table.row(f"hidden {width}", alone, chunked, alone - chunked)
 
 
 def start(args: argparse.Namespace) -> None:

@@ -1,15 +1,21 @@
-"""How every benchmark here takes a time, and how it sums up many."""
+"""How every benchmark here takes a time."""
 
 from __future__ import annotations
 
 import argparse
 import statistics
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 Call = Callable[[], Any]
 ROUND_SECONDS = 0.02
+
+
+def time_once(call: Call) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
 
 
 def time_round(call: Call) -> float:
@@ -20,9 +26,7 @@ def time_round(call: Call) -> float:
     times: list[float] = []
     end = time.perf_counter() + ROUND_SECONDS
     while len(times) < 2 or len(times) % 2 or time.perf_counter() < end:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+        times.append(time_once(call))
     return statistics.median(times[1:])
 
 
@@ -32,10 +36,18 @@ def time_together(rounds: int, *calls: Call) -> list[float]:
     return [statistics.median(column) for column in zip(*table, strict=True)]
 
 
-def summary(ratios: Collection[float]) -> str:
-    if not ratios:
-        return "nothing to compare with"
-    return f"geometric mean {statistics.geometric_mean(ratios):.2f}, lowest {min(ratios):.2f}"
+def time_steadily(call: Call, seconds: float, pause: float = 0.0) -> tuple[float, float]:
+    """The mean wait for a call, and this process's CPU time for each, with pauses between them.
+
+    Unlike a median, these count the rare calls that stall.
+    """
+    waits: list[float] = []
+    end, used = time.perf_counter() + seconds, time.process_time()
+    while not waits or time.perf_counter() < end:
+        waits.append(time_once(call))
+        if pause:
+            time.sleep(pause)
+    return statistics.fmean(waits), (time.process_time() - used) / len(waits)
 
 
 def positive(text: str) -> int:

@@ -56,6 +56,20 @@ WORKLOADS = {
     "deepspeech2": Workload("rnn", 1760, 1760, 50, 1, "f32 f16"),
     "large-batch": Workload("lstm", 500, 500, 50, 64, "f32 bf16 int8 train torch"),
 }
+# Cells that are run sample by sample, where the call and the gates cost more than the products.
+TINY = {
+    "lstm-16": Workload("lstm", 1, 16, 512, 1, "f32"),
+    "lstm-40": WORKLOADS["audio-effect"],
+    "gru-12": Workload("lbr_gru", 1, 12, 512, 1, "f32"),
+    "gru-4-both-ways": Workload("lbr_gru", 8, 4, 33, 1, "f32", directions=2),
+}
+
+
+def distance(got: Array, want: Array) -> float:
+    """The relative L2 error."""
+    if got.shape != want.shape or not np.isfinite(got).all():
+        return np.inf
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
 class Problem:

@@ -12,7 +12,8 @@ import pytest
 
 import rnnprim
 from bench import chart, compare, limits, scaling
-from bench.workloads import Problem, Workload
+from bench.table import Table
+from bench.workloads import TINY, Problem, Workload
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -121,7 +122,34 @@ def test_scaling_prints_every_part():
 
 @pytest.mark.slow
 def test_primitives_check_their_products_and_give_a_mean():
-    assert "lead over numpy: geometric mean" in bench("primitives --rounds 1 --shapes small")
+    printed = bench("primitives --rounds 1 --shapes small thin")
+    assert printed.count("lead over numpy: geometric mean") == printed.count("thin 4 x 4 x 4") == 2
+
+
+@pytest.mark.slow
+def test_the_tiny_cells_are_a_choice_of_their_own():
+    rows = [line.split() for line in bench("compare f32 --tiny --rounds 1 --peers").splitlines()]
+    assert [row[0] for row in rows[4:-2]] == list(TINY)
+
+
+@pytest.mark.slow
+@pytest.mark.linux
+def test_every_scene_of_a_busy_machine_is_played():
+    lines = bench("neighbours --rounds 1 --milliseconds 10").splitlines()[1:]
+    ratios = [float(line.split()[-1]) for line in lines if not line.endswith("ratio")]
+    assert len(ratios) == 7 and min(ratios) > 0
+
+
+def test_a_table_lines_up_numbers_text_and_gaps(capsys):
+    table = Table("unit", ("a long heading", ".1f"), ("b", ".0%"))
+    table.row("first", 1.26, 0.5)
+    table.row("second", "7!", None, note="why")
+    heading, first, second = capsys.readouterr().out.splitlines()
+    assert (first.split(), second.split()) == (
+        ["first", "1.3", "50%"],
+        ["second", "7!", "-", "why"],
+    )
+    assert len(heading) == len(first) == second.index("-") + 1
 
 
 @pytest.mark.slow
