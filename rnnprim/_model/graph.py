@@ -36,13 +36,14 @@ class Port(NamedTuple):
     type: str
     shape: list[int | str | None] | None  # None if even the rank is not declared
 
-    def check(self, shape: tuple[int, ...]) -> None:
-        if self.shape is None:
-            return
-        pairs = zip(shape, self.shape, strict=False)
-        if len(shape) != len(self.shape) or any(type(b) is int and a != b for a, b in pairs):
-            expected = ", ".join(str("any" if size is None else size) for size in self.shape)
-            raise ValueError(f"input {self.name!r} has shape {shape}; expected ({expected})")
+
+def check_shape(port: Port, shape: tuple[int, ...]) -> None:
+    if port.shape is None:
+        return
+    pairs = zip(shape, port.shape, strict=False)
+    if len(shape) != len(port.shape) or any(type(b) is int and a != b for a, b in pairs):
+        expected = ", ".join(str("any" if size is None else size) for size in port.shape)
+        raise ValueError(f"input {port.name!r} has shape {shape}; expected ({expected})")
 
 
 class Node(NamedTuple):

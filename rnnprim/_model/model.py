@@ -21,7 +21,7 @@ from .._storage.files import PROTOBUF_LIMIT, StrPath, blame
 from .._storage.tensors import is_safetensors, open_safetensors
 from . import saving, support
 from .binding import Binder, Watch, weight_bytes
-from .graph import DTYPES, Graph, Port
+from .graph import DTYPES, Graph, Port, check_shape
 from .limits import Allowance
 from .profile import Profile, Row
 from .scope import Body, Scope, Value
@@ -230,7 +230,7 @@ def _function(
 
     def trace(*inputs: Tensor) -> list[Value]:
         for port, x in zip(graph.inputs, inputs, strict=True):
-            port.check(x.shape)
+            check_shape(port, x.shape)
         scope = Scope(Allowance(size + 4 * sum(x.size for x in inputs)), {})
         try:
             with using(target), np.errstate(all="ignore"):

@@ -10,7 +10,7 @@ import numpy as np
 from .._core.graph.carrier import Carrier
 from .._core.graph.program import dense_floats
 from .._runtime.checks import Array
-from .graph import DTYPES, Port
+from .graph import DTYPES, Port, check_shape
 from .limits import FREE_BYTES, extent
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def _copy(port: Port, given: Mapping[str, Any]) -> Array:
     """The given value of an input as the engine reads it, or else zeros."""
     if port.name in given:
         array = dense_floats(given[port.name], f"input {port.name!r}", DTYPES[port.type])
-        port.check(array.shape)
+        check_shape(port, array.shape)
         return array.copy()
     sizes = [size for size in port.shape or () if type(size) is int]
     if sizes != port.shape:

@@ -39,10 +39,8 @@ class Form(NamedTuple):
         rest: list[tuple[int, ...]] = [(rows, outputs)] + [(rows,)] * (2 if self.biased else 0)
         rest += [(outputs, self.hidden)] if self.projected else []
         directions = self.settings.directions
-        widths = [self.inputs] * directions + [outputs * directions] * directions * (
-            self.levels - 1
-        )
-        return [shape for width in widths for shape in [(rows, width), *rest]]
+        widths = [self.inputs] + [outputs * directions] * (self.levels - 1)
+        return [shape for width in widths for shape in [(rows, width), *rest] * directions]
 
     def weights_of(self, module: Any) -> list[Any]:
         """Those that PyTorch would use. Computing one may have effects, so read them only once."""

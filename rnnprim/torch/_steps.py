@@ -120,9 +120,8 @@ def _unfused_gradients(
 
     def call(x: Tensor, h: Any, c: Any, *weights: Tensor) -> list[Tensor]:
         h, c = (None if s is None else s.reshape(form.levels, -1, form.hidden) for s in (h, c))
-        return _unfused.run(plan, x.reshape(1, -1, form.inputs), None, h, c, *weights)[
-            form.is_cell :
-        ]
+        results = _unfused.run(plan, x.reshape(1, -1, form.inputs), None, h, c, *weights)
+        return results[1:] if form.is_cell else results
 
     return _unfused.gradients(call, tensors, dresults, wanted)
 

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,6 +46,16 @@ def test_the_members_of_networks_and_streams():
         *("with_weights", "astype", "quantize", "linearized", "to_isa"),
     }
     assert public(rnnprim.Stream) == {"network", "batch", "state", "step", "reset", "take"}
+
+
+def test_the_members_of_models_and_their_streams():
+    model = rnnprim.Model(Path(__file__).parents[1] / "model" / "version2.safetensors")
+    assert public(model) == {
+        *("run", "stream", "profile", "get_inputs", "get_outputs"),
+        *("astype", "precisions", "isa", "save"),
+    }
+    assert public(model.stream({})) == {"model", "state", "step", "prepare", "reset"}
+    assert public(model.get_inputs()[0]) - public(()) == {"name", "type", "shape"}
 
 
 def test_a_network_can_be_built_again_from_its_members():

@@ -157,9 +157,8 @@ def DequantizeLinear(
 ) -> Value:
     shape = [-1, *[1] * (x.ndim - 1 - axis_of(axis, x.ndim))] if scale.size > 1 else []
     x = x.astype(np.float32)
-    return (x if zero is None else x - zero.astype(np.float32).reshape(shape)) * scale.reshape(
-        shape
-    )
+    x = x if zero is None else x - zero.astype(np.float32).reshape(shape)
+    return x * scale.reshape(shape)
 
 
 @define(outputs=2, since=7)
