@@ -5,6 +5,7 @@ thread. Reorders and the blocks of a large product use `prange`, the library's o
 """
 
 from cython.parallel cimport prange, threadid
+from libc.limits cimport INT_MAX
 from libc.stdint cimport int64_t
 
 
@@ -42,7 +43,7 @@ cdef extern from "<pthread.h>":
 cdef extern from * nogil:
     """static _Thread_local int caller_limit = INT_MAX, openmp_team = 1;"""
     int caller_limit
-    int openmp_team  # the size of this thread's last region, whose threads OpenMP keeps
+    int openmp_team  # the size of this thread's largest region
 
 cdef extern from "Python.h":
     int PyErr_CheckSignals()  # leaves the exception set, for `check` to raise
@@ -143,12 +144,10 @@ cdef inline void leave_kernels(uint64_t mode) noexcept nogil:
         rp_set_float_mode(mode)
 
 
-cdef void share_out(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil:
-    """Runs the tasks on the caller and the pool. No task may wait for another."""
+cdef void run_on_pool(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil:
     cdef uint64_t mode = enter_kernels()
     cdef Py_ssize_t index
-    threads = <int>min(<Py_ssize_t>threads, count)
-    if threads < 2 or rp_threads_rest() or not rp_share_out(task, context, count, threads):
+    if threads < 2 or not rp_share_out(task, context, count, threads):
         for index in range(count):
             task(context, index, 0)
     leave_kernels(mode)
@@ -163,27 +162,47 @@ cdef int64_t run_timed(Task task, void* context, Py_ssize_t index, int worker) n
     return rp_time_run() - start
 
 
-cdef bint openmp_pays(int threads) noexcept nogil:
-    return (RP_HAS_OPENMP and not forked and not rp_threads_rest()
-            and rp_repays(&openmp_demand, 0, OPENMP_PRICE, OPENMP_LEAK)
-            and (threads <= openmp_team or rp_can_start(threads - openmp_team)))
+cdef bint run_on_openmp(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil:
+    """False, with nothing run, where OpenMP is missing or unsafe."""
+    global openmp_team
+    if not RP_HAS_OPENMP or forked or threads > openmp_team and not rp_can_start(threads - 1):
+        return False
+    cdef Py_ssize_t index
+    cdef int64_t start = rp_now(), ran = 0
+    openmp_team = max(openmp_team, threads)
+    for index in prange(count, num_threads=threads, schedule="static", chunksize=1):
+        ran += run_timed(task, context, index, threadid())
+    cdef int64_t saved = ran - (rp_now() - start)
+    rp_account(max(saved, 0), max(-saved, 0))
+    return True
+
+
+cdef inline int granted(Py_ssize_t count, int threads) noexcept nogil:
+    if threads < 2 or count < 2 or rp_in_parallel() or rp_threads_rest():
+        return 1
+    return <int>min(<Py_ssize_t>threads, count)
+
+
+cdef void share_out(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil:
+    """Runs the tasks on the caller and the pool. No task may wait for another.
+
+    A caller with a limit of its own is PyTorch. Its OpenMP threads spin between its operators, and
+    would keep the cores from the pool, so they take the tasks themselves.
+    """
+    threads = granted(count, threads)
+    if threads == 1 or caller_limit == INT_MAX or not run_on_openmp(task, context, count, threads):
+        run_on_pool(task, context, count, threads)
 
 
 cdef void parallel_for(Task task, void* context, Py_ssize_t count, int threads) noexcept nogil:
-    """Runs the tasks by `prange`, or on the pool where OpenMP is missing, unsafe or too dear."""
-    global openmp_team
-    if threads < 2 or count < 2:
-        share_out(task, context, count, 1)
+    """Runs the tasks by `prange`, or as `share_out` does while they are too seldom to repay it."""
+    threads = granted(count, threads)
+    if threads == 1:
+        run_on_pool(task, context, count, 1)
         return
-    cdef Py_ssize_t index
-    cdef int64_t start = rp_now(), ran = 0, saved
-    if openmp_pays(threads):
-        openmp_team = threads
-        for index in prange(count, num_threads=threads, schedule="static", chunksize=1):
-            ran += run_timed(task, context, index, threadid())
-        saved = ran - (rp_now() - start)
-        rp_account(max(saved, 0), max(-saved, 0))
-    else:
+    cdef int64_t start = rp_now()
+    if not (rp_repays(&openmp_demand, 0, OPENMP_PRICE, OPENMP_LEAK)
+            and run_on_openmp(task, context, count, threads)):
         share_out(task, context, count, threads)
     rp_repays(&openmp_demand, rp_now() - start, OPENMP_PRICE, OPENMP_LEAK)
 
