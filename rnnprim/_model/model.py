@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 Feeds = Mapping[str, Any]
 Precision = str | tuple[str, str]
+_BLOCK = 1 << 20  # bytes of a file that are read at a time
 _MOST_CHOICES = 16  # of outputs, whose plans are kept
 
 
@@ -67,8 +69,9 @@ class Model:
         if is_safetensors(head):
             file.seek(0)
             self._restore(*saved.read(*open_safetensors(file), whole=True))
-        else:
-            self._read(head + file.read(PROTOBUF_LIMIT), folder)
+        else:  # in blocks, since a read takes all the memory that it might need
+            blocks = (file.read(_BLOCK) for _ in range(PROTOBUF_LIMIT // _BLOCK))
+            self._read(b"".join([head, *itertools.takewhile(len, blocks)]), folder)
 
     def _read(self, source: Any, folder: Path | None) -> None:
         from . import reading

@@ -197,3 +197,13 @@ def test_weights_that_do_not_fit_name_their_node():
     proto, feeds = one_node("GRU", noise(2, 1, 3), noise(1, 6, 3), noise(1, 6, 5), hidden_size=2)
     with pytest.raises(ValueError, match=r"node 'y0' \(GRU\): R has shape \(1, 6, 5\)"):
         rnnprim.Model(proto).run(None, feeds)
+
+
+def test_a_small_file_opens_in_little_memory(tmp_path):
+    onnx.save(one_node("MatMul", noise(1, 600), noise(600, 600))[0], tmp_path / "model.onnx")
+    tracemalloc.start()
+    try:
+        rnnprim.Model(tmp_path / "model.onnx")
+        assert tracemalloc.get_traced_memory()[1] < 20e6
+    finally:
+        tracemalloc.stop()
