@@ -76,6 +76,7 @@ def test_a_network_can_be_built_again_from_its_members():
     assert repr(tape) == f"Tape(nbytes={tape.nbytes})"
 
 
+@pytest.mark.slow
 def test_pytorch_is_imported_only_when_its_modules_are_asked_for():
     script = (
         "import inspect, sys, rnnprim; from rnnprim import *; inspect.getmembers(rnnprim);"
