@@ -174,7 +174,7 @@ def _difference(container: Any, items: Any) -> str | None:
     return None if len(container) == len(items) and all(map(operator.is_, container, items)) else ""
 
 
-def _stand_in(value: Any) -> Hashable:
+def _stand_in(value: Any) -> Any:
     """For a key: a plain value counts by what it is, and any other by which object it is."""
     if not isinstance(value, PLAIN):
         return _Same(value)
