@@ -32,10 +32,19 @@ INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {
     return sum;
 }
 
+/* Up to three floats. QEMU's masked load would touch the others too. */
+INLINE __m128 load_few(const char *p, ptrdiff_t count) {
+    __m128i v = count >= 2 ? _mm_loadu_si64(p) : _mm_setzero_si128();
+    int32_t last = 0;
+    if (count & 1) memcpy(&last, p + 4 * (count - 1), sizeof last);
+    return _mm_castsi128_ps(count == 1 ? _mm_cvtsi32_si128(last) : _mm_insert_epi32(v, last, 2));
+}
+
 #define load_part load_part
 INLINE vec load_part(const char *p, ptrdiff_t count, vec rest) {
-    const ivec mask = (ivec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count;
-    return _mm256_blendv_ps(rest, _mm256_maskload_ps((const void *)p, (__m256i)mask), (vec)mask);
+    const __m128 few = load_few(p + 4 * (count & 4), count & 3);
+    const vec all = _mm256_set_m128(few, count & 4 ? _mm_loadu_ps((const void *)p) : few);
+    return _mm256_blendv_ps(rest, all, (vec)((ivec){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count));
 }
 
 #define load_f16(p) ((vec)_mm256_cvtph_ps(_mm_loadu_si128((const void *)(p))))
