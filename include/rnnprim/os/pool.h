@@ -5,6 +5,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stddef.h>
 #include <stdlib.h>
@@ -28,6 +29,7 @@ typedef enum { RP_IDLE, RP_OFFERED, RP_TAKEN } rp_state;
 typedef struct {
     atomic_bool occupied;
     _Atomic int64_t woken; /* when it was first asked to get up, or 0 */
+    pthread_t sleeper;
     pthread_mutex_t mutex;
     pthread_cond_t condition;
 } rp_bed;
@@ -71,6 +73,7 @@ static bool rp_spin_until(rp_worker *worker, rp_state wanted) {
  * least one of them sees the other. */
 static int64_t rp_sleep(rp_bed *bed, rp_worker *worker, rp_state wanted) {
     pthread_mutex_lock(&bed->mutex);
+    bed->sleeper = pthread_self();
     bed->woken = 0;
     bed->occupied = true;
     while (worker->state != wanted && bed->occupied)
@@ -81,15 +84,37 @@ static int64_t rp_sleep(rp_bed *bed, rp_worker *worker, rp_state wanted) {
     return woken;
 }
 
+/* Linux tends to wake a thread on the waker's own CPU, in a virtual machine even beside an idle
+ * one, and moves it only milliseconds later. So that CPU is barred for the moment of waking. The
+ * caller holds the mutex, which keeps the sleeper from going on before it has its CPUs back. */
+static void rp_wake_elsewhere(rp_bed *bed) {
+#if defined(__linux__) && defined(CPU_SET)
+    cpu_set_t allowed, others;
+    int here = sched_getcpu();
+    if (here >= 0 && pthread_getaffinity_np(bed->sleeper, sizeof allowed, &allowed) == 0) {
+        others = allowed;
+        CPU_CLR(here, &others);
+        if (CPU_COUNT(&others) && !pthread_setaffinity_np(bed->sleeper, sizeof others, &others)) {
+            pthread_cond_signal(&bed->condition);
+            pthread_setaffinity_np(bed->sleeper, sizeof allowed, &allowed);
+            return;
+        }
+    }
+#endif
+    pthread_cond_signal(&bed->condition);
+}
+
 /* The time that this takes is lost, and is long if the sleeper gets the waker's own core. */
 static inline void rp_wake(rp_bed *bed) {
     if (!bed->occupied) return;
     int64_t now = rp_now();
     pthread_mutex_lock(&bed->mutex);
-    bed->woken = now;
-    bed->occupied = false;
+    if (bed->occupied) {
+        bed->woken = now;
+        bed->occupied = false;
+        rp_wake_elsewhere(bed);
+    }
     pthread_mutex_unlock(&bed->mutex);
-    pthread_cond_signal(&bed->condition);
     rp_account(0, rp_now() - now);
 }
 
@@ -118,9 +143,11 @@ static void *rp_serve(void *argument) {
         if (awake && now - since < RP_AUDIT) continue;
         if (!awake) now = idle + RP_SPIN; /* what it lost while nobody wanted it did no harm */
         int64_t running = rp_time_run() - ran;
-        rp_account(running - (awake ? 0 : RP_SPIN), rp_most(now - since - running, 0));
+        int64_t lost = rp_most(now - since - running, 0);
+        rp_account(running - (awake ? 0 : RP_SPIN), lost);
         ran += running;
-        since = awake ? now : rp_sleep(&self->bed, self, RP_OFFERED);
+        /* One that shares its core may share it with the caller, who will wake it elsewhere. */
+        since = awake && lost < running ? now : rp_sleep(&self->bed, self, RP_OFFERED);
         now = rp_now();
     }
     return NULL;
@@ -137,7 +164,8 @@ static bool rp_start_thread(pthread_t *thread, void *(*function)(void *), void *
 }
 
 static bool rp_add_worker(void) {
-    const rp_bed empty = {false, 0, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+    const rp_bed empty = {.mutex = PTHREAD_MUTEX_INITIALIZER,
+                          .condition = PTHREAD_COND_INITIALIZER};
     pthread_t thread;
     rp_worker *worker = aligned_alloc(_Alignof(rp_worker), sizeof(rp_worker));
     if (worker)
