@@ -185,7 +185,7 @@ class BuildExtensions(build_ext):
         rule = Path(built).with_suffix(".d")
 
         def make() -> list[str]:
-            print(f"Compiling {built}", flush=True)
+            print(f"Compiling {built}\n", end="", flush=True)  # one write, among the threads
             arguments = [*flags, "-MMD", "-MF", str(rule)]
             self.compiler.compile(
                 [source], folder, macros, include_dirs, self.debug, extra_postargs=arguments

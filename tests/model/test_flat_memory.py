@@ -33,12 +33,15 @@ def assert_flat(action, count, warm_up):
 
     for index in range(warm_up):
         action(index)
-    before = used()
-    for index in range(warm_up, warm_up + count):
-        action(index)
-    blocks, size = used() - before
-    assert blocks < 1500 + min(count // 4, 1000)  # Python's bounded caches fill slowly
-    assert size < 4e6 or "asan" in Path("/proc/self/maps").read_text()  # it holds what is freed
+    readings = [used()]
+    for quarter in range(4):
+        for index in range(count * quarter // 4, count * (quarter + 1) // 4):
+            action(warm_up + index)
+        readings.append(used())
+    blocks, growth = np.diff(readings, axis=0).T
+    assert blocks.sum() < 1500 + min(count // 4, 1000)  # Python's bounded caches fill slowly
+    # A leak shows in every quarter, unlike a huge page that the kernel fills at some moment.
+    assert growth.min() < 1e6 or "asan" in Path("/proc/self/maps").read_text()  # it holds the freed
 
 
 @sizes(20_000, 1_000_000)
