@@ -4,9 +4,6 @@ import importlib as _importlib
 import typing as _typing
 
 from . import isa
-from ._core.rnn.stream import Stream
-from ._network.rnn import RNN
-from ._network.training import Gradients, Tape
 from ._runtime import threadpoolctl as _threadpoolctl  # noqa: F401
 from ._runtime.threads import get_num_threads, set_num_threads
 
@@ -14,10 +11,13 @@ if _typing.TYPE_CHECKING:
     from . import postgemm, reorder
     from ._core.product.gemm_int8 import gemm_int8
     from ._core.product.matmul import MatmulLayout, matmul, matmul_layout
+    from ._core.rnn.stream import Stream
     from ._model.model import Model
     from ._model.stream import ModelStream
     from ._network.calibrate import CalibrationReport, calibrate
     from ._network.linear import Linear
+    from ._network.rnn import RNN
+    from ._network.training import Gradients, Tape
     from .formats import from_keras, from_onnx, from_torch, load, read_tensors
 
 __version__ = "0.2.0"
@@ -50,10 +50,14 @@ __all__ = [
 # Imported on first use, from these modules. A name that maps to itself is the module.
 _LAZY = {
     "CalibrationReport": "_network.calibrate",
+    "Gradients": "_network.training",
     "Linear": "_network.linear",
     "MatmulLayout": "_core.product.matmul",
     "Model": "_model.model",
     "ModelStream": "_model.stream",
+    "RNN": "_network.rnn",
+    "Stream": "_core.rnn.stream",
+    "Tape": "_network.training",
     "calibrate": "_network.calibrate",
     "from_keras": "formats",
     "from_onnx": "formats",
