@@ -135,6 +135,7 @@ def test_a_last_layer_that_cannot_be_read_is_not_dropped(change):
     assert len(read_tensors("m.pt")) == 4
 
 
+@pytest.mark.recent  # older safetensors cannot write float8
 def test_a_last_layer_of_an_unknown_type_in_safetensors_is_not_dropped():
     state = nn.GRU(3, 4, 2).state_dict()
     state |= {key: value.to(torch.float8_e5m2) for key, value in state.items() if "l1" in key}
