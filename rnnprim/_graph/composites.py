@@ -10,6 +10,24 @@ import numpy as np
 from .arithmetic import erf
 
 
+def along(x: Any, axis: int, index: slice | int) -> Any:
+    """x[index] on an axis, which is counted from the first."""
+    return x[(slice(None),) * axis + (index,)]
+
+
+def delayed(x: Any, axis: int, count: int) -> Any:
+    """x moved `count` places on, behind zeros."""
+    zeros = np.broadcast_to(np.zeros((), x.dtype), along(x, axis, slice(count)).shape)
+    return np.concatenate([zeros, along(x, axis, slice(-count))], axis)
+
+
+def cumulative_sum(x: Any, axis: int) -> Any:
+    """Each pass doubles how far back a sum reaches."""
+    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
+        x = x + delayed(x, axis, 2**power)
+    return x
+
+
 def softmax(x: Any, axis: Any) -> Any:
     weights = np.exp(x - np.max(x, axis, keepdims=True))
     return weights / np.sum(weights, axis, keepdims=True)

@@ -7,10 +7,11 @@ from typing import Literal
 import numpy as np
 
 from ..._graph import Tensor, checked, constant, known, scatter
+from ..._graph.composites import along
 from ..._runtime.checks import Array
 from ..limits import growing, positions
 from ..scope import Value
-from .table import Flag, along, axis_of, define, integer, total
+from .table import Flag, axis_of, define, integer, total
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 _OPERATIONS = {"none": "copy", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}

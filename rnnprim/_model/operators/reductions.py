@@ -7,9 +7,16 @@ from typing import Any, Literal
 import numpy as np
 
 from ..._graph import constant
-from ..._graph.composites import log_softmax, log_sum_exp, normalize, softmax
+from ..._graph.composites import (
+    cumulative_sum,
+    delayed,
+    log_softmax,
+    log_sum_exp,
+    normalize,
+    softmax,
+)
 from ..scope import Value
-from .table import Flag, along, axis_of, define, integer, integers, per_channel, plus
+from .table import Flag, axis_of, define, integer, integers, per_channel, plus
 
 Axes = tuple[int, ...]
 
@@ -106,17 +113,9 @@ def GlobalMaxPool(x: Value, /) -> Value:
 
 @define()
 def CumSum(x: Value, axis: Value, /, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
-    """Each pass doubles how far back a sum reaches."""
     axis = axis_of(integer(axis), x.ndim)
-
-    def delayed(x: Value, count: int) -> Value:
-        zeros = np.broadcast_to(np.zeros((), x.dtype), along(x, axis, slice(count)).shape)
-        return np.concatenate([zeros, along(x, axis, slice(-count))], axis)
-
     x = np.flip(x, axis) if reverse else x
-    x = delayed(x, 1) if exclusive else x
-    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
-        x = x + delayed(x, 2**power)
+    x = cumulative_sum(delayed(x, axis, 1) if exclusive else x, axis)
     return np.flip(x, axis) if reverse else x
 
 

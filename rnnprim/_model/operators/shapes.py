@@ -8,9 +8,10 @@ from typing import Any, Literal
 import numpy as np
 
 from ..._graph import MAX_INTEGER, Tensor, constant, known
+from ..._graph.composites import along
 from ..limits import MAX_NODES, growing, positions
 from ..scope import Value
-from .table import ANY_NUMBER, Flag, Ints, along, axis_of, define, integer, integers, is_wide
+from .table import ANY_NUMBER, Flag, Ints, axis_of, define, integer, integers, is_wide
 
 
 def _has_one_value(attributes: Mapping[str, Any]) -> None:

@@ -107,10 +107,6 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
-def along(x: Value, axis: int, index: slice | int) -> Value:
-    return x[(slice(None),) * axis + (index,)]
-
-
 def plus(x: Value, bias: Value) -> Value:
     return x if bias is None else x + bias
 

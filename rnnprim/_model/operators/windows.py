@@ -10,10 +10,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..._graph import constant, full, matmul
+from ..._graph.composites import along
 from ..._runtime.checks import Array
 from ..limits import SMALL, positions
 from ..scope import Value
-from .table import Flag, Ints, along, define, plus, total
+from .table import Flag, Ints, define, plus, total
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 _FUSED_TAPS = 32  # up to this many shifted slices make one pass; more become a product or reduction

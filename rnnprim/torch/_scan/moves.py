@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 from ..._graph import checked, full, scatter
+from ..._graph.composites import along
 
 Shape = tuple[int, ...]
 
 
 def _slice(x: Any, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Any:
-    return x[(slice(None),) * (dim % x.ndim) + (slice(start, end, step),)]
+    return along(x, dim % x.ndim, slice(start, end, step))
 
 
 def _split(x: Any, sizes: Any, dim: int = 0) -> list[Any]:

@@ -179,11 +179,7 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *optio
 
 
 def _cumulative_sum(x: Any, dim: int, dtype: Any = None) -> Any:
-    """Each round doubles the span that every element has summed."""
-    x, span = np.moveaxis(x + 0, dim, -1), 1
-    while span < x.shape[-1]:
-        x, span = np.concatenate([x[..., :span], x[..., span:] + x[..., :-span]], -1), 2 * span
-    return np.moveaxis(x, -1, dim)
+    return composites.cumulative_sum(x + 0, dim % x.ndim)
 
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
