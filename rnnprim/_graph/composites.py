@@ -71,4 +71,6 @@ def elu(x: Any, alpha: float = 1.0) -> Any:
 
 
 def leaky_relu(x: Any, slope: Any) -> Any:
+    if isinstance(slope, float) and 0 < slope <= 1:  # one operation fewer
+        return np.maximum(x, slope * x)
     return np.where(x < 0, slope * x, x)

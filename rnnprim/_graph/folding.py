@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from .._runtime.checks import Array
 from .tensor import F32, VIEWS, Tensor, ancestors
+from .views import source
 
 MAX_FOLDED = 2**28  # elements of one folded array
 
@@ -62,6 +63,5 @@ def value_of(result: Tensor) -> Array:
 
 def is_zero(tensor: Tensor) -> bool:
     """Whether it is a view of the constant 0."""
-    while tensor.kind in VIEWS:
-        tensor = tensor.args[0]
+    tensor = source(tensor)
     return tensor.is_constant and tensor.size == 1 and not value_of(tensor).any()

@@ -215,12 +215,12 @@ class _Step:
             return
         # Large elementwise work is better left where it fuses, and needs no room for a chunk.
         products = [tensor for tensor in [*early, *late] if tensor.kind == "product"]
-        operands = [_source(arg) for tensor in products for arg in tensor.args]
+        operands = [views.source(arg) for tensor in products for arg in tensor.args]
         self.before = set(_varying(self.items, [t for t in products + operands if t in early]))
         stacked = {
-            _source(arg) for tensor in products if tensor not in early for arg in tensor.args
+            views.source(arg) for tensor in products if tensor not in early for arg in tensor.args
         }
-        sums = [t for t in late if t.kind == "reduce" and _source(t.args[0]) in stacked]
+        sums = [t for t in late if t.kind == "reduce" and views.source(t.args[0]) in stacked]
         self.after = descendants([t for t in products + sums if t not in early], late)
 
     def _chunk_steps(self, steps: int) -> int:
@@ -321,12 +321,6 @@ class _Step:
         finals = [*results[: len(self.old)], *(totals[each] for each in self.summands)]
         collected |= stacks
         return finals, [collected[output] for output in self.outputs]
-
-
-def _source(tensor: Tensor) -> Tensor:
-    while tensor.kind in VIEWS:
-        tensor = tensor.args[0]
-    return tensor
 
 
 def _product_over_steps(a: Any, b: Any, start: Tensor) -> Tensor:

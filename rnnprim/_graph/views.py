@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from .tensor import Shape, Tensor, node
+from .tensor import VIEWS, Shape, Tensor, node
 
 _MOST_PIECES = 128  # that a slice is passed down through, which bounds its time and recursion
 
@@ -12,6 +12,13 @@ _MOST_PIECES = 128  # that a slice is passed down through, which bounds its time
 def solid(shape: Shape) -> Shape:
     """The sizes of the axes that have other than one element."""
     return tuple([size for size in shape if size != 1])
+
+
+def source(x: Tensor) -> Tensor:
+    """The tensor whose elements x shows, behind any views."""
+    while x.kind in VIEWS:
+        x = x.args[0]
+    return x
 
 
 def reshape(x: Tensor, shape: Shape) -> Tensor:

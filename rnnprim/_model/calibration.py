@@ -13,7 +13,7 @@ from .._graph import Tensor, ancestors
 from .._network.packing import STORED_TYPES
 from .._network.report import CalibrationReport
 from .._network.search import Entry, Part, Search, Subject
-from .._runtime.checks import Array
+from .._runtime.checks import Array, blaming
 from .._runtime.progress import progress
 
 if TYPE_CHECKING:
@@ -113,11 +113,8 @@ def _matrices(tensor: Tensor) -> list[_Matrix]:
 
 def _sample(model: Model, index: int, feeds: Any) -> _Sample:
     """It holds copies, since a generator may fill the same arrays again and again."""
-    try:
+    with blaming(f"feeds[{index}]"):
         outputs = model.run(None, feeds)
-    except (TypeError, ValueError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"feeds[{index}]: {error}") from None
     if not all(np.isfinite(y).all() for y in outputs):
         raise ValueError(f"feeds[{index}] gives an output that is not finite, even in f32")
     return _Sample({name: np.asarray(value).copy() for name, value in feeds.items()}, outputs)

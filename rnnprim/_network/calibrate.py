@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .._core.base.arrays import as_array
-from .._runtime.checks import Array
+from .._runtime.checks import Array, blaming
 from .._runtime.progress import progress
 from .report import CalibrationReport
 from .rnn import RNN
@@ -121,11 +121,8 @@ def _collect(
         )
     cases = []
     for index, x in enumerate(progress(inputs, "running the samples in f32")):
-        try:
+        with blaming(f"samples[{index}]"):
             y = exact(x, attention=scores[index])[0]
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"samples[{index}]: {error}") from None
         if not np.isfinite(y).all():
             raise ValueError(f"samples[{index}] gives an output that is not finite, even in f32")
         if y.size:

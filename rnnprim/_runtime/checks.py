@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,16 @@ from .._core.product.reorder import convert
 
 Array = NDArray[Any]
 F32_MAX = float(np.finfo(np.float32).max)
+
+
+@contextlib.contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Puts `name` before the message of a TypeError or ValueError from the block."""
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{name}: {error}") from None
 
 
 def choice(name: str, value: object, options: Collection[str]) -> str:

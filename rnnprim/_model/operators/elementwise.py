@@ -175,7 +175,7 @@ def Dropout(
 
 @define()
 def LeakyRelu(x: Value, /, *, alpha: float = 0.01) -> Value:
-    return np.maximum(x, alpha * x) if 0 < alpha <= 1 else leaky_relu(x, alpha)
+    return leaky_relu(x, alpha)
 
 
 @define(since=7)
