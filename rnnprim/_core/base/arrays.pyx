@@ -5,6 +5,7 @@ import numpy as np
 from cpython.ref cimport Py_INCREF
 
 from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_F32, RP_S32, RP_S8, RP_U8
+from rnnprim._core.base.memory cimport Block, new_block
 
 cnp.import_array()
 
@@ -81,6 +82,14 @@ cdef int view_of(cnp.ndarray array, rp_view* view) except -1:
 cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* shape, cnp.dtype dtype):
     Py_INCREF(dtype)  # the array takes a reference
     return PyArray_Empty(ndim, shape, dtype, False)
+
+
+cdef cnp.ndarray borrowed_floats(int ndim, cnp.npy_intp* shape):
+    """An f32 array from the scratch cache: aligned, paged in, and with old contents."""
+    cdef Block block = new_block(4.0 * cnp.PyArray_MultiplyList(shape, ndim), True)
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(ndim, shape, cnp.NPY_FLOAT32, block.data)
+    cnp.set_array_base(array, block)
+    return array
 
 
 cdef bint overlaps_itself(cnp.ndarray array) except -1:

@@ -6,7 +6,6 @@ thread. Reorders and the blocks of a large product use `prange`, the library's o
 
 from cython.parallel cimport prange, threadid
 from libc.limits cimport INT_MAX
-from libc.stdint cimport int64_t
 
 
 cdef extern from "rnnprim/os/openmp.h" nogil:

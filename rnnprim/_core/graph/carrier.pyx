@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memset
 
 from rnnprim._core.base.claims cimport claim_stream, release
 from rnnprim._core.base.memory cimport new_block
-from rnnprim._core.graph.program cimport dense_floats, ports
+from rnnprim._core.graph.program cimport dense_floats, integer_bounds, ports
 from rnnprim._core.graph.steps cimport FINISHED, OUT_OF_RANGE, Run
 
 cnp.import_array()
@@ -170,10 +170,9 @@ cdef int lay_out(Carrier carrier, list arrays) except -1:
     sources = dict(carrier.carried)
     for index, dtype in enumerate(carrier.dtypes):
         slot = &carrier.slots[index]
-        slot[0] = Slot(NULL, NULL, arrays[index].size, sources.get(index, -1), 0, dtype.kind == "b")
-        if dtype.kind in "iu":
-            slot.low = max(np.iinfo(dtype).min, 1 - 2 ** 24)
-            slot.high = min(np.iinfo(dtype).max, 2 ** 24 - 1)
+        slot[0] = Slot(NULL, NULL, arrays[index].size, sources.get(index, -1), 0, 0)
+        if dtype.kind in "biu":
+            slot.low, slot.high = integer_bounds(dtype)
         if carrier.firsts[index] is None:
             carrier.fed_size += slot.size
         else:

@@ -17,6 +17,7 @@ from rnnprim._core.product.matrix cimport Matrix, take_matrix
 from rnnprim._core.rnn.forward cimport forward, scratch_for
 from rnnprim._core.rnn.network cimport Network
 from rnnprim._core.rnn.scan cimport Call
+from rnnprim._core.rnn.schedule cimport work_of
 from rnnprim._core.rnn.sequence cimport Sequence, sort_rows
 
 cdef enum:
@@ -206,8 +207,7 @@ cdef class Recurrent(Step):
     def __cinit__(self, number, rank, table, Network network, widths):
         self.network, self.widths = network, widths
         self.call = call_of(network, self.walk.shape[0], self.walk.shape[1])
-        self.work = (2 * network.stack.weights * self.walk.shape[0]
-                     * max(self.walk.shape[1], <Py_ssize_t>STREAMING_ROWS))
+        self.work = work_of(&network.stack, &self.call.batch)
 
     cdef void bind(self, const Run* run, Py_ssize_t place, Sequence* sequence) noexcept nogil:
         if self.widths[place]:

@@ -27,4 +27,5 @@ cdef inline uintptr_t* ports(char* arena) noexcept nogil:
     return <uintptr_t*>arena + 2
 
 
+cdef tuple integer_bounds(object dtype)
 cpdef object dense_floats(object value, str name, object dtype)

@@ -7,7 +7,7 @@ cimport numpy as cnp
 from libc.stdint cimport int64_t
 from libc.string cimport memset
 
-from rnnprim._core.base.arrays cimport as_array, new_array
+from rnnprim._core.base.arrays cimport as_array, borrowed_floats, new_array
 from rnnprim._core.base.memory cimport Block, new_block
 from rnnprim._core.base.team cimport BRIEF_WORK, Watch, share_out, start_watch
 from rnnprim._core.graph.steps cimport FINISHED, OTHER_VALUE, OUT_OF_RANGE, STOPPED, Step
@@ -18,7 +18,7 @@ cdef cnp.dtype F32 = np.dtype(np.float32), INT64 = np.dtype(np.int64)
 
 cdef enum:
     MAX_INTEGER = (1 << 24) - 1
-    CACHED_FLOATS = 1 << 14  # larger outputs come from the scratch cache: aligned, and paged in
+    CACHED_FLOATS = 1 << 14  # larger outputs come from the scratch cache
 
 
 cdef struct Execution:
@@ -67,20 +67,15 @@ cdef class Program:
 
     cdef list new_outputs(self, uintptr_t* ports):
         cdef cnp.npy_intp* size = &self.sizes[0]
-        cdef Py_ssize_t index, count
-        cdef Block block
+        cdef Py_ssize_t index
         cdef list arrays = []
         for _ in range(len(self.input_shapes)):
             size += 1 + size[0]
         for index in range(len(self.outputs)):
-            count = cnp.PyArray_MultiplyList(size + 1, size[0])
-            if count < CACHED_FLOATS:
+            if cnp.PyArray_MultiplyList(size + 1, size[0]) < CACHED_FLOATS:
                 array = new_array(size[0], size + 1, F32)
             else:
-                block = new_block(4.0 * count, True)
-                array = cnp.PyArray_SimpleNewFromData(size[0], size + 1, cnp.NPY_FLOAT32,
-                                                      block.data)
-                cnp.set_array_base(array, block)
+                array = borrowed_floats(size[0], size + 1)
             ports[index] = <uintptr_t>cnp.PyArray_DATA(array)
             arrays.append(array)
             size += 1 + size[0]
@@ -120,6 +115,15 @@ cdef class Program:
         return self.call(arrays, settled, times)
 
 
+cdef tuple integer_bounds(object dtype):
+    """The lowest and highest value that an input of this integer or boolean type may hold."""
+    if dtype is INT64:  # the usual one, without a call to Python
+        return -MAX_INTEGER, MAX_INTEGER
+    if dtype.kind == "b":
+        return 0, 1
+    return max(np.iinfo(dtype).min, -MAX_INTEGER), min(np.iinfo(dtype).max, MAX_INTEGER)
+
+
 cdef cnp.ndarray integers_as_floats(object value, str name, object dtype):
     cdef cnp.ndarray array
     if cnp.PyArray_CheckExact(value):
@@ -129,10 +133,8 @@ cdef cnp.ndarray integers_as_floats(object value, str name, object dtype):
         array = np.asarray(value)
     if not (cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array) or array.size == 0):
         raise TypeError(f"{name} has dtype {array.dtype}; expected {dtype}")
-    cdef int64_t low = -MAX_INTEGER, high = MAX_INTEGER
-    if dtype is not INT64:
-        low = 0 if dtype.kind in "bu" else max(low, np.iinfo(dtype).min)
-        high = 1 if dtype.kind == "b" else min(high, np.iinfo(dtype).max)
+    cdef int64_t low, high
+    low, high = integer_bounds(dtype)
     cdef cnp.ndarray wide = array
     if array.descr is not INT64 or not cnp.PyArray_ISCARRAY_RO(array):
         bounded = np.minimum(array, np.uint64(2 ** 62)) if array.dtype.kind == "u" else array

@@ -10,7 +10,7 @@ import torch
 cimport numpy as cnp
 from libc.string cimport memset
 
-from rnnprim._core.base.arrays cimport new_array
+from rnnprim._core.base.arrays cimport borrowed_floats, new_array
 from rnnprim._core.base.kernels cimport (
     RP_F32, rows_at, rp_activations, rp_block, rp_cell, rp_kernels, rp_offset, rp_round_up, rp_rows,
     rp_stage, rp_step, rp_transposed, rp_view, rp_view_of,
@@ -79,14 +79,6 @@ cdef cnp.ndarray new_like(const Strided* like, Py_ssize_t columns):
     cdef Strided own = like[0]
     own.shape[own.ndim - 1] = columns
     return new_array(own.ndim, own.shape, F32)
-
-
-cdef cnp.ndarray cached_array(int ndim, cnp.npy_intp* shape):
-    """From the scratch cache, which spares each update a fault for each page."""
-    cdef Block block = new_block(4.0 * cnp.PyArray_MultiplyList(shape, ndim), True)
-    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(ndim, shape, cnp.NPY_FLOAT32, block.data)
-    cnp.set_array_base(array, block)
-    return array
 
 
 cdef inline rp_view dense(cnp.ndarray array, Py_ssize_t level, Py_ssize_t rows) noexcept:
@@ -198,7 +190,7 @@ cdef class Stepper:
         if len(weights) != self.levels * self.count:
             raise ValueError("the weights are not those of this stack")
         cdef cnp.npy_intp[3] shape = [self.levels, rows, self.saved_width]
-        cdef cnp.ndarray saved = cached_array(3, shape), new_h = new_like(&state, hidden)
+        cdef cnp.ndarray saved = borrowed_floats(3, shape), new_h = new_like(&state, hidden)
         cdef cnp.ndarray new_c = new_like(&state, hidden) if self.cell.has_c else None
         cdef cnp.ndarray y = new_like(&input, hidden) if self.stacked else None
         cdef Stage stage
@@ -350,7 +342,7 @@ cdef class Ledger:
             for index in range(stack.count):
                 if not adds:
                     shape[0], shape[1] = stack.gates, stack.width_of(level, index)
-                    self.sums.append(cached_array(2 if index < 2 else 1, shape))
+                    self.sums.append(borrowed_floats(2 if index < 2 else 1, shape))
                 gates = self.gates_at(level, index % 2, 0, self.rows)
                 sums = self.sums[level * stack.count + index]
                 if index < 2:

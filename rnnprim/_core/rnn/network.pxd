@@ -2,7 +2,6 @@ cimport numpy as cnp
 
 from rnnprim._core.base.kernels cimport rp_format
 from rnnprim._core.base.memory cimport Block
-from rnnprim._core.product.operands cimport axes_of
 from rnnprim._core.rnn.arguments cimport Axes
 from rnnprim._core.rnn.layer cimport Stack
 

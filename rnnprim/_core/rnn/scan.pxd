@@ -1,6 +1,5 @@
 from rnnprim._core.base.kernels cimport rp_rows
 from rnnprim._core.base.team cimport Watch
-from rnnprim._core.product.product cimport scratch_size
 from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.rnn.sequence cimport Batch, Sequence, Span
 from rnnprim._core.rnn.step cimport Stepper

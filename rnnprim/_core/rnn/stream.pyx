@@ -20,6 +20,11 @@ from rnnprim._core.rnn.sequence cimport Sequence
 cnp.import_array()
 
 
+cdef inline void swap_states(Call* call) noexcept nogil:
+    call.first_h, call.last_h = call.last_h, call.first_h
+    call.first_c, call.last_c = call.last_c, call.first_c
+
+
 cdef Status advance(Call* call) noexcept nogil:
     """Runs a stream's call, and makes its last state the first one of the next."""
     cdef int threads = threads_for_call(call)
@@ -28,8 +33,7 @@ cdef Status advance(Call* call) noexcept nogil:
         return DONE
     cdef Status status = forward_on(call, threads)
     if status == DONE:
-        call.first_h, call.last_h = call.last_h, call.first_h
-        call.first_c, call.last_c = call.last_c, call.first_c
+        swap_states(call)
     return status
 
 
@@ -43,8 +47,7 @@ cdef Status advance_rows(Call* call, const Py_ssize_t* rows) noexcept nogil:
     if status != DONE:
         return status
     # A call of no steps copies the new states back.
-    call.first_h, call.last_h = call.last_h, call.first_h
-    call.first_c, call.last_c = call.last_c, call.first_c
+    swap_states(call)
     call.batch.steps, call.batch.lengths, call.serial, call.watch = 0, NULL, True, NULL
     return forward(call)
 
@@ -238,8 +241,7 @@ cdef class Stream:
         call.batch.steps, call.watch, call.scratch, call.scratch_size = 0, NULL, NULL, 0
         cdef Status status = forward(&call)
         if status == DONE:
-            self.call.first_h, self.call.last_h = self.call.last_h, self.call.first_h
-            self.call.first_c, self.call.last_c = self.call.last_c, self.call.first_c
+            swap_states(&self.call)
         release(&self.busy)
         check(status)
 

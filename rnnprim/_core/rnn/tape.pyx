@@ -5,6 +5,7 @@ import numpy as np
 cimport numpy as cnp
 from libc.string cimport memset
 
+from rnnprim._core.base.arrays cimport borrowed_floats
 from rnnprim._core.base.kernels cimport rows_at, rp_matrix, rp_offset, rp_round_up
 from rnnprim._core.base.memory cimport Arena, arena_at, new_block, take
 from rnnprim._core.base.team cimport Status, Watch, check, start_watch
@@ -74,12 +75,10 @@ cdef cnp.ndarray new_total(const Pass* p, Py_ssize_t rows, Py_ssize_t gates, Py_
     """A (rows, gates, width) array from the scratch cache. A pass with any step fills it."""
     cdef Py_ssize_t padded = rp_round_up(rows, p.stack.kernels.granule) if by_unit else rows
     cdef cnp.npy_intp count = padded * gates * width
-    cdef Block block = new_block(4.0 * count, True)
+    cdef cnp.ndarray array = borrowed_floats(1, &count)
     if rows_before(p.batch, p.batch.steps) == 0:
-        memset(block.data, 0, 4 * count)
-    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(1, &count, cnp.NPY_FLOAT32, block.data)
-    cnp.set_array_base(array, block)
-    to[0] = rows_at(<float*>block.data, padded if by_unit else gates * width)
+        memset(array.data, 0, 4 * count)
+    to[0] = rows_at(<float*>array.data, padded if by_unit else gates * width)
     if not by_unit:
         return array.reshape(rows, gates, width)
     return array.reshape(gates, width, padded).transpose(2, 0, 1)[:rows]
