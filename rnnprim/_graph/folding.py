@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,7 @@ from .tensor import F32, VIEWS, Tensor, ancestors
 from .views import source
 
 MAX_FOLDED = 2**28  # elements of one folded array
+_KEPT_EVERY = 32  # of a long computation's values, so that no later one starts from its beginning
 
 # The interpreter's operations that NumPy does not have under the same name.
 OPERATIONS: dict[str, Callable[..., Any]] = {
@@ -50,14 +52,20 @@ _KINDS: dict[str, Callable[..., Any]] = {
 
 def value_of(result: Tensor) -> Array:
     values: dict[Tensor, Array] = {}
+    computed = itertools.count(1)
     with np.errstate(all="ignore"):
-        for tensor in ancestors([result]):
+        for tensor in ancestors([result], lambda each: "value" in each.kept):
+            if "value" in tensor.kept:
+                values[tensor] = tensor.kept["value"]
+                continue
             if tensor.size > MAX_FOLDED and tensor.kind not in {"constant", *VIEWS} - {"reshape"}:
                 raise ValueError(
                     f"a constant of shape {tensor.shape} is past the limit of {MAX_FOLDED} elements"
                 )
             value = _KINDS[tensor.kind](tensor, *(values[arg] for arg in tensor.args))
             values[tensor] = np.asarray(value, tensor.dtype)
+            if tensor.args and next(computed) % _KEPT_EVERY == 0:
+                tensor.kept["value"] = values[tensor]
     return values[result]
 
 

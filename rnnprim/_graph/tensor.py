@@ -62,7 +62,7 @@ class Tensor(NDArrayOperatorsMixin):
         )
         # How many views and joins lie between it and what is computed, counted along every path.
         self.pieces: int = 1 + sum(map(_pieces, args)) if kind in _REARRANGING else 0
-        self.kept: dict[Any, Any] = {}  # of a constant: its forms for the kernels, by ISA
+        self.kept: dict[Any, Any] = {}  # of a constant: its value, and its forms for the kernels
 
     __hash__ = object.__hash__
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from .tensor import VIEWS, Shape, Tensor, node
 
 _MOST_PIECES = 128  # that a slice is passed down through, which bounds its time and recursion
+_MOST_MERGED = 32  # parts of a join that the next join lists again, so that a chain stays linear
 
 
 def solid(shape: Shape) -> Shape:
@@ -103,7 +104,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     flat: list[Tensor] = []
     for each in parts:
         if each.shape[axis]:
-            flat += each.args if each.kind == "concat" and each.params == axis else [each]
+            merges = each.kind == "concat" and each.params == axis
+            flat += each.args if merges and len(each.args) <= _MOST_MERGED else [each]
     if len(flat) < 2:
         return (flat or parts)[0]
     shape = list(flat[0].shape)

@@ -22,6 +22,9 @@ MAX_ELEMENTS = 2**32  # of one value
 FREE_BYTES, GROWTH = 1 << 30, 16  # constants may take this much, plus a multiple of what was given
 SMALL = 2**16  # elements of the largest result that NumPy computes at once
 _WEIGHT = 256  # floats from this many on are lazy, so that all plans share their packed form
+# What takes about as long to plan as a node: parts of a join, new items of a sequence, and items
+# that a sequence only takes over from another.
+_PARTS_OF_A_NODE, _NEW_ITEMS_OF_A_NODE, _OLD_ITEMS_OF_A_NODE = 32, 8, 512
 
 
 def extent(shape: Sequence[int]) -> int:
@@ -65,6 +68,10 @@ class Allowance:
         if count > self._nodes:
             raise ValueError(f"with its loops unrolled, the model has more than {MAX_NODES} nodes")
 
+    def admit_sequence(self, items: tuple[Any, ...], source: Any) -> None:
+        old = len(source) if type(source) is tuple else 0
+        self.spend_nodes((len(items) - old) // _NEW_ITEMS_OF_A_NODE + old // _OLD_ITEMS_OF_A_NODE)
+
     def admit(self, value: Any) -> None:
         size = value.size or extent(value.shape)
         if size > MAX_ELEMENTS or value.ndim > MAX_RANK:
@@ -73,7 +80,7 @@ class Allowance:
                 f"or {MAX_RANK} axes"
             )
         if type(value) is Tensor and value.kind == "concat":
-            self.spend_nodes(len(value.args) // 8)  # joining a join lists its parts again
+            self.spend_nodes(len(value.args) // _PARTS_OF_A_NODE)
         if type(value) is not Tensor or value.is_constant:
             self._bytes -= size * value.dtype.itemsize
             if self._bytes < 0:

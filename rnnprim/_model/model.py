@@ -217,8 +217,9 @@ Model.__module__ = "rnnprim"  # so that pickles hold only the public name
 
 
 def _check_names(given: Collection[Any], names: Sequence[str], role: str) -> None:
+    known = set(names)
     for name in given:
-        if not isinstance(name, str) or name not in names:
+        if not isinstance(name, str) or name not in known:
             listed = ", ".join(map(repr, names)) or "none"
             raise ValueError(f"the model has no {role} {name!r:.80}; it has {listed}")
 

@@ -89,7 +89,7 @@ class Scope:
             results = _listed(function(*arguments))
         for index, result in enumerate(results):
             if type(result) is tuple:
-                self.allowance.spend_nodes(len(result) // 8)
+                self.allowance.admit_sequence(result, next(iter(arguments), None))
             else:
                 if type(result) is not Tensor:
                     result = results[index] = settled(np.asarray(result))
