@@ -115,8 +115,10 @@ def test_a_cliff_is_flagged_and_smooth_growth_is_not():
 
 @pytest.mark.slow
 def test_scaling_prints_every_part():
-    printed = bench("scaling --rounds 1 --hidden 8 16 --batch 1 2 --only vad-step")
-    for words in "cliffs:", "two threads over one:", "10 times", "overhead", "first call":
+    sizes = "--hidden 8 16 --batch 1 2 --only vad-step --links 2 --models silero-256-calls"
+    printed = bench(f"scaling --rounds 1 {sizes}")
+    grown = "10 times the nodes", "10 times the audio", "Scan, training"
+    for words in "cliffs:", "two threads over one:", *grown, "overhead", "first call":
         assert words in printed
 
 
