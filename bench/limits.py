@@ -10,7 +10,6 @@ import platform
 import shlex
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from .table import Table
-from .timing import positive
+from .timing import positive, time_once
 from .workloads import Array, Problem
 
 WEIGHT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "int16": 2, "int8": 1}
@@ -90,16 +89,16 @@ class Machine:
         """Run the probes side by side (ctypes releases the GIL); give their work per second."""
         with ThreadPoolExecutor(len(probes)) as pool:
 
-            def trial(repeats: int) -> tuple[float, float]:
-                count, start = ctypes.c_int64(repeats), time.perf_counter()
+            def trial() -> None:
+                nonlocal work
+                count = ctypes.c_int64(repeats)
                 others = [pool.submit(probe, count) for probe in probes[1:]]
                 work = probes[0](count) + sum(other.result() for other in others)
-                return work, time.perf_counter() - start
 
-            repeats = 2
+            repeats, work = 2, 0.0
             rates: list[float] = []
             while len(rates) < trials:
-                work, seconds = trial(repeats)
+                seconds = time_once(trial)
                 if work and seconds < TRIAL_SECONDS:
                     repeats *= 2
                 else:

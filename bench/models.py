@@ -179,19 +179,19 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS), metavar="MODEL")
     parser.add_argument("--threads", type=positive, default=1)
     parser.add_argument("--costs", action="store_true", help="of loading, and of new sizes")
-    arguments = parser.parse_args()
+    args = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    rnnprim.set_num_threads(arguments.threads)
-    if arguments.costs:
+    rnnprim.set_num_threads(args.threads)
+    if args.costs:
         titles = "load saved", "load ONNX", "peer's load", "first call", "a new plan"
         columns = ((title, ".2f") for title in (*titles, "new sizes' lead"))
         table = Table("milliseconds", *columns)
-        for name in arguments.only:
-            costs(name, arguments.rounds, table)
+        for name in args.only:
+            costs(name, args.rounds, table)
     else:
         engines = ((title, ".1f") for title in ("rnnprim", "ONNX Runtime", "OpenVINO"))
         table = Table("microseconds", *engines, ("lead", ".2f"), ("error", ".1e"))
-        print(summary([race(name, arguments.rounds, table) for name in arguments.only]))
+        print(summary([race(name, args.rounds, table) for name in args.only]))
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ import rnnprim
 
 from .engines import build_onnxruntime, build_rnnprim
 from .table import Table
-from .timing import Call, make_parser, positive, time_steadily
+from .timing import Call, make_parser, medians, positive, time_steadily
 from .workloads import Problem, Workload
 
 # Both are large enough for threads: a batch of some milliseconds, and a piece of a live stream.
@@ -99,30 +99,29 @@ def main() -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     cpus = rnnprim.get_num_threads()
 
-    def medians(scene: Scene, *limits: int | None, processes: int = 1) -> list[float]:
+    def measure(scene: Scene, *limits: int | None, processes: int = 1) -> list[float]:
         """The figures under each limit in turn. Rounds alternate between the limits."""
-        rounds = [
+        return medians(
             [f for limit in limits for f in play(scene, args.milliseconds / 1e3, limit, processes)]
             for _ in range(args.rounds)
-        ]
-        return [statistics.median(column) for column in zip(*rounds, strict=True)]
+        )
 
     def show(table: Table, name: str, first: float, second: float) -> None:
         table.row(name, first, second, first / second)
 
     print(f"rnnprim on {rnnprim.isa.active()}, with {cpus} threads by default")
     table = Table("microseconds", ("default", ".0f"), ("1 thread", ".0f"), ("ratio", ".2f"))
-    show(table, "alone", *medians(steadily, None, 1))
-    show(table, "a process for each CPU", *medians(steadily, None, 1, processes=cpus))
+    show(table, "alone", *measure(steadily, None, 1))
+    show(table, "a process for each CPU", *measure(steadily, None, 1, processes=cpus))
     if hasattr(os, "sched_setaffinity"):
-        show(table, "confined to one CPU", *medians(confined, None, 1))
-    waits_and_cpu = medians(paced, None, 1)
+        show(table, "confined to one CPU", *measure(confined, None, 1))
+    waits_and_cpu = measure(paced, None, 1)
     show(table, "paced calls: the wait", *waits_and_cpu[::2])
     show(table, "paced calls: CPU time", *waits_and_cpu[1::2])
     if all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        show(table, "in turns with ONNX Runtime", *medians(taking_turns, None, 1))
+        show(table, "in turns with ONNX Runtime", *measure(taking_turns, None, 1))
     table = Table("microseconds", ("beside", ".1f"), ("alone", ".1f"), ("ratio", ".2f"))
-    show(table, "a step and a Python thread", *medians(beside_python, None))
+    show(table, "a step and a Python thread", *measure(beside_python, None))
 
 
 if __name__ == "__main__":

@@ -56,14 +56,14 @@ def contests(hidden: int) -> Iterator[Contest]:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--hidden", type=positive, nargs="+", default=[512, 1024, 2048])
-    arguments = parser.parse_args()
+    args = parser.parse_args()
     rnnprim.set_num_threads(1)
-    table = Table(rnnprim.isa.active(), *((str(hidden), ".2f") for hidden in arguments.hidden))
+    table = Table(rnnprim.isa.active(), *((str(hidden), ".2f") for hidden in args.hidden))
     ratios = []
-    for row in zip(*map(contests, arguments.hidden), strict=True):
+    for row in zip(*map(contests, args.hidden), strict=True):
         for _, source, function in row:
             calls = functools.partial(source.copy, "K"), functools.partial(function, source)
-            copy, ours = time_together(arguments.rounds, *calls)
+            copy, ours = time_together(args.rounds, *calls)
             ratios.append(copy / ours)
         table.row(row[0][0], *ratios[-len(row) :])
     print(summary(ratios))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 Call = Callable[[], Any]
@@ -30,10 +30,14 @@ def time_round(call: Call) -> float:
     return statistics.median(times[1:])
 
 
+def medians(rows: Iterable[Iterable[float]]) -> list[float]:
+    """Of each column, where a row has the figures of one round."""
+    return [statistics.median(column) for column in zip(*rows, strict=True)]
+
+
 def time_together(rounds: int, *calls: Call) -> list[float]:
     """Each call's median time. Rounds alternate between them, so that drift hits all alike."""
-    table = [[time_round(call) for call in calls] for _ in range(rounds)]
-    return [statistics.median(column) for column in zip(*table, strict=True)]
+    return medians([time_round(call) for call in calls] for _ in range(rounds))
 
 
 def time_steadily(call: Call, seconds: float, pause: float = 0.0) -> tuple[float, float]:
