@@ -26,7 +26,7 @@ class Accelerated(nn.Module):
 
     _rnnprim_cell: ClassVar[str]
 
-    def __new__(cls, *_: Any, **__: Any) -> Any:
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__new__(cls)
         equip(module, Runner())
         return module
