@@ -131,6 +131,26 @@ def guarded(value):
     return copy
 
 
+def scattered(rng, values, aligned=False):
+    """`values` with its axes in any order in memory, and maybe gaps, reversals or an odd address.
+
+    The memory between the elements holds 0xff, which is NaN in any floating-point type.
+    """
+    values = np.asarray(values)
+    if values.ndim == 0 or rng.random() < 0.3:
+        return values.copy()
+    order = rng.permutation(values.ndim)
+    steps = rng.choice([1, 1, 1, 1, 1, -1, 2], values.ndim)
+    room = [values.shape[axis] * abs(steps[axis]) + rng.choice([0, 3]) for axis in order]
+    offset = int(not aligned and rng.random() < 0.1)
+    memory = np.full(offset + int(np.prod(room)) * values.itemsize, 0xFF, np.uint8)
+    whole = memory[offset:].view(values.dtype).reshape(room).transpose(np.argsort(order))
+    view = whole[tuple(slice(None, None, step) for step in steps)]
+    view = view[tuple(slice(size) for size in values.shape)]
+    view[...] = values
+    return view
+
+
 def arrays(result):
     """The arrays in nested tuples and lists, such as (y, (h, c)), without any None."""
     if isinstance(result, tuple | list):

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from cases import PRECISIONS
+from cython_fixtures import consumer, count_allocations  # noqa: F401
 
 import rnnprim
 from rnnprim._core.base import team

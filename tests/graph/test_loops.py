@@ -5,21 +5,12 @@ import signal
 import numpy as np
 import pytest
 from cases import error, same_bits
+from random_graphs import plain_loop
 from test_engine import compiled, noise, run
 
 from rnnprim import _graph as graph
 
 each = pytest.mark.parametrize
-
-
-def plain_loop(body, states, sequences, steps, reverse=False):
-    results = {}
-    for step in reversed(range(steps)) if reverse else range(steps):
-        states, *results[step] = body(states, [each[step] for each in sequences])
-    outputs, terms = (
-        zip(*(results[step][k] for step in range(steps)), strict=True) for k in (0, 1)
-    )
-    return states, [np.stack(each) for each in outputs], [sum(each) for each in terms]
 
 
 def cell(loop, reverse, x, h, weights):

@@ -1,8 +1,5 @@
 """A model's stream through rnnprim.api."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,16 +10,11 @@ from onnx_models import detector, detector_feeds, noise, parse
 
 import rnnprim
 
-HERE = Path(__file__).parent
-sys.path.append(str(HERE.parent / "primitives"))
-
-from test_cython_api import compile_library, consumer  # noqa: E402, F401
-
 FEEDS = detector_feeds()
 
 
 @pytest.fixture
-def api(consumer):  # noqa: F811
+def api(consumer):
     """The functions without their prefix, taking a stream, and arrays or None with their sizes."""
 
     def wrap(function):
@@ -94,26 +86,15 @@ def test_a_handle_needs_a_plan_and_loses_it_with_the_shape_of_the_state(api):
 
 
 COUNTING = """
-import ctypes, numpy as np, consumer, rnnprim
+from cases import PRECISIONS
 from onnx_models import detector
-counter = ctypes.addressof(ctypes.c_long.in_dll(ctypes.CDLL(None), "allocations"))
-room = np.zeros(1 << 20, np.float32)
-rnnprim.set_num_threads(2)
 for rows in 1, 3000:
-    for precision in "f32", "bf16", "f16", "int16", "int8":
+    for precision in PRECISIONS:
         stream = rnnprim.Model(detector(rows)).astype(precision).stream({"h": "next"})
         print(*consumer.count_model_allocations(counter, stream, room.ctypes.data))
 """
 
 
 @pytest.mark.linux
-def test_a_step_allocates_nothing(consumer, tmp_path):  # noqa: F811
-    source = HERE.parent / "primitives" / "count_allocations.c"
-    counter = compile_library(source, tmp_path / "counter.so")
-    folders = Path(consumer.__file__).parent, HERE, Path(rnnprim.__file__).parents[1]
-    environment = os.environ | {
-        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {counter}",
-        "PYTHONPATH": os.pathsep.join([*map(str, folders), os.environ.get("PYTHONPATH", "")]),
-    }
-    command = [sys.executable, "-c", COUNTING]
-    assert subprocess.check_output(command, env=environment, text=True) == "0 0\n" * 10
+def test_a_step_allocates_nothing(count_allocations):
+    assert count_allocations(COUNTING, Path(__file__).parent) == "0 0\n" * 10

@@ -177,7 +177,7 @@ def test_narrow_precisions_need_finite_weights(name, value):
     layers = [layer.copy() for layer in PROJECTED.weights[name]]
     layers[1].flat[-1] = value
     net = PROJECTED.net.with_weights(**{name: layers})
-    for precision in "bf16", "f16", "int8":
+    for precision in "bf16", "f16", "int16", "int8":
         with refused(ValueError, f"{name}[1]...{precision} needs finite weights"):
             net.astype(precision)
     with refused(ValueError, f"{name}[1]...needs finite weights"):

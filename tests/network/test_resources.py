@@ -59,8 +59,8 @@ def test_ten_thousand_networks_leave_memory_flat():
 
     def work(index):
         net = rnnprim.RNN(case.cell, **case.weights)
-        if index % 20 < 4:
-            net.astype(PRECISIONS[index % 4]).stream(2)(x)
+        if index % 20 < len(PRECISIONS):
+            net.astype(PRECISIONS[index % 20]).stream(2)(x)
         net(x, lengths=[1, 2])
 
     assert growth(work, 10_000) < 100_000
@@ -79,8 +79,8 @@ def test_refused_calls_leave_memory_flat():
 
 
 @pytest.mark.linux
-@pytest.mark.parametrize(("precision", "size"), [("f32", 4), ("bf16", 2), ("f16", 2), ("int8", 1)])
-def test_a_network_keeps_one_copy_of_its_weights(precision, size):
+def test_a_network_keeps_one_copy_of_its_weights(precision):
+    size = {"f32": 4, "int8": 1}.get(precision, 2)
     before = allocated()
     net = Case("lstm", inputs=256, hidden=256, layers=2).in_precision(precision)
     assert 2**20 * size <= net.nbytes <= allocated() - before < 1.15 * 2**20 * size

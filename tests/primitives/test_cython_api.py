@@ -1,12 +1,6 @@
 """rnnprim.api as compiled Cython code meets it."""
 
-import importlib.util
-import os
 import re
-import shlex
-import subprocess
-import sys
-import sysconfig
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -20,27 +14,6 @@ import rnnprim.api
 
 HERE = Path(__file__).parent
 PACKAGE = Path(rnnprim.__file__).parent
-
-
-def compile_library(source, target):
-    include = sysconfig.get_paths()["include"]
-    compiler = shlex.split(os.environ.get("CC", "cc"))
-    if sys.platform == "darwin":  # Python's symbols are found when the module is loaded
-        compiler += ["-undefined", "dynamic_lookup"]
-    subprocess.run([*compiler, "-shared", "-fPIC", "-I", include, source, "-o", target], check=True)
-    return target
-
-
-@pytest.fixture(scope="module")
-def consumer(tmp_path_factory):
-    source = tmp_path_factory.mktemp("consumer") / "consumer.c"
-    cython = [sys.executable, "-m", "cython", "-I", PACKAGE.parent, "-X", "binding=False"]
-    subprocess.run([*cython, HERE / "consumer.pyx", "-o", source], check=True)
-    library = compile_library(source, source.with_suffix(".so"))
-    spec = importlib.util.spec_from_file_location("consumer", library)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 @pytest.fixture(scope="module")
@@ -139,33 +112,20 @@ def test_steps_from_cython_and_python_continue_each_other(api, isa, cell, precis
 
 
 COUNTING = """
-import ctypes, numpy as np, consumer, rnnprim
-from cases import CELLS, Case
-counter = ctypes.addressof(ctypes.c_long.in_dll(ctypes.CDLL(None), "allocations"))
-room = np.zeros(1 << 20, np.float32)
-rnnprim.set_num_threads(2)
+from cases import CELLS, PRECISIONS, Case
 cases = [(Case(cell, hidden=20, layers=2), 3) for cell in CELLS]
 cases += [(Case(hidden=300, projection=200), 1), (Case(hidden=64), 250)]
 for case, batch in cases:
-    for precision in "f32", "bf16", "f16", "int8":
+    for precision in PRECISIONS:
         net = case.net.astype(precision)
         print(*consumer.count_allocations(counter, net, net.stream(batch), room.ctypes.data))
 """
 
 
 @pytest.mark.linux
-def test_a_step_allocates_nothing(consumer, tmp_path):
-    counter = compile_library(HERE / "count_allocations.c", tmp_path / "counter.so")
-    folders = Path(consumer.__file__).parent, HERE.parent, PACKAGE.parent
-    environment = os.environ | {
-        "LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {counter}",
-        "PYTHONPATH": os.pathsep.join(map(str, folders)),
-    }
-    printed = subprocess.check_output(
-        [sys.executable, "-c", COUNTING], env=environment, cwd=tmp_path, text=True
-    )
-    statuses, in_steps, in_run = np.loadtxt(printed.splitlines(), int).T
-    assert len(statuses) == 32
+def test_a_step_allocates_nothing(count_allocations):
+    statuses, in_steps, in_run = np.loadtxt(count_allocations(COUNTING).splitlines(), int).T
+    assert len(statuses) == 40
     assert not statuses.any()
     assert not in_steps.any()
     assert in_run[0] > 0  # the counter sees the library's allocations

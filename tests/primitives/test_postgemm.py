@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from cases import CELLS, Case, error, same_bits
-from formulas import BYTES, quantized, scattered
+from cases import CELLS, Case, error, same_bits, scattered
+from formulas import BYTES, quantized
 
 import rnnprim
 from rnnprim import matmul, postgemm, reorder

@@ -2,10 +2,11 @@
 
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
-from cases import same_bits
-from formulas import BYTES, quantized, scattered
+from cases import same_bits, scattered
+from formulas import BYTES, quantized
 
 import rnnprim
 from rnnprim import reorder
@@ -97,7 +98,6 @@ def test_conversion_rounds_to_nearest_even_and_transposes(isa, rng):
 
 
 def test_bf16_arrays_come_from_ml_dtypes(isa, rng):
-    ml_dtypes = pytest.importorskip("ml_dtypes")
     x = rng.normal(size=(40, 50)).astype(np.float32)
     narrow = reorder.convert(x, "bf16")
     assert same_bits(narrow, x.astype(ml_dtypes.bfloat16))

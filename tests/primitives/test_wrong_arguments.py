@@ -2,8 +2,7 @@
 
 import numpy as np
 import pytest
-from cases import arrays
-from formulas import scattered
+from cases import arrays, scattered
 
 from rnnprim import postgemm, reorder
 

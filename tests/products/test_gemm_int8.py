@@ -4,7 +4,8 @@ import sys
 
 import numpy as np
 import pytest
-from layouts import BLOCKED, eight_bit, scattered, sizes
+from cases import scattered
+from shapes import BLOCKED, eight_bit, sizes
 
 import rnnprim
 from rnnprim import gemm_int8

@@ -4,13 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from layouts import BLOCKED, scattered, sizes
+from cases import scattered
 from ml_dtypes import bfloat16
+from shapes import BLOCKED, sizes
 
 import rnnprim
 from rnnprim import Linear
-
-every_precision = pytest.mark.parametrize("precision", ["f32", "bf16", "f16", "int8"])
 
 
 def normal(rng, *shape):
@@ -47,7 +46,7 @@ def check(rng, precision, leading, inputs, outputs):
     np.testing.assert_array_equal(out, y)
 
 
-@every_precision
+@pytest.mark.parametrize("precision", ["f32", "bf16", "f16", "int8"])
 def test_equals_float64_on_rounded_operands(isa, precision):
     rng = np.random.default_rng(0)
     for _ in range(40):
@@ -59,7 +58,6 @@ def test_equals_float64_on_rounded_operands(isa, precision):
         check(rng, precision, (m,), k, n)
 
 
-@pytest.mark.parametrize("precision", ["f32", "bf16", "f16", "int16", "int8"])
 def test_a_row_keeps_its_bits_in_any_batch_on_any_threads(isa, precision):
     rng = np.random.default_rng(1)
     layer = Linear(normal(rng, 150, 700), normal(rng, 150)).astype(precision)
@@ -82,7 +80,6 @@ def test_narrow_inputs_and_outputs(isa):
     assert layer(np.ones((4, 0, 3))).shape == (4, 0, 2)
 
 
-@every_precision
 def test_pickle_and_to_isa_keep_the_stored_weights(isa, precision):
     rng = np.random.default_rng(2)
     x = normal(rng, 3, 21)
@@ -96,7 +93,6 @@ def test_pickle_and_to_isa_keep_the_stored_weights(isa, precision):
         np.testing.assert_array_equal(moved.to_isa(isa)(x), layer(x))
 
 
-@every_precision
 def test_a_pickle_from_the_other_byte_order_opens(precision):
     rng = np.random.default_rng(3)
     layer = Linear(normal(rng, 5, 7), normal(rng, 5)).astype(precision)

@@ -2,8 +2,9 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from layouts import BLOCKED, eight_bit, scattered, sizes
+from cases import scattered
 from ml_dtypes import bfloat16
+from shapes import BLOCKED, eight_bit, sizes
 
 import rnnprim
 from rnnprim import matmul

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from layouts import scattered
+from cases import scattered
 
 from rnnprim import matmul, matmul_layout
 

@@ -6,8 +6,9 @@ import signal
 
 import numpy as np
 import pytest
-from layouts import sizes
+from cases import PRECISIONS
 from ml_dtypes import bfloat16
+from shapes import sizes
 
 import rnnprim
 
@@ -45,7 +46,7 @@ def test_nothing_beyond_an_array_is_touched(isa):
             assert (rnnprim.matmul(a, b, b_scale=row, out=out) == k).all()
 
         layer, x = rnnprim.Linear(b.T), fenced(rng, (m, k), np.float32)
-        for precision in "f32", "bf16", "int8":
+        for precision in PRECISIONS:
             assert (np.rint(layer.astype(precision)(x, out=out)) == k).all()
 
 

@@ -7,7 +7,6 @@ from cases import error, guarded, same_bits
 from rnnprim import matmul
 
 each = pytest.mark.parametrize
-rng = np.random.default_rng(0)
 
 
 def layouts(matrix):
@@ -19,6 +18,7 @@ def layouts(matrix):
 @each("columns", [1, 2, 15, 16, 17, 64, 70, 203])
 @each("depth", [1, 5, 31, 32, 50, 160])
 def test_a_few_rows_in_any_layout_have_the_bits_that_they_have_among_many(depth, columns, isa):
+    rng = np.random.default_rng([depth, columns])
     a, b, bias = (
         rng.standard_normal(s, np.float32) for s in [(300, depth), (depth, columns), columns]
     )
@@ -33,7 +33,7 @@ def test_a_few_rows_in_any_layout_have_the_bits_that_they_have_among_many(depth,
 
 @each("sizes", [(2, 2, 2), (3, 3, 3), (16, 16, 1), (1, 64, 1), (5, 9, 20)], ids=str)
 def test_batches_of_tiny_matrices(sizes, isa):
-    rows, depth, columns = sizes
+    rng, (rows, depth, columns) = np.random.default_rng(sizes), sizes
     a, b = (rng.standard_normal((600, *s), np.float32) for s in [(rows, depth), (depth, columns)])
     result = matmul(guarded(a), guarded(b), out=guarded(np.empty((600, rows, columns), "f4")))
     assert error(result, a.astype(np.float64) @ b) < 1e-6
