@@ -87,6 +87,7 @@ class Machine:
     @staticmethod
     def _best_rate(probes: list[Callable[..., float]], trials: int) -> float:
         """Run the probes side by side (ctypes releases the GIL); give their work per second."""
+        repeats, work = 2, 0.0
         with ThreadPoolExecutor(len(probes)) as pool:
 
             def trial() -> None:
@@ -95,7 +96,6 @@ class Machine:
                 others = [pool.submit(probe, count) for probe in probes[1:]]
                 work = probes[0](count) + sum(other.result() for other in others)
 
-            repeats, work = 2, 0.0
             rates: list[float] = []
             while len(rates) < trials:
                 seconds = time_once(trial)

@@ -245,7 +245,7 @@ def _convert(args: argparse.Namespace) -> None:
 
 def _precisions(text: str, layers: int) -> list[str | list[str]]:
     """From names or pairs such as f32/int16, between commas. A single one serves every layer."""
-    pairs = [[name.strip() for name in entry.split("/")] for entry in text.lower().split(",")]
+    pairs = [[name.strip() for name in entry.split("/")] for entry in text.split(",")]
     entries = [pair if len(pair) > 1 else pair[0] for pair in pairs]
     return entries if len(entries) > 1 else entries * layers
 

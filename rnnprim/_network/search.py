@@ -14,7 +14,7 @@ from typing import Generic, NamedTuple
 
 from .._runtime.checks import choice, real
 from .report import LEVEL, CalibrationReport
-from .settings import LayerPrecision
+from .settings import LayerPrecision, precision_entries
 from .timing import Contender, Sample, relative_times
 
 Entry = str | LayerPrecision
@@ -101,7 +101,7 @@ class Search(Generic[Contender, Sample]):
     def entries(self, plan: Plan) -> tuple[Entry, ...]:
         names = iter(plan)
         parts = [[next(names) for _ in part.work] for part in self.subject.parts]
-        return tuple(own[0] if own[0] == own[-1] else (own[0], own[1]) for own in parts)
+        return precision_entries([(own[0], own[-1]) for own in parts])
 
     def changed(self, plan: Plan, where: Callable[[int], bool], precision: str) -> Plan:
         """With another precision in the matrices that `where` picks by their numbers."""
