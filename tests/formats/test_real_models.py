@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 import safetensors.torch
 import torch
+from cases import error
 from fetch import fetch
 
 from rnnprim import load, read_tensors
@@ -17,15 +18,11 @@ def noise(net, scale=1.0):
     return scale * np.random.default_rng(0).standard_normal((20, 2, net.input_size), np.float32)
 
 
-def relative_error(actual, expected):
-    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
-
-
 def assert_matches_torch(net, module, state, scale=1.0):
     module.load_state_dict(state)
     x = noise(net, scale)
     expected = module.double()(torch.from_numpy(x).double())[0].detach().numpy()
-    assert relative_error(net(x)[0], expected) < 1e-5
+    assert error(net(x)[0], expected) < 1e-5
 
 
 def test_resemblyzer_speaker_encoder():
@@ -84,4 +81,4 @@ def test_onnx_models(package, member, tolerance):
     session = onnxruntime.InferenceSession(model.SerializeToString())
     (expected,) = session.run(None, {x.name: noise(net)})
     actual = net(noise(net))[0].reshape(20, 2, -1, net.hidden_size).swapaxes(1, 2)
-    assert relative_error(actual, expected) < tolerance
+    assert error(actual, expected) < tolerance
