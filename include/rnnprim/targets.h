@@ -1,5 +1,4 @@
-/* The kernel tables of this build, best first. setup.py defines RP_TARGETS as X(name) X(name) ...
- */
+/* The kernel tables of this build, best first. setup.py gives RP_TARGETS an X(name) for each. */
 #pragma once
 
 #include "kernels.h"

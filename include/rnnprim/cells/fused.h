@@ -83,11 +83,11 @@ INLINE void fused_steps(fusion f, const rp_run *given) {
     vec z[FUSED_SUMS], zh[FUSED_SUMS], h[FUSED_VECTORS], c[FUSED_VECTORS], out[FUSED_VECTORS];
     place p = {.f = f.usual};
     p.step.gate_stride = units, p.step.attention = run.step->attention;
-    p.step.z = (rp_rows){(float *)z, f.gates * units},
+    p.step.z = (rp_rows){(float *)z, f.gates * units};
     p.step.zh = (rp_rows){(float *)zh, f.gates * units};
     p.step.h = (rp_rows){(float *)h, units}, p.step.c = (rp_rows){(float *)c, units};
     p.step.out = (rp_rows){(float *)out, units};
-    rp_rows x = run.x, start = run.start, old = run.step->h, new = run.step->out;
+    rp_rows x = run.x, start = run.start, old = run.step->h, next = run.step->out;
 
     if (f.has_c) load_gates(f, 1, c, run.step->c, 0);
     for (ptrdiff_t left = run.steps; left > 0; left--) {
@@ -103,15 +103,15 @@ INLINE void fused_steps(fusion f, const rp_run *given) {
         load_gates(f, 1, h, old, 0);
         fused_stage(f, &p, f.first);
         if (f.late_gates) {
-            store_units(f, new, out);
-            fused_product(f, f.late_gates, sums + early * f.vectors, new, run.late);
+            store_units(f, next, out);
+            fused_product(f, f.late_gates, sums + early * f.vectors, next, run.late);
             EACH(i, f.rows * f.gates * f.vectors)
             if (i / f.vectors % f.gates >= early) z[i] = sums[i];
         }
         if (f.second) fused_stage(f, &p, f.second);
-        store_units(f, new, out);
-        old = new;
-        new.data += run.onwards *new.stride, x.data += run.onwards *x.stride;
+        store_units(f, next, out);
+        old = next;
+        next.data += run.onwards * next.stride, x.data += run.onwards * x.stride;
         start.data += run.onwards * start.stride;
         p.step.attention = rp_offset(p.step.attention, run.onwards, 0);
     }

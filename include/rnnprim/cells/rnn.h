@@ -13,10 +13,12 @@ STAGE(rnn_forward, rnn_usual, rnn_units, NULL)
 STAGE(rnn_backward, rnn_usual, rnn_gradients, NULL)
 FUSED(rnn_fused, rnn_usual, 1, .first = rnn_units)
 
-static const rp_cell rnn_cell = {"rnn",
-                                 &rnn_usual,
-                                 .gates = 1,
-                                 .saved_gates = 1,
-                                 .forward = {rnn_forward},
-                                 .backward = {rnn_backward},
-                                 .loop_for = rnn_fused};
+static const rp_cell rnn_cell = {
+    .name = "rnn",
+    .usual = &rnn_usual,
+    .gates = 1,
+    .saved_gates = 1,
+    .forward = {rnn_forward},
+    .backward = {rnn_backward},
+    .loop_for = rnn_fused,
+};

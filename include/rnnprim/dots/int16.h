@@ -5,8 +5,7 @@
  * is then beyond 46,340² < 2³¹. packing.py sees to the columns. For a row x of depth K:
  *
  *  - Its squares are summed in f32, in eight chains or more. Each addition is off by at most 2⁻²⁴
- *    of its result, and so of the total, so the true norm is at most 1 + K 2⁻²⁸ times the one
- * found.
+ *    of the total, so the true norm is at most 1 + K 2⁻²⁸ times the one found.
  *  - The row is multiplied so that the norm found becomes a target, or less.
  *  - Rounding moves a value by at most 1/2, and at most doubles it. So it adds at most √K / 2 to
  *    the norm, and at most doubles it.
@@ -98,8 +97,7 @@ INLINE void round_columns(narrowing n, int rows, ptrdiff_t i, bool ragged, const
     }
 }
 
-/* Takes each row's norm to the target, or its largest magnitude to LARGEST_INT16 if that is first.
- */
+/* Scales each row until its norm meets the target or its largest value meets LARGEST_INT16. */
 INLINE void round_rows(narrowing n, int rows, vec squares, vec largest) {
     const float target = n.depth <= SHALLOW_DEPTH ? 46000 : 23000 / (1 + n.depth * 0x1p-27f);
     /* The floor serves rows of zeros. The root and the quotient are formed side by side. */

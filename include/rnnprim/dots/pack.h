@@ -25,8 +25,7 @@ INLINE ivec store_floats(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, r
     return peak;
 }
 
-/* At most PACK_DEPTH steps of one panel. Other sources than dense rows of f32 become those first.
- */
+/* At most PACK_DEPTH steps of one panel. Any source is first made into dense rows of f32. */
 static ivec pack_piece(const rp_matrix *to, ptrdiff_t row, ptrdiff_t column, rp_view from,
                        ivec peak) {
     _Alignas(64) float staged[PACK_DEPTH][RP_PANEL];

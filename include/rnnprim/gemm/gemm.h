@@ -10,8 +10,7 @@ enum {
     DEPTH_BLOCK = 512,
     /* Bytes of a that stay in L2 while all of b passes. More rows reuse each strip of b more. */
     OPERAND_BLOCK = 192 * 1024,
-    /* A b up to this size is likely to be in L2, and prefetching it would only cost instructions.
-     */
+    /* A b up to this size is likely to be in L2, where prefetching only costs instructions. */
     NEAR_BYTES = 384 * 1024,
 };
 
@@ -41,15 +40,14 @@ static bool run_errands(rp_errand *errands) {
     return left < ERRAND_LINES;
 }
 
-/* The strip's next tiles. A far b keeps the memory system busy by itself, and so runs no errands.
- */
+/* The strip's next tiles. A far b keeps the memory system busy by itself, so it runs no errands. */
 INLINE void run_tiles(strip *s, ptrdiff_t count, ptrdiff_t height, bool is_far) {
     const rp_gemm *g = s->gemm;
     const bool fetches_c = g->add && g->rows * g->c.stride * 4 > NEAR_BYTES / 2;
     for (; count; count -= s->count) {
         s->count = fetches_c || (g->errands && !is_far && run_errands(g->errands)) ? 1 : count;
-        for (ptrdiff_t row = 0; fetches_c && row < height;
-             row++) /* the tile adds to it at its end */
+        /* The tile adds to c at its end. */
+        for (ptrdiff_t row = 0; fetches_c && row < height; row++)
             for (ptrdiff_t column = 0; column < s->vectors * LANES; column += RP_PANEL)
                 __builtin_prefetch(rp_offset(g->c, s->row + row, s->column + column).data, 1, 2);
         tiles_by_shape[g->b->precision][height][s->vectors](s);

@@ -149,10 +149,9 @@ INLINE void dot_rows(int rows, float *out, const rp_view *a, const rp_view *b) {
     }
 }
 
-enum { DOT_ROWS = 256 };
+enum { DOT_ROWS = 256 }; /* at a time, so that all their chains stay in L1 */
 
-/* The same for an a whose columns are dense: each chain is a product of every DOT_CHAINS-th term.
- */
+/* The same for an a with dense columns: each chain is a product of every DOT_CHAINS-th term. */
 OUTLINE void dot_columns(float *out, const rp_view *a, const rp_view *b) {
     _Alignas(64) float chains[DOT_CHAINS][DOT_ROWS] = {0};
     for (ptrdiff_t j = 0; j < min(DOT_CHAINS, b->columns); j++) {
