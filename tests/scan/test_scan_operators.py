@@ -8,6 +8,7 @@ from scanning import Lambda, check
 from torch import nn
 from torch.nn import functional as F
 
+import rnnprim.torch
 from rnnprim.torch import Scan
 
 WIDTH = 6
@@ -43,6 +44,18 @@ class Spike(torch.autograd.Function):
         return slope.div_((1 + ctx.saved_tensors[0].abs()) ** 2)
 
 
+def filled(a, mask):
+    a = a.clone()
+    a[mask] = 0.25
+    return a
+
+
+def convolved(a, weight, *more, **options):
+    return F.pad(F.conv1d(a.view(-1, 2, 3), weight, *more, **options).flatten(1), (0, WIDTH))[
+        :, :WIDTH
+    ]
+
+
 def attention(a, b):
     return F.scaled_dot_product_attention(a, b, a)
 
@@ -73,6 +86,12 @@ SMOOTH = {
     "addmm": lambda m, a, b: torch.addmm(b, a, m.w, beta=0.5, alpha=2),
     "joined": lambda m, a, b: torch.cat([a, b], 1) @ torch.cat([m.w, m.w.T]),
     "weight first": lambda m, a, b: (m.w @ a.T).T + (m.w @ b[..., None])[..., 0],
+    "bilinear": lambda m, a, b: F.bilinear(a, b[:, :2], m.w[..., None] * m.v[:2], m.v),
+    "convolution": lambda m, a, b: (
+        convolved(a, m.w[:2].view(2, 2, 3), m.v[:2], 2, (3,), 2)
+        + convolved(b, m.w[0, :4].view(2, 1, 2), padding=1, groups=2)
+        + convolved(b, m.w[:2].view(4, 1, 3), padding="same", groups=2)
+    ),
     "low rank": lambda m, a, b: a @ (m.w[:, :2] @ m.w[:2]),
     "weight norm": lambda m, a, b: a @ (m.w * (m.v / m.w.norm(dim=0))),
     "vector": lambda m, a, b: b * (a @ m.v)[:, None] * (m.v @ m.v),
@@ -122,6 +141,8 @@ KINKED = {
     ),
     "rounding": lambda m, a, b: b * (a.floor() + a.round() + a.ceil() + a.sign()) + a % 0.7,
     "one hot": lambda m, a, b: b * (a.argmax(1, True) == torch.arange(WIDTH)),
+    "classes": lambda m, a, b: F.one_hot(a.topk(1)[1][:, 0], WIDTH) + b.topk(1, 1, False)[0],
+    "filled": lambda m, a, b: filled(a, b > 0) + filled(b, a[:, 0] > 0) + filled(a, (..., m.v > 0)),
     "gather": lambda m, a, b: a * b.gather(1, a.argmin(1, True)),
     "detach": lambda m, a, b: a * b.detach() + b.data,
     "aliased": lambda m, a, b: aliased(a, b),
@@ -209,6 +230,18 @@ def test_a_random_cell_passes_gradcheck(seed):
 def test_pytorchs_own_cells_run(kind):
     h = torch.randn(3, 5)
     check(kind(4, 5), torch.randn(4, 3, 4), (h, -h) if kind is nn.LSTMCell else h)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM, rnnprim.torch.LSTM])
+def test_a_cell_may_call_a_layer_for_one_step(kind):
+    def step(m, x, state):
+        given = tuple(part.transpose(0, 1) for part in state)
+        y, new = m.layer(x[None], given[0] if kind is nn.GRU else given)
+        return y[0], tuple(part.transpose(0, 1) for part in ([new] if kind is nn.GRU else new))
+
+    state = tuple(torch.randn(1 if kind is nn.GRU else 2, 3, 2, 5))
+    check(Lambda(step, layer=kind(4, 5, 2)), torch.randn(4, 3, 4), state)
+    assert torch.backends.mkldnn.enabled
 
 
 def test_a_parametrized_weight_gets_its_gradient():

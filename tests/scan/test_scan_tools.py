@@ -169,8 +169,8 @@ def test_a_compiled_model_follows_its_cell_and_shares_nothing_with_another():
         agrees(compiled, model, x, state)
     cell.scale = 0.25
     agrees(compiled, model, x, state)
-    with pytest.warns(UserWarning, match="random"):
-        compiled.train()(x, state)
+    cell.drop.p = 1.0
+    agrees(compiled.train(), model, x, state)
 
 
 def exported(model, arguments, path, **options):

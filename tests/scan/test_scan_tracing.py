@@ -1,6 +1,8 @@
 """When a cell is traced again, and when it has to run as the Python loop."""
 
 import dataclasses
+import functools
+import queue
 import random
 import threading
 import types
@@ -14,9 +16,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from rnnprim.torch import Scan, report
+from rnnprim.torch._scan import cache
 
 KEPT = []
-OUTSIDE = torch.full((3,), 0.5, requires_grad=True)
+OUTSIDE = (torch.full((3,), 0.5, requires_grad=True),)
+GENERATORS = random.Random(), np.random.RandomState()
 X, H = torch.linspace(-2, 2, 24).view(4, 2, 3), torch.linspace(-1, 1, 6).view(2, 3)
 
 
@@ -25,11 +29,16 @@ def agrees(layer, x=X, state=H):
         assert_close(layer(x, state), plain(layer.cell, x, state))
 
 
-def test_new_parameters_sizes_and_masks_need_no_new_trace():
-    calls = []
+@pytest.fixture
+def calls(monkeypatch):
+    """Grows with each trace."""
+    calls, trace = [], cache.trace
+    monkeypatch.setattr(cache, "trace", lambda *given: calls.append(None) or trace(*given))
+    return calls
 
+
+def test_new_parameters_sizes_and_masks_need_no_new_trace(calls):
     def step(m, x, h):
-        calls.append(None)
         assert x.size(0) == h.shape[0] > 0
         return torch.tanh(x + m.linear(h.view(x.size(0) * 1, -1)))
 
@@ -142,6 +151,107 @@ def test_a_change_of_what_its_code_reads_is_seen(change, monkeypatch):
     assert not torch.allclose(layer(X, H)[0], before)
 
 
+class Options:
+    gain = 1.0
+
+    def __init__(self):
+        self.inner, self.squash, self.updates = types.SimpleNamespace(gain=1.0), torch.tanh, 0
+        self.hidden = 1.0
+
+    def read(self):
+        return self.hidden
+
+
+def _reads_contents():
+    """A cell that reads many kinds of object through its closure, and those objects."""
+    gains, table, array, options = [1.0], {"a": [1.0]}, np.ones(3, "f"), Options()
+    slotted, leaky, module = Slotted(), nn.LeakyReLU(), types.ModuleType("settings")
+    scaled, offset = functools.partial(torch.mul, other=1.0), torch.zeros(3)
+    nested, default, module.gains = ({"gain": 1.0},), [1.0], [1.0]
+
+    class Surrogate(torch.autograd.Function):
+        slope = 1.0
+
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, slope):
+            return slope * Surrogate.slope
+
+    @torch.enable_grad()
+    def step(m, x, h, default=default):
+        gain = sum(gains) * table[m.key][0] * options.gain * options.inner.gain * options.read()
+        gain *= slotted.gain * nested[0]["gain"] * module.gains[0] * default[0]
+        gain *= getattr(options, "absent", 1)
+        return options.squash(
+            m.spike(leaky(scaled(x) * gain + h * torch.from_numpy(array) + offset))
+        )
+
+    cell = Lambda(step, key="a", spike=Surrogate.apply)
+    return cell, types.SimpleNamespace(**locals())
+
+
+CONTENT_CHANGES = {
+    "list": lambda it: it.gains.append(0.5),
+    "computed key": lambda it: it.table["a"].insert(0, 0.5),
+    "array": lambda it: it.array.fill(0.5),
+    "within a tuple": lambda it: it.nested[0].update(gain=0.5),
+    "object in an object": lambda it: setattr(it.options.inner, "gain", 0.5),
+    "hidden class attribute": lambda it: setattr(it.options, "gain", 0.5),
+    "new attribute": lambda it: setattr(it.options, "absent", 0.5),
+    "function in an object": lambda it: setattr(it.options, "squash", torch.sigmoid),
+    "read by a method": lambda it: setattr(it.options, "hidden", 0.5),
+    "slot": lambda it: setattr(it.slotted, "gain", 0.5),
+    "layer": lambda it: setattr(it.leaky, "negative_slope", 0.5),
+    "partial": lambda it: it.scaled.keywords.update(other=0.5),
+    "module": lambda it: it.module.gains.insert(0, 0.5),
+    "default": lambda it: it.default.insert(0, 0.5),
+    "tensor": lambda it: it.offset.fill_(0.5),
+    "read by a backward": lambda it: setattr(it.Surrogate, "slope", 0.5),
+}
+
+
+def _with_gradient(run, x=X):
+    y = run(x := x.clone().requires_grad_(), H)[0]
+    return torch.cat([y, *torch.autograd.grad(y.sum(), x)])
+
+
+@pytest.mark.parametrize("change", CONTENT_CHANGES)
+def test_a_change_within_an_object_that_its_code_reads_is_seen(change):
+    cell, objects = _reads_contents()
+    layer = Scan(cell, strict=True)
+    before = _with_gradient(layer)
+    CONTENT_CHANGES[change](objects)
+    assert_close(after := _with_gradient(layer), _with_gradient(functools.partial(plain, cell)))
+    assert not torch.allclose(after, before)
+
+
+def test_an_option_that_the_cell_does_not_read_may_change_freely(calls):
+    cell, objects = _reads_contents()
+    layer = Scan(cell, strict=True)
+    for objects.options.updates in range(3):
+        layer(X, H)
+    assert len(calls) == 1
+
+
+def test_a_parameter_in_a_closure_gets_its_gradient():
+    w, linear = torch.randn(3, requires_grad=True), nn.Linear(3, 3)
+    cell = Lambda(lambda m, x, h: torch.tanh(x * w + linear(h)))
+    ys = Scan(cell, strict=True)(X, H)[0], plain(cell, X, H)[0]
+    assert_close(*[torch.autograd.grad(y.sum(), [w, linear.weight]) for y in ys])
+
+
+def test_a_new_trace_at_every_call_is_warned_of_once():
+    layer = Scan(Lambda(lambda m, x, h: x + h * m.heat, heat=1.0), strict=True)
+    with pytest.warns(UserWarning, match="every call.* cell.heat keeps changing") as seen:
+        for _ in range(10):
+            layer.cell.heat *= 0.9
+            layer(X, H)
+    assert [each.filename for each in seen] == [__file__]
+
+
 def test_a_cell_that_counts_in_a_closure_runs_as_the_loop():
     count = 0
 
@@ -166,6 +276,14 @@ def test_the_cell_and_the_options_may_be_replaced():
 
 BY_BATCH_SIZE = {
     "branch": lambda m, x, h: torch.tanh(x + h) if x.shape[0] > 16 else torch.tanh(x - h),
+    "converted": lambda m, x, h: x + h * (int(x.size(0)) == 1),
+    "divided": lambda m, x, h: x + h * (x.size(0) / 2 > 8),
+    "shifted": lambda m, x, h: x + h * (x.size(0) - 1 > 0),
+    "odd": lambda m, x, h: x + h * (x.size(0) % 2),
+    "in a set": lambda m, x, h: x + h * (x.size(0) in {1, 2}),
+    "cut": lambda m, x, h: torch.cat([(x + h)[:16], x[16:]]),
+    "cut in place": lambda m, x, h: ((new := x + h).T[..., :16].neg_(), new)[1],
+    "split": lambda m, x, h: torch.cat([i * part for i, part in enumerate(h.split(16))]) + x,
     "length": lambda m, x, h: torch.tanh(x + h) if len(x) != 2 else torch.tanh(x - h),
     "scale": lambda m, x, h: torch.tanh(x + h * x.size(0) ** -0.5),
     "squeeze": lambda m, x, h: torch.tanh(x + h * (x + h).squeeze().dim()),
@@ -220,12 +338,27 @@ def _swallows(m, x, h):
         return x
 
 
+def _counts_in_array(m, x, h):
+    m.array[0] += 1
+    return x + h * float(m.array[0])
+
+
+class InNumPy(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, slope):
+        return torch.from_numpy(np.tanh(slope.numpy()))
+
+
 LOOPS = {
     "operator": (lambda m, x, h: torch.lgamma(2 + (x + h).tanh()), "no operator for aten::lgamma"),
     "branch": (lambda m, x, h: x + h if x.sum() > 0 else h, "branch on data"),
     "item": (lambda m, x, h: x + h * m.w[0].item(), "branch on data"),
     "numpy": (lambda m, x, h: h + torch.from_numpy(x.detach().numpy() * 2), "branch on data"),
-    "one_hot": (lambda m, x, h: h + F.one_hot(x.argmax(1), 3), "no operator for one_hot"),
+    "one_hot": (lambda m, x, h: h + F.one_hot(x.argmax(1)).sum(1, True), "no operator for one_hot"),
     "swallowed": (_swallows, "branch on data"),
     "mean": (lambda m, x, h: x + h.detach().mean(0), "mixes the rows of a batch, in aten::mean"),
     "maximum": (lambda m, x, h: x + h * (h > 0).max(), "mixes the rows"),
@@ -236,13 +369,21 @@ LOOPS = {
     "batch statistics": (lambda m, x, h: F.batch_norm(x * h, None, None, training=True), "mixes"),
     "attribute": (_counts, "side effect: it changes cell.count"),
     "list": (_logs, "side effect: it changes cell.log"),
-    "escape": (lambda m, x, h: KEPT.append(h.detach()) or x + h, "it keeps a tensor of the step"),
+    "escape": (lambda m, x, h: m.queue.put(h.detach()) or x + h, "it keeps a tensor of the step"),
     "buffer": (_accumulates, "side effect: it changes a tensor of its own in place"),
     "tensor hook": (_clips_gradients, "side effect: it uses a tensor's register_hook"),
-    "dropout": (lambda m, x, h: x + F.dropout(h), "random numbers, in aten::"),
+    "sample": (lambda m, x, h: x + h * x.exp().multinomial(1), "numbers, in aten::multinomial"),
+    "shared noise": (lambda m, x, h: x + h * torch.rand(3), "do not lie row after row"),
+    "generator": (lambda m, x, h: h + torch.rand(x.shape, generator=m.own), "generator of its own"),
     "coin": (lambda m, x, h: x + h * random.random(), "random numbers, in Python"),
     "numpy coin": (lambda m, x, h: x + h * np.random.rand(), "random numbers, in Python"),
-    "outside": (lambda m, x, h: x + h * OUTSIDE, r"tensor of shape \(3,\) that is not among"),
+    "own coin": (lambda m, x, h: x + h * m.coin.random(), "random numbers, in Python"),
+    "global coin": (lambda m, x, h: x + h * GENERATORS[0].random(), "random numbers, in Python"),
+    "older coin": (lambda m, x, h: x + h * GENERATORS[1].rand(), "random numbers, in Python"),
+    "array": (_counts_in_array, "side effect: it changes cell.array"),
+    "global list": (lambda m, x, h: KEPT.append(1) or x + h, "side effect: it changes KEPT"),
+    "numpy in backward": (lambda m, x, h: InNumPy.apply(x + h * m.w), "branch on data"),
+    "outside": (lambda m, x, h: x + h * OUTSIDE[0], r"tensor of shape \(3,\) that is not among"),
     "hidden parameter": (lambda m, x, h: x + h * m.pair[0], "that is not among"),
     "double": (lambda m, x, h: (x.double() + h).float(), "torch.float64, not float32"),
     "state": (lambda m, x, h: torch.cat([h, x], 1), "another shape"),
@@ -251,10 +392,12 @@ LOOPS = {
 
 def loop_cell(step):
     torch.manual_seed(1)
-    random.seed(1)
-    np.random.seed(1)
+    for generator in random, np.random, *GENERATORS:
+        generator.seed(1)
     cell = Lambda(step, w=(3,), norm=nn.BatchNorm1d(3), count=0, log=[], total=torch.zeros(3))
-    cell.pair = cell.w, None
+    cell.pair, cell.queue = (cell.w, None), queue.SimpleQueue()
+    cell.own = torch.Generator()
+    cell.coin, cell.array = np.random.default_rng(1), np.zeros(1)
     return cell
 
 
@@ -286,11 +429,10 @@ def test_any_other_cell_runs_as_the_loop_with_one_warning(name):
         Scan(loop_cell(step), strict=True)(x, H)
 
 
-def test_dropout_is_native_once_it_is_off():
-    step = lambda m, x, h: torch.tanh(x + m.drop(m.norm(h)))  # noqa: E731
-    layer = Scan(Lambda(step, drop=nn.Dropout(), norm=nn.BatchNorm1d(3).eval()))
+def test_batch_normalization_is_native_in_evaluation():
+    layer = Scan(Lambda(lambda m, x, h: torch.tanh(x + m.norm(h)), norm=nn.BatchNorm1d(3)))
     assert report(layer)[0].reason == "it has not been called yet"
-    with pytest.warns(UserWarning, match="random"):
+    with pytest.warns(UserWarning, match="side effect"):
         layer(X, H)
     check(layer.cell, X, H, layer=layer.eval())
     assert report(nn.Sequential(layer))[0][:3] == ("0", "Scan", True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -61,6 +62,22 @@ class Cache:
         self.cell: Any = None  # of the last call that was compiled
         self._cells: dict[Hashable, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # steps and plans
         self._current: tuple[Snapshot, dict[Any, Any], dict[Any, Any]] | None = None
+        self._misses = 0  # the calls in a row that have each found a cell that was new
+
+    def _renew(self, cell: nn.Module) -> tuple[Snapshot, dict[Any, Any], dict[Any, Any]]:
+        with lock:
+            snapshot, old = Snapshot(cell), self._current
+            self._misses = 0 if snapshot.key in self._cells else self._misses + 1
+            tables: Any = _kept(self._cells, _MOST_CELLS, snapshot.key, lambda: ({}, {}))
+            current = self._current = snapshot, tables[0], tables[1]
+        if self._misses == _MOST_CELLS and old and self.reason is None:
+            cause = ", ".join(old[0].changes()[:3]) or "the cell"
+            warnings.warn(
+                f"Scan traces {type(cell).__name__} again at every call, which is slow, because "
+                f"{cause} keeps changing. Keep a number that changes in a buffer",
+                stacklevel=7,
+            )
+        return current
 
     def prepare(
         self, cell: nn.Module, call: Call, x: list[Tensor], state: list[Tensor]
@@ -68,12 +85,9 @@ class Cache:
         """The job and its tensors. `UntraceableError` says why there is none."""
         current = self._current
         if current is None or current[0].cell is not cell or not current[0].is_current():
-            with lock:
-                snapshot = Snapshot(cell)
-                tables: tuple[Any, Any] = _kept(
-                    self._cells, _MOST_CELLS, snapshot.key, lambda: ({}, {})
-                )
-                current = self._current = snapshot, *tables
+            current = self._renew(cell)
+        else:
+            self._misses = 0
         snapshot, steps, known = current
         if snapshot.hooked or any(_GLOBAL_HOOKS):
             raise UntraceableError(f"{snapshot.hooked or 'every module'} has a hook")
@@ -125,5 +139,5 @@ def _plans(
     if step is None or rows < step.fewest_rows:
         step = _kept(steps, _MOST_STEPS, (key, rows), lambda: trace(example, rows))
     assert step is not None
-    tensors = x + state + [held[place] for place in step.used]
-    return Plans(step, rows, call, [trains and tensor.requires_grad for tensor in tensors])
+    tensors = [*x, *[None] * len(step.draws), *state, *[held[place] for place in step.used]]
+    return Plans(step, rows, call, [trains and t is not None and t.requires_grad for t in tensors])

@@ -59,6 +59,8 @@ def _prepare(
     call = given.call(x[0].shape[given.batch_first])
     with torch.set_grad_enabled(any(wanted)):
         job, tensors = cache.prepare(cell, call, parts[: len(x)], parts[len(x) :])
+    if job.plans.step.draws:
+        raise UntraceableError("the cell draws random numbers, which a pure operator must not")
     places = {id(t): place for place, t in enumerate([*parts, *cell.parameters(), *cell.buffers()])}
     if not all(id(tensor) in places for tensor in tensors):
         raise UntraceableError("the cell reads a tensor that is no parameter or buffer")

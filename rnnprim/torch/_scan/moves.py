@@ -107,7 +107,7 @@ def _take(x: Any, dim: int, indices: Any) -> Any:
 def _only_index(indices: Sequence[Any]) -> tuple[int, Any]:
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) != 1 or given[0][1].dtype.kind != "i":
-        raise ValueError("an index is a mask, or has tensors for several axes")
+        raise ValueError("an index is a mask or has tensors for several axes; use where or gather")
     return given[0]
 
 
@@ -117,6 +117,10 @@ def _index(x: Any, indices: Sequence[Any]) -> Any:
 
 
 def _index_put(x: Any, indices: Sequence[Any], new: Any, accumulate: bool = False) -> Any:
+    *skipped, mask = indices
+    if mask.dtype == bool and new.size == 1 and all(each is None for each in skipped):
+        mask = mask.reshape(mask.shape + (1,) * (x.ndim - len(skipped) - mask.ndim))
+        return np.where(mask, x + new.reshape(()) if accumulate else new.reshape(()), x)
     axis, index = _only_index(indices)
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     new = np.broadcast_to(new, before + index.shape + after).reshape(*before, -1, *after)

@@ -14,6 +14,7 @@ from ..._runtime.checks import Array
 from .. import _unfused
 from .._engine import within_torchs_threads
 from .loop import Call, run_loop
+from .noise import draw_all
 from .plans import Plans
 from .recorder import obstacle
 from .snapshot import Snapshot
@@ -22,11 +23,12 @@ _NOTHING = torch.empty(0, device="cpu")
 
 
 class Job(NamedTuple):
-    """A call that the engine can run. Its tensors are x, the state, and those of the cell."""
+    """A call that the engine can run. Its tensors are x, any noise, the state, and the cell's."""
 
     plans: Plans
     snapshot: Snapshot
     call: Call
+    seed: Tensor | None = None  # the state of PyTorch's generator before the noise was drawn
 
 
 def _array(tensor: Tensor) -> Any:
@@ -90,17 +92,24 @@ def backward_by_loop(job: Job, tensors: Sequence[Tensor], slopes: Sequence[Any])
             new if old.is_floating_point() else old for new, old in zip(given, tensors, strict=True)
         )
         ids = [id(snapshot.tensors[place]) for place in step.used]
-        with snapshot.installed(dict(zip(ids, given[carried:], strict=True))):
-            _, y, _, state = run_loop(
-                snapshot.cell, job.call, given[:count], [*given[count:carried]]
-            )
+        with (
+            snapshot.installed(dict(zip(ids, given[carried:], strict=True))),
+            torch.random.fork_rng([], enabled=job.seed is not None),
+        ):
+            if job.seed is not None:
+                torch.set_rng_state(job.seed)
+            x, first = given[: count - len(step.draws)], [*given[count:carried]]
+            _, y, _, state = run_loop(snapshot.cell, job.call, x, first)
         return y + state
 
     return _unfused.gradients(run, tensors, slopes, job.plans.wanted)
 
 
 def run(job: Job, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """y, and then the last state."""
+    """y, and then the last state. The tensors still lack the noise."""
+    if draws := job.plans.step.draws:
+        job, count = job._replace(seed=torch.get_rng_state()), len(job.plans.body.x) - len(draws)
+        tensors = [*tensors[:count], *draw_all(draws, job.call, tensors[0]), *tensors[count:]]
     if any(job.plans.wanted):
         return NativeScan.apply(job, *tensors)  # type: ignore[no-untyped-call, no-any-return]
     return [*map(torch.from_numpy, forward(job, tensors)[0])]

@@ -136,6 +136,13 @@ def _extreme(value: Callable[..., Any], place: Callable[..., Any]) -> Callable[.
     return apply
 
 
+def _top(x: Any, count: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
+    if count != 1:
+        raise ValueError("topk takes several elements")
+    ways = (np.max, np.argmax) if largest else (np.min, np.argmin)
+    return [way(x, dim, keepdims=True) for way in ways]
+
+
 def _variance(shape: Shape, x: Any, dim: Any = None, correction: Any = None, **_: Any) -> Any:
     centred = x - np.mean(x, _axes(x, dim), keepdims=True)
     count = x.size // math.prod(shape) - (1 if correction is None else correction)
@@ -207,6 +214,7 @@ _OTHERS: dict[str, Callable[..., Any]] = {
     "native_group_norm": _group_norm,
     "native_batch_norm": _batch_norm,
     "cumsum": _cumulative_sum,
+    "topk": _top,
     "zero zeros zeros_like new_zeros _efficientzerotensor": lambda *_, **__: 0,
     "empty empty_like new_empty empty_strided new_empty_strided": lambda *_, **__: 0,
     "ones ones_like new_ones": lambda *_, **__: 1,

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._decomp import decomposition_table
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .noise import METHODS, Draw
 from .operators import OPERATORS
 
 TYPES = {
@@ -25,7 +25,7 @@ _TWINS = {
         torch.ops.aten._weight_norm_differentiable_backward.default
     )
 }
-_READS_VALUES = "the cell reads a tensor's values in Python, as a branch on data does"
+READS_VALUES = "the cell reads a tensor's values in Python, as a branch on data does"
 _READERS = "item", "is_nonzero", "equal", "allclose"  # and special methods, such as `__bool__`
 _FIXED = frozenset({"lift_fresh", "arange", "eye", "linspace"})  # their values are written down
 
@@ -82,8 +82,10 @@ def _address(tensor: Tensor) -> int:
 class Recorder(TorchDispatchMode):
     """It lies below autograd, so it sees the operators of a backward pass too."""
 
-    def __init__(self) -> None:
+    def __init__(self, rows: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self.rows = rows
+        self.draws: dict[Slot, Draw] = {}
         self.operations: list[Operation] = []
         self.seen: list[Tensor] = []  # kept alive, so that ids and addresses stay their own
         self.read: set[Slot] = set()
@@ -154,7 +156,8 @@ class Recorder(TorchDispatchMode):
             return self._run(op, args, keywords or {})
         self._outermost = op._schema.name
         try:
-            return self._run(op, args, keywords or {})
+            with torch._C.DisableTorchFunction():  # the lookout is for the cell's Python alone
+                return self._run(op, args, keywords or {})
         finally:
             self._outermost = ""
 
@@ -165,11 +168,11 @@ class Recorder(TorchDispatchMode):
             with self:
                 return op._op_dk(_COMPOSITE, *args, **keywords)
         if torch.Tag.nondeterministic_seeded in op.tags:
-            self.refuse(f"the cell draws random numbers, in {self._outermost}")
+            return self._draw(name, args, keywords)
         if torch.Tag.data_dependent_output in op.tags:
             is_within = self.called and self.called not in _READERS and self.called[0] != "_"
             inner = f"the engine has no operator for {self.called}, which reads a tensor's values"
-            self.refuse(inner if is_within else _READS_VALUES)
+            self.refuse(inner if is_within else READS_VALUES)
         if name == "native_batch_norm" and args[5] and args[3] is not None:
             self.refuse("the cell mixes the rows of a batch into running statistics")
         if op._schema.is_mutable and op.namespace == "aten":
@@ -189,6 +192,26 @@ class Recorder(TorchDispatchMode):
             for tensor, slot in zip(results, self._emit(key, args, keywords, results), strict=True):
                 self._bind(tensor, slot)
         return result
+
+    def _draw(self, name: str, args: Any, keywords: dict[str, Any]) -> Tensor:
+        """Random numbers that depend on no tensor become an input."""
+        keywords, (first, *options) = dict(keywords), args
+        refusal = f"the cell draws random numbers, in {self._outermost}"
+        if keywords.pop("generator", None) is not None:
+            self.refuse(f"{refusal}, from a generator of its own")
+        if name == "bernoulli" and not options:
+            with self:
+                return (torch.rand(first.shape) < first).to(first.dtype)  # type: ignore[no-any-return]
+        if name not in METHODS or any(isinstance(each, Tensor) for each in options):
+            self.refuse(refusal)
+        noise = (torch.empty_like if isinstance(first, Tensor) else torch.empty)(first, **keywords)
+        if noise.shape[:1] != (self.rows,) or not noise.is_contiguous():
+            self.refuse(f"{refusal}, that do not lie row after row")
+        draw = Draw(METHODS[name], tuple(options), tuple(noise.shape[1:]), noise.dtype)
+        self.draws[self.add_input(noise, "a random tensor")] = draw
+        getattr(noise, draw.method)(*options, generator=torch.Generator())
+        with self:
+            return first.copy_(noise) if name.endswith("_") else noise.clone()
 
     def _decompose(self, op: Any, args: Any, keywords: dict[str, Any]) -> Any:
         """An operator of `prims`, in which decompositions end, is in turn written in ATen's."""
@@ -227,71 +250,3 @@ class Recorder(TorchDispatchMode):
             (memory.slot,) = self._emit("write", where, {}, [memory])
         memory.views = {id(target): slot}
         return op(*args, **keywords)
-
-
-class _Size(int):
-    """A size that may come from the batch size. It tells its lookout when it is compared."""
-
-    lookout: Lookout
-
-
-def _size(value: Any, lookout: Lookout) -> Any:
-    if type(value) is not int:
-        return value
-    size = _Size(value)
-    size.lookout = lookout
-    return size
-
-
-def _watch(name: str, compares: bool) -> None:
-    def method(self: _Size, *others: Any) -> Any:
-        if compares and not any(type(other) is _Size or other == 0 for other in others):
-            self.lookout.compares_rows = True
-        return _size(getattr(int, name)(self, *others), self.lookout)
-
-    setattr(_Size, name, method)
-
-
-for _name in "eq", "ne", "lt", "le", "gt", "ge":
-    _watch(f"__{_name}__", True)
-for _name in "add", "sub", "mul", "floordiv", "mod":
-    _watch(f"__{_name}__", False)
-    _watch(f"__r{_name}__", False)
-
-
-class Lookout(TorchFunctionMode):
-    """Watches for what the cell's Python does to tensors without running an operator."""
-
-    def __init__(self, recorder: Recorder, rows: int) -> None:
-        super().__init__()
-        self.recorder, self.rows = recorder, rows
-        self.compares_rows = False  # so the cell may take another branch at another batch size
-        self.squeezes_rows = False  # so a batch of one would lose its axis
-
-    def __torch_function__(
-        self, function: Any, _: Any, args: Any = (), keywords: Any = None
-    ) -> Any:
-        name = getattr(function, "__name__", "")
-        name = function.__self__.__name__ if name == "__get__" else name
-        if name in ("tolist", "numpy", "__array__", "__dlpack__", "__repr__", "__format__"):
-            self.recorder.refuse(_READS_VALUES)
-        if name in ("register_hook", "retain_grad", "grad_fn"):
-            self.recorder.refuse(f"the cell has a side effect: it uses a tensor's {name}")
-        if name == "__set__":
-            self.recorder.refuse("the cell has a side effect: it sets an attribute of a tensor")
-        self.recorder.called = name
-        result = function(*args, **keywords or {})
-        self.recorder.called = ""
-        if name in ("squeeze", "squeeze_"):
-            dims = args[1:] or [*(keywords or {}).values()] or [range(args[0].ndim)]
-            axes = np.ravel(dims).tolist() if args[0].ndim else []
-            self.squeezes_rows |= any(args[0].shape[axis] == self.rows for axis in axes)
-        if name == "__len__":  # Python makes a plain integer of it, which cannot be followed
-            self.compares_rows |= result % self.rows == 0
-        if name in ("shape", "size", "numel"):
-            is_one = isinstance(result, int)
-            sizes = [
-                n if n % self.rows else _size(n, self) for n in ([result] if is_one else result)
-            ]
-            return sizes[0] if is_one else torch.Size(sizes)
-        return result

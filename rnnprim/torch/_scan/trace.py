@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import itertools
+import pickle
 import random
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +18,11 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ... import _graph
+from .lookout import Lookout
 from .nests import Form, build, split
+from .noise import Draw
 from .operators import OPERATORS
-from .recorder import CellError, Lookout, Operation, Recorder, Slot, UntraceableError, obstacle
+from .recorder import CellError, Operation, Recorder, Slot, UntraceableError, obstacle
 from .rows import check_rows
 from .snapshot import Snapshot
 
@@ -35,8 +39,8 @@ class Rows(NamedTuple):
 
 
 class Step(NamedTuple):
-    """Its `inputs` are a frame, a state, the cell's tensors that are `used` and, if it has a
-    backward part, the gradients of y and of the new state.
+    """Its `inputs` are a frame with the `draws` after it, a state, the cell's tensors that are
+    `used` and, if it has a backward part, the gradients of y and of the new state.
     """
 
     operations: tuple[Operation, ...]
@@ -47,6 +51,7 @@ class Step(NamedTuple):
     y: tuple[Slot, ...]
     state: tuple[Slot, ...]
     gradients: tuple[Slot | None, ...]  # of the first three groups of inputs
+    draws: tuple[Draw, ...]
     fewest_rows: int  # for which it holds
 
     def replay(self, rows: int) -> tuple[list[Tensors], Tensors, Tensors, Tensors]:
@@ -93,7 +98,7 @@ def trace(example: Example, rows: int | None) -> Step | None:
     if rows is not None:
         return _checked(_record(example, rows)[0], rows)
     try:
-        (first, compares), (second, compares_too) = (_record(example, n) for n in _PROBES)
+        (first, uses), (second, uses_too) = (_record(example, n) for n in _PROBES)
     except CellError:  # it may hold a tensor that has the batch size
         return None
     try:
@@ -101,7 +106,7 @@ def trace(example: Example, rows: int | None) -> Step | None:
         merged = Step._make([*_merge(first[:-1], second[:-1]), fewest])
     except ValueError:
         return None
-    return None if compares and compares_too else _checked(merged, _PROBES[0])
+    return None if uses and uses_too else _checked(merged, _PROBES[0])
 
 
 def _checked(step: Step, rows: int) -> Step:
@@ -124,17 +129,40 @@ def _merge(first: Any, second: Any) -> Any:
     raise ValueError("the traces differ")
 
 
+def _state_of(generator: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """The functions that get and set the state of a generator of random numbers."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        return lambda: bits.state, functools.partial(setattr, bits, "state")
+    if isinstance(generator, random.SystemRandom):
+        raise UntraceableError("the cell can draw random numbers, from a SystemRandom")
+    if hasattr(generator, "getstate"):
+        return generator.getstate, generator.setstate
+    return generator.get_state, generator.set_state
+
+
 @contextlib.contextmanager
-def _undisturbed(trains: bool) -> Iterator[None]:
+def _without_onednn() -> Iterator[None]:
+    """Then `nn.LSTM` is made of plain operators. `mkldnn.flags` would set other flags too."""
+    before = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(before)
+
+
+@contextlib.contextmanager
+def _undisturbed(trains: bool, own_generators: list[Any]) -> Iterator[None]:
     """Keeps the caller's modes, such as a checkpoint's hooks, out of a trace."""
-    generators: list[Any] = [(random.getstate, random.setstate)]
-    generators.append((np.random.get_state, np.random.set_state))
+    generators = [*map(_state_of, [random, np.random, *own_generators])]
     before = [get() for get, _ in generators]
     with (
         torch.inference_mode(False),  # which also lets autograd work inside a custom operator
         torch.set_grad_enabled(trains),
         torch.autograd.set_detect_anomaly(False),
         sdpa_kernel(SDPBackend.MATH),  # attention as products and a softmax
+        _without_onednn(),
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor),
     ):
         try:
@@ -143,16 +171,16 @@ def _undisturbed(trains: bool) -> Iterator[None]:
             after = [get() for get, _ in generators]
             for (_, put), state in zip(generators, before, strict=True):
                 put(state)
-    if before[0] != after[0] or not all(map(np.array_equal, before[1], after[1])):
+    if pickle.dumps(before) != pickle.dumps(after):
         raise UntraceableError("the cell draws random numbers, in Python or NumPy")
 
 
 def _record(example: Example, rows: int) -> tuple[Step, bool]:
-    """Also tells whether the cell compared the batch size with some other number."""
-    recorder = Recorder()
-    lookout = Lookout(recorder, rows)
+    """Also tells whether the cell used the batch size as a number, and not only as a size."""
+    recorder = Recorder(rows)
+    lookout = Lookout(recorder)
     try:
-        with _undisturbed(example.trains):
+        with _undisturbed(example.trains, example.snapshot.generators):
             step = _run(example, recorder, lookout)
     except UntraceableError:
         raise
@@ -163,7 +191,7 @@ def _record(example: Example, rows: int) -> tuple[Step, bool]:
         raise UntraceableError(recorder.failure)
     if _any_escaped(recorder.seen, example.snapshot.tensors):
         raise UntraceableError("the cell has a side effect: it keeps a tensor of the step")
-    return step, lookout.compares_rows
+    return step, lookout.uses_rows
 
 
 def _any_escaped(seen: list[Tensor], held: list[Tensor]) -> bool:
@@ -202,17 +230,25 @@ def _run(example: Example, recorder: Recorder, lookout: Lookout) -> Step:
         y_form, y, state_form, new = split(result, example.state_form)
         _check_results(y, new, state)
         results = tuple(map(recorder.slot_of, y)), tuple(map(recorder.slot_of, new))
+        draws = recorder.draws.copy()
         slopes = [torch.zeros(t.shape, dtype=t.dtype, device="cpu") for t in y + new if trains]
         inputs.append(tuple(recorder.add_input(slope, "a gradient") for slope in slopes))
-        found = _differentiate(recorder, y + new, slopes, [*x, *state, *held.values()])
+        found = _differentiate(lookout, y + new, slopes, [*x, *state, *held.values()])
     if changed:
         raise UntraceableError(f"the cell has a side effect: it changes {changed[0]}")
-    count, is_used = len(x + state), [slot in recorder.read for slot in inputs[2]]
+    if draws != recorder.draws:
+        raise UntraceableError("the cell draws random numbers in its backward pass")
+    inputs[0] += tuple(draws)
+    found[len(x) : len(x)] = [None] * len(draws)
+    count, is_used = len(x + state) + len(draws), [slot in recorder.read for slot in inputs[2]]
     inputs[2] = tuple(itertools.compress(inputs[2], is_used))
     used = tuple(itertools.compress(held, is_used))
     gradients = (*found[:count], *itertools.compress(found[count:], is_used))
-    operations, fewest = tuple(recorder.operations), 1 + lookout.squeezes_rows
-    return Step(operations, tuple(inputs), used, y_form, state_form, *results, gradients, fewest)
+    operations, rest = (
+        tuple(recorder.operations),
+        (tuple(draws.values()), 1 + lookout.squeezes_rows),
+    )
+    return Step(operations, tuple(inputs), used, y_form, state_form, *results, gradients, *rest)
 
 
 def _check_results(y: list[Tensor], new: list[Tensor], old: list[Tensor]) -> None:
@@ -227,7 +263,7 @@ def _check_results(y: list[Tensor], new: list[Tensor], old: list[Tensor]) -> Non
 
 
 def _differentiate(
-    recorder: Recorder, results: list[Tensor], slopes: list[Tensor], inputs: list[Tensor]
+    lookout: Lookout, results: list[Tensor], slopes: list[Tensor], inputs: list[Tensor]
 ) -> list[Slot | None]:
     pairs = [pair for pair in zip(results, slopes, strict=False) if pair[0].requires_grad]
     sources = tuple(tensor for tensor in inputs if tensor.requires_grad)
@@ -236,7 +272,7 @@ def _differentiate(
     roots, seeds = zip(*pairs, strict=True)
     # `torch.autograd.grad` would do, but it imports SymPy to compare the shapes.
     run = torch.autograd.Variable._execution_engine.run_backward
-    with recorder:
+    with lookout.recorder, lookout:  # a custom function's backward is the user's Python too
         found = iter(run(roots, seeds, False, False, sources, True, accumulate_grad=False))
     gradients = [next(found) if tensor.requires_grad else None for tensor in inputs]
-    return [None if each is None else recorder.slot_of(each) for each in gradients]
+    return [None if each is None else lookout.recorder.slot_of(each) for each in gradients]
