@@ -18,25 +18,30 @@ from .tensor import BOOL, F32, INT64, Tensor, constant, engine_type
 
 def _common_type(*values: Any) -> Any:
     """As in NumPy, a Python number takes the type of the arrays beside it."""
+    for value in values:
+        if type(value) is float or getattr(value, "dtype", INT64).kind not in "biu":
+            return F32
     types = [value.dtype for value in values if hasattr(value, "dtype")]
-    if any(type(value) is float for value in values) or any(t.kind not in "biu" for t in types):
-        return F32
     dtype = engine_type(np.result_type(*types)) if types else INT64
     return INT64 if dtype == BOOL and any(type(value) is int for value in values) else dtype
+
+
+def _float_operand(x: Any) -> Tensor:
+    return x if type(x) is Tensor else constant(np.array(x, F32) if np.isscalar(x) else x)
 
 
 def _operation(name: str, gives: Any = None, grows: bool = False) -> Callable[..., Any]:
     """`gives` is the result's type, if not that of the arguments; an integer one may be `grows`."""
 
     def apply(*args: Any) -> Any:
-        if not any(type(arg) is Tensor for arg in args):
+        if Tensor not in map(type, args):
             with np.errstate(all="ignore"):
                 return np.asarray(OPERATIONS[name](*args), gives)
-        dtype = _common_type(*args) if gives is None else gives
-        floats = _common_type(*args) is F32
-        tensors = [constant(np.array(a, F32) if floats and np.isscalar(a) else a) for a in args]
+        if (common := _common_type(*args)) is F32:
+            return elementwise(name, F32 if gives is None else gives, *map(_float_operand, args))
+        dtype = common if gives is None else gives
         operation = "maximum" if name == "add" and dtype == BOOL else name  # NumPy's is "or"
-        result = elementwise(operation, dtype, *tensors)
+        result = elementwise(operation, dtype, *map(constant, args))
         return exact(result) if grows else result
 
     return apply
@@ -100,7 +105,7 @@ def _power(x: Any, y: Any) -> Any:
         size = np.where((y == 0) | (np.abs(x) == 1), 1.0, np.exp(y * np.log(np.abs(x))))
         signed = np.where(np.floor(y) == y, np.where(np.floor(y / 2) * 2 == y, size, -size), np.nan)
         result = np.where(x < 0, signed, size)
-    return _astype(views.expand(result, primitives.broadcast(x.shape, y.shape)), dtype)
+    return _astype(views.expand(result, views.broadcast(x.shape, y.shape)), dtype)
 
 
 @offers(np.fmod)

@@ -62,8 +62,8 @@ def _map(scope: Scope, group: list[Tensor]) -> None:
     shape, inside = group[0].shape, set(group)
     outside = dict.fromkeys(arg for tensor in group for arg in tensor.args if arg not in inside)
     loads = {arg: scope.place(arg).expanded(shape) for arg in outside}
-    widest = max(loads, key=lambda arg: (sum(map(bool, _moving(loads[arg]))), not arg.is_constant))
-    order = order_of(loads[widest]) if all(_moving(loads[widest])) else None
+    widest = max(loads, key=lambda arg: (sum(map(bool, loads[arg].moving)), not arg.is_constant))
+    order = order_of(loads[widest]) if all(loads[widest].moving) else None
     like, stores = dense(NOWHERE, shape, order), {}
     for tensor in group:
         homes = [scope.fill(home) for home in scope.homes(tensor, like)]
@@ -77,10 +77,6 @@ def _map(scope: Scope, group: list[Tensor]) -> None:
     scope.emit_map(*maps.compile_group(group, loads, stores))
 
 
-def _moving(place: Place) -> list[int]:
-    return [stride for size, stride in zip(place.shape, place.strides, strict=True) if size > 1]
-
-
 def _reduce(scope: Scope, tensor: Tensor) -> None:
     source = scope.place(tensor.args[0])
     if source.inner_axis < 0:
@@ -89,10 +85,7 @@ def _reduce(scope: Scope, tensor: Tensor) -> None:
     if source.inner_axis < tensor.ndim:  # windows may be dense along two axes
         order.append(order.pop(order.index(source.inner_axis)))
     scope.places[tensor] = to = scope.plan.allocate(tensor.shape, order)
-    shape, (read, written) = merged(
-        [tensor.shape[axis] for axis in order],
-        [[place.strides[axis] for axis in order] for place in (source, to)],
-    )
+    shape, (read, written) = merged(tensor.shape, [source.strides, to.strides], order)
     strides = [*(read or [0]), source.strides[-1]], [*(written or [0]), 0]
     walk, name = [*(shape or [1]), source.shape[-1]], f"reduce {source.shape}"
     scope.emit(steps.Reduce, walk, [source, to], strides, tensor.params, name=name)

@@ -68,11 +68,8 @@ def choose_walk(
 
     The last place is one that is stored.
     """
-    order = order_of(places[-1])
-    shape, strides = merged(
-        [places[-1].shape[axis] for axis in order],
-        [[place.strides[axis] for axis in order] for place in places],
-    )
+    stored = places[-1]
+    shape, strides = merged(stored.shape, [place.strides for place in places], order_of(stored))
     if len(shape) < 2:
         shape = [1, *shape] if shape else [1, 1]
         strides = [[0, *each] if each else [0, 0] for each in strides]

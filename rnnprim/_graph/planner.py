@@ -28,6 +28,8 @@ from .layout import (
     dense,
     order_of,
     round_up,
+    table_of,
+    touch,
 )
 from .schedule import Readers
 from .tensor import F32, MAX_INTEGER, VIEWS, Shape, Tensor
@@ -79,15 +81,7 @@ class Plan:
 
     def touch(self, places: Sequence[Place]) -> None:
         self.time += 1
-        for place in places:
-            buffer = place.buffer
-            while buffer.parent:
-                buffer = buffer.parent
-            if buffer.size:
-                buffer.first, buffer.last = (
-                    self.time if buffer.first < 0 else buffer.first,
-                    self.time,
-                )
+        touch(places, self.time)
 
     def finish(self, drafts: Sequence[Draft]) -> tuple[list[steps.Step], int]:
         """The native steps, and the size of their arena."""
@@ -96,10 +90,7 @@ class Plan:
         return [self._build(draft) for draft in drafts], size
 
     def _build(self, draft: Draft) -> steps.Step:
-        table = list(draft.shape)
-        for (buffer, offset, *_), strides in zip(draft.places, draft.strides, strict=True):
-            table += buffer.base, buffer.start + 4 * offset, buffer.roomy
-            table += [4 * stride for stride in strides]
+        table = table_of(draft.shape, draft.places, draft.strides)
         body = [] if draft.body is None else [[self._build(each) for each in draft.body]]
         self.steps.append((draft.name, draft.origins))
         step: steps.Step = draft.step(

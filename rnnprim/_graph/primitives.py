@@ -8,17 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .tensor import BOOL, F32, INT64, MAX_INTEGER, Shape, Tensor, ancestors, constant, node
-from .views import expand, reshape
+from .views import broadcast, expand, reshape
 
 if TYPE_CHECKING:
     from .._network.rnn import RNN
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    first = max(shapes, key=len)
-    if all(shape == first or not shape for shape in shapes):
-        return first
-    return tuple(np.broadcast_shapes(*shapes))
 
 
 def full(shape: Sequence[int], value: Any, dtype: Any = F32) -> Tensor:
@@ -27,7 +20,7 @@ def full(shape: Sequence[int], value: Any, dtype: Any = F32) -> Tensor:
 
 def elementwise(operation: str, dtype: Any, *args: Tensor) -> Tensor:
     """One operation of the vector interpreter, with NumPy's broadcasting."""
-    return node("map", operation, args, broadcast(*(arg.shape for arg in args)), dtype)
+    return node("map", operation, args, broadcast(*[arg.shape for arg in args]), dtype)
 
 
 def reduce(operation: str, x: Tensor) -> Tensor:

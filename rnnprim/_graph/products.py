@@ -44,7 +44,7 @@ def _pack(scope: Scope, b: Place) -> Place:
     columns = round_up(columns, scope.plan.granule)
     to = scope.plan.allocate((*outer, 1, layers.packed_floats(depth, columns)))
     strides = [
-        [1 if size == 1 else stride for size, stride in zip(*b[2:4], strict=True)],
+        [1 if size == 1 else stride for size, stride in zip(b.shape, b.strides, strict=True)],
         to.strides,
     ]
     scope.emit(layers.Pack, b.shape, [b, to], strides, columns, name=f"pack {b.shape}")
@@ -117,9 +117,7 @@ def lower_product(scope: Scope, tensor: Tensor) -> None:
 
     places = [a, b, c, start]
     along = [_along_rows(place, shape) for place in places]
-    sizes, strides = merged(
-        [shape[axis] for axis in order], [[each[axis] for axis in order] for each in along]
-    )
+    sizes, strides = merged(shape, along, order)
     # The GEMM's rows are the longest run that shares one b.
     shared = [axis for axis in range(len(sizes)) if not strides[1][axis]]
     row = max(reversed(shared), key=sizes.__getitem__, default=None)

@@ -1,71 +1,85 @@
+# cython: boundscheck=True, cdivision=False, nonecheck=True, wraparound=True
 """The primitives that only rearrange elements. Each drops or merges what it can as it is made."""
 
-from __future__ import annotations
+from .tensor import VIEWS
 
-from collections.abc import Sequence
+from rnnprim._graph.tensor cimport Node, node
 
-from .tensor import VIEWS, Shape, Tensor, node
+cdef enum:
+    MOST_PIECES = 128  # that a slice is passed down through, which bounds its time and recursion
+    MOST_MERGED = 32  # parts of a join that the next join lists again, so a chain stays linear
 
-_MOST_PIECES = 128  # that a slice is passed down through, which bounds its time and recursion
-_MOST_MERGED = 32  # parts of a join that the next join lists again, so that a chain stays linear
+
+def broadcast(*shapes):
+    """The shape that NumPy would repeat all of these to."""
+    cdef list sizes = []
+    cdef Py_ssize_t axis
+    for shape in shapes:
+        sizes[:0] = shape[: max(len(shape) - len(sizes), 0)]
+        for axis in range(-len(shape), 0):
+            if sizes[axis] == 1:
+                sizes[axis] = shape[axis]
+            if shape[axis] < 0 or shape[axis] not in (1, sizes[axis]):
+                raise ValueError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast")
+    return tuple(sizes)
 
 
-def solid(shape: Shape) -> Shape:
+cpdef tuple solid(tuple shape):
     """The sizes of the axes that have other than one element."""
     return tuple([size for size in shape if size != 1])
 
 
-def source(x: Tensor) -> Tensor:
+def source(Node x):
     """The tensor whose elements x shows, behind any views."""
     while x.kind in VIEWS:
         x = x.args[0]
     return x
 
 
-def reshape(x: Tensor, shape: Shape) -> Tensor:
+cpdef Node reshape(Node x, tuple shape):
     if x.kind == "reshape":
         x = x.args[0]
-    return x if x.shape == shape else node("reshape", None, [x], shape, x.dtype)
+    return x if x.shape == shape else node("reshape", None, (x,), shape, x.dtype)
 
 
-def permute(x: Tensor, order: Sequence[int]) -> Tensor:
+cpdef Node permute(Node x, order):
     shape = tuple([x.shape[axis] for axis in order])
     if x.kind == "permute":
         x, order = x.args[0], [x.params[axis] for axis in order]
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved):
         return reshape(x, shape)
-    return node("permute", tuple(order), [x], shape, x.dtype)
+    return node("permute", tuple(order), (x,), shape, x.dtype)
 
 
-def with_rank(x: Tensor, rank: int) -> Tensor:
+cpdef Node with_rank(Node x, Py_ssize_t rank):
     return reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
-def expand(x: Tensor, shape: Shape) -> Tensor:
+cpdef Node expand(Node x, tuple shape):
     """Repeats the axes of one element."""
     x = with_rank(x.args[0] if x.kind == "expand" else x, len(shape))
-    return x if x.shape == shape else node("expand", None, [x], shape, x.dtype)
+    return x if x.shape == shape else node("expand", None, (x,), shape, x.dtype)
 
 
-def select(x: Tensor, axis: int, start: int, steps: Shape, sizes: Shape) -> Tensor:
+cpdef Node select(Node x, Py_ssize_t axis, start, tuple steps, tuple sizes):
     """Replaces one axis by others, along which the old index goes up by `steps` from `start`.
 
     With one new axis this is a slice, with none an index, and with two a sliding window.
     """
     shape = x.shape[:axis] + sizes + x.shape[axis + 1 :]
     if len(sizes) != 1 and (1 in sizes or not sizes):  # a slice, and axes of one element
-        pairs = [pair for pair in zip(steps, sizes, strict=True) if pair[1] != 1] or [(1, 1)]
-        return reshape(select(x, axis, start, *zip(*pairs, strict=True)), shape)
+        steps = tuple([step for index, step in enumerate(steps) if sizes[index] != 1])
+        return reshape(select(x, axis, start, steps or (1,), solid(sizes) or (1,)), shape)
     if sizes == (1,):
         steps = (1,)
-    if (start, steps, shape) == (0, (1,), x.shape):
+    if start == 0 and steps == (1,) and shape == x.shape:
         return x
-    if x.pieces > _MOST_PIECES:
-        return node("select", (axis, start, steps), [x], shape, x.dtype)
+    if x.pieces > MOST_PIECES:
+        return node("select", (axis, start, steps), (x,), shape, x.dtype)
     if x.kind == "select" and x.params[0] == axis and len(x.params[2]) == 1:
         _, first, (stride,) = x.params
-        strides = tuple(step * stride for step in steps)
+        strides = tuple([step * stride for step in steps])
         return select(x.args[0], axis, first + start * stride, strides, sizes)
     if len(sizes) == 1 and x.kind == "permute":
         return permute(select(x.args[0], x.params[axis], start, steps, sizes), x.params)
@@ -74,20 +88,20 @@ def select(x: Tensor, axis: int, start: int, steps: Shape, sizes: Shape) -> Tens
         rows = select(x.args[0], axis, start, steps, sizes)
         return select(rows, inner, first, strides, x.shape[inner : inner + len(strides)])
     if x.kind == "concat" and steps == (1,) and sizes[0]:
-        return _slice_parts(x, axis, start, start + sizes[0])
-    if x.kind == "reshape" and solid(x.shape) == solid((whole := x.args[0]).shape):
-        axes = [index for index, size in enumerate(whole.shape) if size != 1]
-        if x.shape[axis] != 1:  # so that the slice can meet a concatenation
-            own = axes[len(solid(x.shape[:axis]))]
-            return reshape(select(whole, own, start, steps, sizes), shape)
-    return node("select", (axis, start, steps), [x], shape, x.dtype)
+        return slice_parts(x, axis, start, start + sizes[0])
+    if x.kind == "reshape" and x.shape[axis] != 1 and solid(x.shape) == solid(x.args[0].shape):
+        axes = [index for index, size in enumerate(x.args[0].shape) if size != 1]
+        own = axes[len(solid(x.shape[:axis]))]  # so that the slice can meet a concatenation
+        return reshape(select(x.args[0], own, start, steps, sizes), shape)
+    return node("select", (axis, start, steps), (x,), shape, x.dtype)
 
 
-def part(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+cpdef Node part(Node x, Py_ssize_t axis, start, stop):
     return select(x, axis, start, (1,), (stop - start,))
 
 
-def _slice_parts(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
+cdef Node slice_parts(Node x, Py_ssize_t axis, start, stop):
+    cdef Node each
     if axis != x.params:
         return concat([part(each, axis, start, stop) for each in x.args], x.params)
     parts, first = [], 0
@@ -99,15 +113,16 @@ def _slice_parts(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
     return concat(parts, axis)
 
 
-def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+cpdef Node concat(parts, Py_ssize_t axis):
     """The parts have one type, and one shape but for the axis."""
-    flat: list[Tensor] = []
+    cdef list flat = []
+    cdef Node each
     for each in parts:
         if each.shape[axis]:
             merges = each.kind == "concat" and each.params == axis
-            flat += each.args if merges and len(each.args) <= _MOST_MERGED else [each]
+            flat += each.args if merges and len(each.args) <= MOST_MERGED else [each]
     if len(flat) < 2:
         return (flat or parts)[0]
     shape = list(flat[0].shape)
-    shape[axis] = sum(each.shape[axis] for each in flat)
+    shape[axis] = sum([each.shape[axis] for each in flat])
     return node("concat", axis, flat, tuple(shape), parts[0].dtype)

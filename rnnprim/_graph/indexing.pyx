@@ -1,62 +1,64 @@
+# cython: boundscheck=True, cdivision=False, nonecheck=True, wraparound=True
 """NumPy's functions that rearrange and index, stated in the primitives."""
-
-from __future__ import annotations
-
-import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from . import primitives, views
+from . import primitives
 from .folding import value_of
-from .tensor import Shape, Tensor, constant
+from .tensor import Tensor
+from .views import broadcast
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-_ALL = slice(None)
-_MOST_RUNS = 8  # constant indices that form up to this many even runs become slices
+from cpython.number cimport PyNumber_Index
+
+from rnnprim._graph cimport views
+from rnnprim._graph.tensor cimport Node, constant, size_of
+
+cdef slice ALL = slice(None)
+
+cdef enum:
+    MOST_RUNS = 8  # constant indices that form up to this many even runs become slices
 
 
-def offers(*functions: Any) -> Callable[[_Function], _Function]:
+def offers(*functions):
     """Makes a function what these of NumPy do on tensors."""
 
-    def register(function: _Function) -> _Function:
+    def register(function):
         Tensor.functions |= dict.fromkeys(functions, function)
         return function
 
     return register
 
 
-def _integers(values: Any) -> Shape:
+cdef tuple _integers(values):
     if type(values) is int:
         return (values,)
-    many = hasattr(values, "__iter__") and getattr(values, "shape", None) != ()
-    return tuple(map(operator.index, values if many else [values]))
+    if not isinstance(values, (tuple, list, range)):
+        many = hasattr(values, "__iter__") and getattr(values, "shape", None) != ()
+        values = values if many else [values]
+    return tuple([PyNumber_Index(value) for value in values])
 
 
-def axes_of(given: Any, rank: int) -> Shape:
-    if type(given) is int and -rank <= given < rank:
-        return (given % rank,)
+cpdef tuple axes_of(given, Py_ssize_t rank):
     axes = _integers(given)
-    if not all(-rank <= axis < rank for axis in axes) or len({a % rank for a in axes}) < len(axes):
+    fitting = tuple([axis % rank for axis in axes if -rank <= axis < rank])
+    if len(fitting) < len(axes) or len(axes) > 1 and len(set(fitting)) < len(axes):
         raise ValueError(f"axes {list(axes)} do not fit an array of {rank} axes")
-    return tuple(axis % rank for axis in axes)
+    return fitting
 
 
 @offers(np.reshape)
-def _reshape(x: Tensor, given: Any) -> Tensor:
+def _reshape(Node x, given):
     shape = _integers(given)
-    if shape.count(-1) == 1 and (rest := -math.prod(shape)) > 0:
-        shape = tuple(x.size // rest if size == -1 else size for size in shape)
-    if math.prod(shape) != x.size or min(shape, default=0) < 0:
+    if shape.count(-1) == 1 and (rest := -size_of(shape)) > 0:
+        shape = tuple([x.size // rest if size == -1 else size for size in shape])
+    if size_of(shape) != x.size or shape and min(shape) < 0:
         raise ValueError(f"an array of shape {x.shape} cannot take the shape {_integers(given)}")
     return views.reshape(x, shape)
 
 
 @offers(np.transpose)
-def _transpose(x: Tensor, axes: Any = None) -> Tensor:
+def _transpose(Node x, axes=None):
     order = axes_of(reversed(range(x.ndim)) if axes is None else axes, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"axes {list(order)} do not fit an array of {x.ndim} axes")
@@ -64,7 +66,7 @@ def _transpose(x: Tensor, axes: Any = None) -> Tensor:
 
 
 @offers(np.swapaxes)
-def _swapaxes(x: Tensor, first: int, second: int) -> Tensor:
+def _swapaxes(Node x, first, second):
     order = list(range(x.ndim))
     (first,), (second,) = axes_of(first, x.ndim), axes_of(second, x.ndim)
     order[first], order[second] = second, first
@@ -72,7 +74,7 @@ def _swapaxes(x: Tensor, first: int, second: int) -> Tensor:
 
 
 @offers(np.moveaxis)
-def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
+def _moveaxis(Node x, source, destination):
     sources, order = axes_of(source, x.ndim), list(range(x.ndim))
     for axis in sources:
         order.remove(axis)
@@ -82,47 +84,48 @@ def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
 
 
 @offers(np.expand_dims)
-def _expand_dims(x: Tensor, axis: Any) -> Tensor:
+def _expand_dims(Node x, axis):
     rank, sizes = x.ndim + len(_integers(axis)), iter(x.shape)
     axes = axes_of(axis, rank)
-    return views.reshape(x, tuple(1 if index in axes else next(sizes) for index in range(rank)))
+    return views.reshape(x, tuple([1 if index in axes else next(sizes) for index in range(rank)]))
 
 
 @offers(np.squeeze)
-def _squeeze(x: Tensor, axis: Any = None) -> Tensor:
+def _squeeze(Node x, axis=None):
     if axis is None:
         return views.reshape(x, views.solid(x.shape))
     axes = axes_of(axis, x.ndim)
-    if any(x.shape[index] != 1 for index in axes):
+    if any([x.shape[index] != 1 for index in axes]):
         raise ValueError(f"axes {list(axes)} of shape {x.shape} do not each have one element")
-    return views.reshape(x, tuple(size for i, size in enumerate(x.shape) if i not in axes))
+    return views.reshape(x, tuple([size for i, size in enumerate(x.shape) if i not in axes]))
 
 
 @offers(np.broadcast_to)
-def _broadcast_to(x: Tensor, given: Any) -> Tensor:
-    if primitives.broadcast(x.shape, shape := _integers(given)) != shape:
+def _broadcast_to(Node x, given):
+    if broadcast(x.shape, shape := _integers(given)) != shape:
         raise ValueError(f"an array of shape {x.shape} cannot be broadcast to {shape}")
     return views.expand(x, shape)
 
 
 @offers("getitem")
-def _getitem(x: Tensor, index: Any) -> Tensor:
+def _getitem(Node x, index):
     """Integers, slices, None and an ellipsis. Arrays of indices go through `np.take`."""
-    items = list(index) if isinstance(index, tuple) else [index]
-    spare = x.ndim - sum(item is not None and item is not ... for item in items)
+    cdef tuple items = index if type(index) is tuple else (index,)
+    cdef Py_ssize_t axis = 0, spare = x.ndim
+    for item in items:
+        spare -= item is not None and item is not ...
     if spare < 0:
         raise ValueError(f"an array of shape {x.shape} has too few axes for {index}")
-    axis = 0
     for item in items:
         if item is None:
             x = _expand_dims(x, axis)
-        elif type(item) is slice and item == _ALL:
+        elif type(item) is slice and item == ALL:
             pass
         elif type(item) is slice:
             span = range(x.shape[axis])[item]
             x = views.select(x, axis, span.start if span else 0, (span.step,), (len(span),))
         elif item is not ...:
-            if not -(size := x.shape[axis]) <= (item := operator.index(item)) < size:
+            if not -(size := x.shape[axis]) <= (item := PyNumber_Index(item)) < size:
                 raise ValueError(f"an index is {item}; expected {-size} to {size - 1}")
             x, axis = views.select(x, axis, item % size, (), ()), axis - 1
         axis += spare if item is ... else 1
@@ -130,13 +133,13 @@ def _getitem(x: Tensor, index: Any) -> Tensor:
 
 
 @offers(np.flip)
-def _flip(x: Tensor, axis: Any) -> Tensor:
+def _flip(Node x, axis):
     axes = axes_of(axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if index in axes else 1) for index in range(x.ndim))]
+    return x[tuple([slice(None, None, -1 if index in axes else 1) for index in range(x.ndim)])]
 
 
 @offers(sliding_window_view)
-def _windows(x: Tensor, window_shape: Any, axis: Any) -> Tensor:
+def _windows(Node x, window_shape, axis):
     for size, index in zip(_integers(window_shape), axes_of(axis, x.ndim), strict=True):
         if not 0 < size <= x.shape[index]:
             raise ValueError(f"a window of {size} does not fit an axis of {x.shape[index]}")
@@ -146,23 +149,23 @@ def _windows(x: Tensor, window_shape: Any, axis: Any) -> Tensor:
 
 
 @offers(np.concatenate)
-def _concatenate(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+def _concatenate(arrays, axis=0):
     parts = [constant(array) for array in arrays]
     (axis,) = axes_of(axis, parts[0].ndim)
     if len({(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in parts}) > 1:
-        shapes = ", ".join(str(each.shape) for each in parts[:8])
+        shapes = ", ".join([str(each.shape) for each in parts[:8]])
         raise ValueError(f"arrays of shapes {shapes} cannot be joined along axis {axis}")
     dtype = np.result_type(*{each.dtype for each in parts})
     return views.concat([each.astype(dtype) for each in parts], axis)
 
 
 @offers(np.stack)
-def _stack(arrays: Sequence[Any], axis: int = 0) -> Tensor:
+def _stack(arrays, axis=0):
     return _concatenate([_expand_dims(constant(array), axis) for array in arrays], axis)
 
 
 @offers(np.take)
-def _take(x: Any, indices: Any, axis: int) -> Tensor:
+def _take(x, indices, axis):
     x = constant(x)
     (axis,) = axes_of(axis, x.ndim)
     size = x.shape[axis]
@@ -177,19 +180,18 @@ def _take(x: Any, indices: Any, axis: int) -> Tensor:
     return _moveaxis(taken, range(indices.ndim), range(axis, axis + indices.ndim))
 
 
-def _take_by_slices(x: Tensor, indices: Any, axis: int) -> Tensor | None:
+cdef Node _take_by_slices(Node x, indices, axis):
     if not indices.ndim:
         return views.select(x, axis, int(indices), (), ())
     differences = [np.diff(indices, axis=index) for index in range(indices.ndim)]
-    steps = tuple(int(each.flat[0]) if each.size else 1 for each in differences)
-    if all((each == step).all() for each, step in zip(differences, steps, strict=True)):
+    steps = tuple([int(each.flat[0]) if each.size else 1 for each in differences])
+    if all([(each == step).all() for each, step in zip(differences, steps, strict=True)]):
         return views.select(x, axis, int(indices.flat[0]), steps, indices.shape)
     if indices.ndim > 1:
         return None
-    parts: list[Tensor] = []
-    first = 0
+    parts, first = [], 0
     while first < len(indices):
-        if len(parts) == _MOST_RUNS:
+        if len(parts) == MOST_RUNS:
             return None
         rest = differences[0][first:]
         step = int(rest[0]) if len(rest) else 1
@@ -200,10 +202,10 @@ def _take_by_slices(x: Tensor, indices: Any, axis: int) -> Tensor | None:
 
 
 @offers(np.pad)
-def _pad(x: Tensor, widths: Any, mode: Any = "constant", constant_values: Any = 0) -> Tensor:
+def _pad(Node x, widths, mode="constant", constant_values=0):
     """`widths` has a pair for each axis. The constant is one value, which may be a tensor."""
     filler = views.reshape(constant(constant_values), ()).astype(x.dtype)
-    for axis, (before, after) in enumerate(map(_integers, widths)):
+    for axis, (before, after) in enumerate([_integers(pair) for pair in widths]):
         if min(before, after) < 0:
             raise ValueError(f"a padding of {min(before, after)} is negative")
         if not (before or after):

@@ -1,0 +1,9 @@
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from .tensor import Shape
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+def offers(*functions: Any) -> Callable[[_Function], _Function]: ...
+def axes_of(given: Any, rank: int) -> Shape: ...

@@ -1,0 +1,258 @@
+# cython: boundscheck=True, cdivision=False, nonecheck=True, wraparound=True
+"""The graph's one type of node, and walks over graphs of them."""
+
+import itertools
+import math
+import operator
+from contextvars import ContextVar
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .._runtime.checks import Array
+
+cimport cython
+cimport numpy as cnp
+from cpython.contextvars cimport get_value
+from cpython.weakref cimport PyWeakref_NewRef
+
+cnp.import_array()
+
+Shape = tuple[int, ...]
+F32, BOOL, INT64 = np.dtype(np.float32), np.dtype(np.bool_), np.dtype(np.int64)
+# The engine computes in f32 alone, which holds every integer up to this one.
+MAX_INTEGER = 2**24 - 1
+MAX_VIEW = 2**48  # elements of any tensor, so that no offset overflows
+VIEWS = frozenset({"reshape", "permute", "expand", "select"})
+cdef frozenset REARRANGING = VIEWS | {"concat"}
+cdef frozenset FOLDABLE = REARRANGING | {"map", "reduce", "product"}
+
+cdef enum:
+    SMALL_BYTES = 1024  # arrays up to this size are told apart by value, and larger ones by address
+    MANY_PIECES = 1 << 20  # where their count stops
+
+cdef object current_origin = ContextVar("origin", default="")
+cdef object serials = itertools.count(), serial_of = operator.attrgetter("serial")
+cdef dict functions = {}  # what each NumPy function does here
+# A weak reference to each tensor, by what it computes. Threads that race here make twins, which
+# costs only the sharing.
+cdef dict interned = {}
+
+
+cdef class Node:
+    """A tensor's fields. It is the result of the primitive `kind`, with the settings `params`, on
+    the tensors `args`.
+
+    `pieces` counts the views and joins between it and what is computed, along every path. `kept`
+    has a constant's value, and its forms for the kernels.
+    """
+
+
+class Tensor(Node, NDArrayOperatorsMixin):
+    """An array that a plan will compute. NumPy's functions and operators on it build the graph.
+
+    Equal computations are one object, so they run once, and plans share their packed weights.
+    """
+
+    __slots__ = ()
+    __hash__ = object.__hash__
+
+    def __repr__(self):
+        return f"Tensor({self.kind}, {self.shape}, {self.dtype})"
+
+    def __len__(self):
+        return self.shape[0]
+
+    def __iter__(self):
+        return (self[index] for index in range(len(self)))
+
+    def __bool__(self):
+        raise TypeError("a tensor has no value yet; `known` asks for it")
+
+    def __array__(self, *_, **__):
+        raise TypeError("a tensor has no value yet; `known` asks for it")
+
+    def __array_function__(self, function, _, args, keywords):
+        return offered(function)(*args, **keywords)
+
+    def __array_ufunc__(self, ufunc, method, *args, **keywords):
+        keywords.pop("out", None)  # `a += b` gives a new tensor
+        return offered(ufunc if method == "__call__" else getattr(ufunc, method))(*args, **keywords)
+
+    def __getitem__(self, index):
+        return functions["getitem"](self, index)
+
+    def astype(self, dtype):
+        return functions["astype"](self, dtype)
+
+    def reshape(self, *shape):
+        return functions[np.reshape](self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *order):
+        return functions[np.transpose](self, order[0] if len(order) == 1 else order or None)
+
+    def swapaxes(self, first, second):
+        return functions[np.swapaxes](self, first, second)
+
+    @property
+    def T(self):
+        return self.transpose()
+
+
+Tensor.functions = functions
+Value = Tensor | Array  # what readers compute with: an array wherever the values are known
+
+
+cdef object offered(function):
+    if function not in functions:
+        raise TypeError(f"the graph engine has no {function.__name__}")
+    return functions[function]
+
+
+cpdef object size_of(shape):
+    cdef object size = 1
+    for length in shape:
+        size *= length
+    return size
+
+
+cdef Node new_tensor(str kind, params, tuple args, tuple shape, dtype):
+    cdef Node arg, made = Tensor()
+    made.kind, made.params, made.args, made.dtype = kind, params, args, dtype
+    made.shape, made.ndim, made.size = shape, len(shape), size_of(shape)
+    if made.size > MAX_VIEW:
+        raise ValueError(f"an array of shape {shape} is too large")
+    made.serial, made.origin, made.kept = next(serials), get_value(current_origin), {}
+    made.is_constant, made.pieces = kind in FOLDABLE or kind == "constant", kind in REARRANGING
+    for arg in args:
+        made.is_constant &= arg.is_constant
+        if made.pieces:
+            made.pieces = min(made.pieces + arg.pieces, <Py_ssize_t>MANY_PIECES)
+    return made
+
+
+@cython.final
+cdef class Forget:
+    """Takes a tensor's entry out of `interned` when the tensor is freed."""
+
+    cdef tuple key
+
+    def __call__(self, _):
+        interned.pop(self.key, None)
+
+
+cdef Node find(tuple key):
+    reference = interned.get(key)
+    return None if reference is None else reference()
+
+
+cdef Node remember(tuple key, Node tensor):
+    cdef Forget forget = Forget.__new__(Forget)
+    forget.key, interned[key] = key, PyWeakref_NewRef(tensor, forget)
+    return tensor
+
+
+cpdef Node node(str kind, params, args, tuple shape, dtype):
+    cdef Node arg
+    sources = (<Node?>args[0]).serial if len(args) == 1 else tuple([arg.serial for arg in args])
+    key = kind, params, shape, dtype, sources
+    if (found := find(key)) is not None:
+        return found
+    return remember(key, new_tensor(kind, params, tuple(args), shape, dtype))
+
+
+def placeholder(name, shape, dtype=F32):
+    """An input of a plan, or of a loop's body."""
+    return new_tensor("input", name, (), tuple(shape), engine_type(dtype))
+
+
+cpdef object engine_type(dtype):
+    cdef cnp.dtype given = dtype if isinstance(dtype, cnp.dtype) else np.dtype(dtype)
+    return given if given.kind in b"biu" else F32
+
+
+cpdef Node constant(value):
+    """An array as a tensor, uncopied: it must never change. A tensor passes as it is.
+
+    What is computed from constant tensors alone is folded when a plan needs it, and packed once
+    for all plans, whereas a copy that NumPy makes during a trace is new to each plan.
+    """
+    if isinstance(value, Node):
+        return value
+    array = np.asarray(value)
+    shape, strides, dtype = array.shape, array.strides, engine_type(array.dtype)
+    if 0 in strides and array.size > 1:
+        core = array[tuple([slice(None if stride else 1) for stride in strides])]
+        if core.size < array.size:
+            return node("expand", None, (constant(core),), shape, dtype)
+    is_small = array.nbytes <= SMALL_BYTES
+    if is_small:
+        key = array.dtype, shape, array.tobytes()
+    else:
+        key = array.dtype, shape, strides, <size_t>cnp.PyArray_DATA(array)
+    if (found := find(key)) is not None:
+        return found
+    # Other graphs will share a small array, and they never promised to keep this one.
+    array = array.copy() if is_small else array
+    return remember(key, new_tensor("constant", array, (), shape, dtype))
+
+
+@cython.final
+cdef class origin:
+    """Tensors made inside the block bear this name in profiles and errors."""
+
+    cdef object name, token
+
+    def __cinit__(self, name):
+        self.name = name
+
+    def __enter__(self):
+        self.token = current_origin.set(self.name)
+
+    def __exit__(self, kind, error, traceback):
+        current_origin.reset(self.token)
+
+
+cpdef list ancestors(results, stop=None):
+    """The results and all that they read, each after its arguments, not looking past `stop`."""
+    cdef set seen = set()
+    cdef list pending = list(results)
+    cdef Node tensor
+    while pending:
+        tensor = pending.pop()
+        if tensor not in seen:
+            seen.add(tensor)
+            if stop is None or not stop(tensor):
+                pending.extend(tensor.args)
+    return sorted(seen, key=serial_of)
+
+
+def descendants(sources, tensors):
+    """The sources, and those of `tensors`, in the order of `ancestors`, that depend on them."""
+    cdef set found = set(sources)
+    cdef Node tensor
+    for tensor in tensors:
+        if not found.isdisjoint(tensor.args):
+            found.add(tensor)
+    return found
+
+
+cpdef Node with_args(Node tensor, args):
+    """The same primitive on other arguments of the same shapes."""
+    cdef Node made
+    for index, arg in enumerate(tensor.args):
+        if args[index] is not arg:
+            made = node(tensor.kind, tensor.params, args, tensor.shape, tensor.dtype)
+            made.origin = tensor.origin
+            return made
+    return tensor
+
+
+def substitute(results, replacements):
+    """The results, computed with some tensors replaced by others of the same shapes."""
+    new = dict(replacements)
+    oldest = min([tensor.serial for tensor in new], default=math.inf)
+    for tensor in ancestors(results, lambda tensor: tensor in new or tensor.serial < oldest):
+        if tensor not in new:
+            new[tensor] = with_args(tensor, [new.get(arg, arg) for arg in tensor.args])
+    return [new[result] for result in results]
