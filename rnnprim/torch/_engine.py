@@ -25,12 +25,17 @@ _Result = TypeVar("_Result")
 def run(plan: Plan, net: Network | None, *tensors: Any) -> Sequence[Tensor]:
     """Gives y, h and, for an LSTM, c. Without `net`, it packs the weights for this call."""
     if needs_gradients(tensors):
-        return Recurrence.apply(plan, net, *tensors)  # type: ignore[no-any-return, no-untyped-call]
+        return _recur(plan, net, *tensors)  # type: ignore[no-any-return]
     return forward(plan, net, False, *tensors)[0]
 
 
 def needs_gradients(tensors: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def direct(function: type[torch.autograd.Function]) -> Any:
+    """Its `apply`, without the search for torch.func's transforms, which callers have ruled out."""
+    return super(torch.autograd.Function, function).apply
 
 
 def within_torchs_threads(function: Callable[..., _Result]) -> Callable[..., _Result]:
@@ -166,9 +171,7 @@ def forward(
 def _matrix_gradient(sums: Array, order: Sequence[int]) -> Array:
     """(inputs, gates, units) as PyTorch's (gates * units, inputs)."""
     gates = sums.transpose(1, 2, 0)
-    if order[0]:
-        return np.concatenate([gates[gate] for gate in order])
-    return np.ascontiguousarray(gates).reshape(-1, len(sums))
+    return np.ascontiguousarray(gates[order, ...] if order[0] else gates).reshape(-1, len(sums))
 
 
 def _weight_gradients(plan: Plan, sums: dict[str, Any]) -> Iterator[Array]:
@@ -176,9 +179,8 @@ def _weight_gradients(plan: Plan, sums: dict[str, Any]) -> Iterator[Array]:
     yield _matrix_gradient(sums["weights_layer"], order)
     yield _matrix_gradient(sums["weights_iter"], order)
     if plan.biased:
-        rows = sums["bias"]
-        yield np.concatenate([rows[gate] for gate in order])
-        yield np.concatenate([*(rows[gate] for gate in order[:-1]), rows[-1]])
+        yield sums["bias"].take(order, 0).ravel()
+        yield sums["bias"].take((*order[:-1], -1), 0).ravel()
     if plan.projected:
         yield _matrix_gradient(sums["weights_projection"][:, None], (0,))
 
@@ -235,3 +237,6 @@ class Recurrence(torch.autograd.Function):
             call = functools.partial(_unfused.run, ctx.plan)
             return None, None, *_unfused.gradients(call, tensors, dresults, wanted)
         return None, None, *backward(ctx.plan, ticket, tensors, dresults, wanted)
+
+
+_recur = direct(Recurrence)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._core.base import targets
 from .._core.pytorch.shortcut import IN_PLACE, IN_TORCH, KEPT, SHORT, Kept, Setup
@@ -41,6 +42,7 @@ class Runner:
         self.reason: str | None = NOT_CALLED
         self.setup: Setup | None = None
         self.kept: Kept | None = None
+        self.trusted: set[int] = set()  # the ids of the frozen weights that were packed
         self.pool: Callable[[], _steps.Pool | None] = lambda: None
         _operator.RUNNERS[self.key] = self
 
@@ -57,6 +59,9 @@ class Runner:
             net = _engine.pack(plan, weights, self.precision)
             kept = Kept(net, plan.dtype, sources, self.frozen, are_computed or not self.frozen)
             self.kept = kept
+            if self.frozen:
+                self.trusted = {*map(id, sources)}
+                _watch_optimizers()
         return kept.network  # type: ignore[no-any-return]
 
     @_engine.within_torchs_threads
@@ -70,7 +75,15 @@ class Runner:
         if pool is None or not pool.serves(setup, weights):
             pool = _steps.Pool(setup, weights)
             self.pool = weakref.ref(pool)
-        return _arguments.joined(setup.form, _steps.apply(pool, pool.token, x, h, c, *weights))
+        return _arguments.joined(setup.form, _steps.step(pool, pool.token, x, h, c, *weights))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def sequence(self, form: Form, x: Tensor, h: Any, c: Any, weights: list[Tensor]) -> Any:
+        """A plain call in f32, whose weights the shortcut has checked. The core checks the rest."""
+        plan = Plan(form.settings, GATE_ORDERS[form.settings.cell], form.biased, form.projected > 0)
+        x = x.transpose(0, 1) if form.batch_first else x
+        y, *state = _engine.run(plan, None, x, None, h, c, *weights)
+        return _arguments.joined(form, [y.transpose(0, 1) if form.batch_first else y, *state])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def call(self, module: Any, input: Any, hx: Any, **extras: Any) -> Any:
@@ -98,6 +111,20 @@ class Runner:
         result, reason = _call(self, None, module, input, hx, tool, **extras)
         _note(self, reason)
         return result
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """A fused optimizer does not count its writes, so a frozen module would miss them."""
+
+    def forget(optimizer: Any, *_: Any) -> None:
+        groups = [group["params"] for group in optimizer.param_groups if group.get("fused")]
+        if changed := {*map(id, itertools.chain(*groups))}:
+            for runner in [*_operator.RUNNERS.values()]:
+                if runner.trusted & changed:
+                    runner.kept = None
+
+    register_optimizer_step_post_hook(forget)
 
 
 def _new_runner(frozen: bool, precision: Any) -> Runner:

@@ -19,7 +19,7 @@ from .._core.pytorch.shortcut import Setup, Stamp
 from .._core.pytorch.step import Ledger
 from .._core.pytorch.tensors import in_memory
 from . import _unfused
-from ._engine import within_torchs_threads
+from ._engine import direct, within_torchs_threads
 from ._plan import GATE_ORDERS, Plan
 
 
@@ -37,7 +37,7 @@ class Pool:
         self.form, self.stepper = setup.form, setup.stepper
         self.weights, self.stamp, self.roles = weights, Stamp(weights), _roles(weights)
         self.ledgers: dict[int, Ledger] = {}
-        self.token = Settle.apply(self.ledgers, *weights)  # type: ignore[no-untyped-call]
+        self.token = _settle(self.ledgers, *weights)
 
     def serves(self, setup: Setup, weights: list[Tensor]) -> bool:
         same = self.stepper is setup.stepper and self.roles == _roles(weights)
@@ -126,5 +126,4 @@ def _unfused_gradients(
     return _unfused.gradients(call, tensors, dresults, wanted)
 
 
-# `Function.apply` first looks for torch.func's transforms, which the callers have ruled out.
-apply: Any = super(torch.autograd.Function, Step).apply
+step, _settle = direct(Step), direct(Settle)

@@ -47,6 +47,8 @@ def test_the_constructors_options_match_torch_in_float64_on_every_isa(kind, layo
         for name in rnnprim.isa.available():
             with rnnprim.isa.use(name):
                 assert error(outcome(ours, *given), expected) < 2e-5, (name, options)
+        first = outcome(ours, *given)
+        assert same_bits(outcome(ours, *given), first), options  # this one takes the shortcut
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -201,6 +203,7 @@ def test_an_empty_batch_gives_empty_results():
 def test_bad_arguments_raise_torchs_errors(kind, x, h):
     raised = []
     for module in pair(kind, 5, 7):
+        module(torch.zeros(4, 3, 5))  # so that the next call of this size takes the shortcut
         with pytest.raises((RuntimeError, ValueError, AssertionError)) as caught:
             module(x, (h, h) if kind == "LSTM" and h is not None else h)
         raised.append((caught.type, str(caught.value)))
@@ -210,7 +213,8 @@ def test_bad_arguments_raise_torchs_errors(kind, x, h):
 @pytest.mark.parametrize("name", ["weight_ih_l1", "weight_hh_l0", "bias_hh_l1"])
 def test_a_parameter_of_the_wrong_shape_raises(name):
     module = drop_in.GRU(5, 7, 2)
-    setattr(module, name, nn.Parameter(getattr(module, name)[..., :-1]))
+    module(torch.zeros(4, 3, 5))
+    getattr(module, name).data = getattr(module, name).data[..., :-1]
     with pytest.raises(RuntimeError, match=r"shape|size"):
         module(torch.zeros(4, 3, 5))
 

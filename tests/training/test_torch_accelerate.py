@@ -185,6 +185,21 @@ def test_a_precision_gives_the_bits_of_astype_and_the_gradients_of_f32(kind, opt
     assert error(outcome(ours, x, state)[3:], exact[3:]) < 1e-6
 
 
+@pytest.mark.parametrize("precision", [None, "int16"])
+def test_a_frozen_layer_sees_the_step_of_a_fused_optimizer(precision):
+    ours, theirs = pair("GRU", 5, 7)
+    drop_in.accelerate(ours, frozen=True, precision=precision)
+    x, found = torch.randn(6, 3, 5), []
+    for layer in ours, theirs:
+        with torch.no_grad():
+            layer(x)
+        layer(x)[0].sum().backward()
+        torch.optim.SGD(layer.parameters(), lr=0.01, fused=True).step()
+        with torch.no_grad():
+            found.append(layer(x)[0])
+    torch.testing.assert_close(*found, atol=2e-3, rtol=0)
+
+
 def test_a_frozen_layer_still_trains():
     ours, theirs = pair("GRU", 5, 7)
     given = inputs(accelerate(ours, frozen=True))

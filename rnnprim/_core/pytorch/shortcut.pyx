@@ -107,9 +107,9 @@ cdef class Kept:
 cdef class Setup:
     """What is known of a module for as long as the ISA and some of its attributes stay."""
 
-    cdef list attributes
+    cdef list attributes, shapes
     cdef object target
-    cdef bint is_cell, is_lstm, batch_first, computes
+    cdef bint is_cell, is_lstm, batch_first, computes, drops
     cdef readonly object form, stepper
     cdef readonly dict ways  # for each (steps, rows, needs gradients) that has come
 
@@ -118,6 +118,7 @@ cdef class Setup:
         self.form, self.stepper, self.ways = form, stepper, {}
         self.is_cell, self.is_lstm = form.is_cell, form.settings.cell == "lstm"
         self.batch_first, self.computes, self.target = form.batch_first, form.computes, active()
+        self.shapes, self.drops = form.weight_shapes(), form.dropout != 0
 
     cpdef bint fits(self, dict attributes) except -1:
         cdef tuple pair
@@ -148,6 +149,20 @@ cdef list parameters_of(Setup setup, dict attributes):
         if weight is None or seen[index] is None or seen[index]() is not weight:
             return None
     return list(attributes["_flat_weights"])
+
+
+cdef bint can_pack(Setup setup, list weights) except -1:
+    """Whether they are f32, in the shapes that the options imply. The core trusts those."""
+    cdef Strided values
+    cdef tuple shape
+    if len(weights) != len(setup.shapes):
+        return False
+    for weight, shape in zip(weights, setup.shapes):
+        if not read_tensor(weight, &values) or values.type != RP_F32 or values.ndim != len(shape):
+            return False
+        if values.shape[0] != shape[0] or values.ndim == 2 and values.shape[1] != shape[1]:
+            return False
+    return True
 
 
 cdef bint needs_gradients(input, h, c, list weights) except -1:
@@ -253,6 +268,11 @@ cdef object run_usual(runner, module, input, hx):
         if way == KEPT and not trains and kept is not None and kept.holds(weights, float32):
             runner.reason = None
             return run_kept(setup, kept.network, array_over(&x, input), h, c)
+        if way == PACKED_ANEW and x.ndim == 3 and not setup.drops and can_pack(setup, weights):
+            for part in h, c:
+                state_part(setup, part, 3)
+            runner.reason = None
+            return runner.sequence(setup.form, input, h, c, weights)
     except ValueError:
         pass
     return runner.call(module, input, hx, weights=weights)
