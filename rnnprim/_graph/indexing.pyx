@@ -6,15 +6,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from . import primitives
 from .folding import value_of
-from .tensor import Tensor
+from .tensor import F32, Tensor
 from .views import broadcast
 
 from cpython.number cimport PyNumber_Index
+from cpython.slice cimport PySlice_GetIndicesEx
 
 from rnnprim._graph cimport views
 from rnnprim._graph.tensor cimport Node, constant, size_of
-
-cdef slice ALL = slice(None)
 
 cdef enum:
     MOST_RUNS = 8  # constant indices that form up to this many even runs become slices
@@ -40,11 +39,12 @@ cdef tuple _integers(values):
 
 
 cpdef tuple axes_of(given, Py_ssize_t rank):
-    axes = _integers(given)
-    fitting = tuple([axis % rank for axis in axes if -rank <= axis < rank])
-    if len(fitting) < len(axes) or len(axes) > 1 and len(set(fitting)) < len(axes):
-        raise ValueError(f"axes {list(axes)} do not fit an array of {rank} axes")
-    return fitting
+    cdef list axes = []
+    for axis in (integers := _integers(given)):
+        if not -rank <= axis < rank or <Py_ssize_t>axis % rank in axes:
+            raise ValueError(f"axes {list(integers)} do not fit an array of {rank} axes")
+        axes.append(<Py_ssize_t>axis % rank)
+    return tuple(axes)
 
 
 @offers(np.reshape)
@@ -111,7 +111,7 @@ def _broadcast_to(Node x, given):
 def _getitem(Node x, index):
     """Integers, slices, None and an ellipsis. Arrays of indices go through `np.take`."""
     cdef tuple items = index if type(index) is tuple else (index,)
-    cdef Py_ssize_t axis = 0, spare = x.ndim
+    cdef Py_ssize_t start, stop, step, count, axis = 0, spare = x.ndim
     for item in items:
         spare -= item is not None and item is not ...
     if spare < 0:
@@ -119,11 +119,10 @@ def _getitem(Node x, index):
     for item in items:
         if item is None:
             x = _expand_dims(x, axis)
-        elif type(item) is slice and item == ALL:
-            pass
         elif type(item) is slice:
-            span = range(x.shape[axis])[item]
-            x = views.select(x, axis, span.start if span else 0, (span.step,), (len(span),))
+            PySlice_GetIndicesEx(item, x.shape[axis], &start, &stop, &step, &count)
+            if count != x.shape[axis] or step != 1:
+                x = views.select(x, axis, start if count else 0, (step,), (count,))
         elif item is not ...:
             if not -(size := x.shape[axis]) <= (item := PyNumber_Index(item)) < size:
                 raise ValueError(f"an index is {item}; expected {-size} to {size - 1}")
@@ -143,8 +142,8 @@ def _windows(Node x, window_shape, axis):
     for size, index in zip(_integers(window_shape), axes_of(axis, x.ndim), strict=True):
         if not 0 < size <= x.shape[index]:
             raise ValueError(f"a window of {size} does not fit an axis of {x.shape[index]}")
-        windows = views.select(x, index, 0, (1, 1), (x.shape[index] - size + 1, size))
-        x = _moveaxis(windows, index + 1, -1)
+        x = views.select(x, index, 0, (1, 1), (x.shape[index] - size + 1, size))
+        x = views.permute(x, [*range(index + 1), *range(index + 2, x.ndim), index + 1])
     return x
 
 
@@ -155,8 +154,9 @@ def _concatenate(arrays, axis=0):
     if len({(each.ndim, each.shape[:axis], each.shape[axis + 1 :]) for each in parts}) > 1:
         shapes = ", ".join([str(each.shape) for each in parts[:8]])
         raise ValueError(f"arrays of shapes {shapes} cannot be joined along axis {axis}")
-    dtype = np.result_type(*{each.dtype for each in parts})
-    return views.concat([each.astype(dtype) for each in parts], axis)
+    if len(dtypes := {each.dtype for each in parts}) > 1:
+        parts = [each.astype(np.result_type(*dtypes)) for each in parts]
+    return views.concat(parts, axis)
 
 
 @offers(np.stack)
@@ -204,6 +204,8 @@ cdef Node _take_by_slices(Node x, indices, axis):
 @offers(np.pad)
 def _pad(Node x, widths, mode="constant", constant_values=0):
     """`widths` has a pair for each axis. The constant is one value, which may be a tensor."""
+    if type(constant_values) in (int, float) and x.dtype is F32:
+        constant_values = np.array(constant_values, F32)  # which spares the graph a conversion
     filler = views.reshape(constant(constant_values), ()).astype(x.dtype)
     for axis, (before, after) in enumerate([_integers(pair) for pair in widths]):
         if min(before, after) < 0:

@@ -25,7 +25,7 @@ class Place:
     size: int
     inner_axis: int
     has_dense_rows: bool
-    moving: list[int]
+    repeats: int
     def __init__(
         self, buffer: Buffer, offset: int, shape: Shape, strides: Shape, packed: bool = False
     ) -> None: ...

@@ -19,6 +19,7 @@ cdef enum:
 
 
 @cython.final
+@cython.no_gc
 cdef class Buffer:
     """Memory that starts `start` bytes past one of the run's bases.
 
@@ -37,6 +38,7 @@ cdef class Buffer:
 
 
 @cython.final
+@cython.no_gc
 cdef class Place:
     """An array in a buffer. The offset and strides count floats. An axis of 1 has any stride."""
 
@@ -66,9 +68,9 @@ cdef class Place:
         return self.strides[-1] == 1 or self.shape[-1] == 1
 
     @property
-    def moving(self):
-        """The strides of the axes that have more than one element."""
-        return [self.strides[axis] for axis in range(len(self.shape)) if self.shape[axis] > 1]
+    def repeats(self):
+        """The number of axes along which an element is repeated."""
+        return len([1 for size, stride in zip(self.shape, self.strides) if size > 1 and not stride])
 
     cpdef Place laid(self, tuple shape, tuple strides, shift=0):
         return Place(self.buffer, self.offset + shift, shape, strides)
@@ -119,6 +121,7 @@ cpdef tuple merged(shape, strides, order=None):
     With an `order`, it takes those axes alone, in that order.
     """
     cdef list sizes = [], kept = []
+    cdef Py_ssize_t axis
     for axis in range(len(shape)) if order is None else order:
         size = shape[axis]
         if size == 1:
@@ -217,7 +220,10 @@ def table_of(shape, places, strides):
     """A step's walk, in bytes, as graph/steps.h lays it out. The buffers have their addresses."""
     cdef list table = list(shape)
     cdef Place place
-    for place, along in zip(places, strides, strict=True):
-        table += place.buffer.base, place.buffer.start + 4 * place.offset, place.buffer.roomy
-        table += [4 * stride for stride in along]
+    for index, place in enumerate(places):
+        table.append(place.buffer.base)
+        table.append(place.buffer.start + 4 * place.offset)
+        table.append(place.buffer.roomy)
+        for stride in strides[index]:
+            table.append(4 * stride)
     return table

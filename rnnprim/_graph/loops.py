@@ -28,7 +28,7 @@ from .tensor import (
     node,
     placeholder,
     substitute,
-    with_args,
+    with_new_args,
 )
 
 # Up to this size, an elementwise step costs mostly its start, which a chunk pays only once.
@@ -170,7 +170,7 @@ def _prepare_products(old: Tensors, items: Tensors, results: Tensors) -> Tensors
 
     new: dict[Tensor, Tensor] = {}
     for tensor in varying:
-        made = with_args(tensor, [new.get(arg, arg) for arg in tensor.args])
+        made = with_new_args(tensor, new)
         whole = tensor.args[0] if tensor.kind == "select" and is_cut(tensor.args[0]) else tensor
         if whole.kind == "product":
             a, b, *start = (new.get(arg, arg) for arg in whole.args)

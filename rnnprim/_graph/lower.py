@@ -13,7 +13,7 @@ from .layout import LINE, PORTS, Buffer, Place, dense, merged, order_of, round_u
 from .planner import NOWHERE, Draft, Plan, Scope, check_size
 from .primitives import describe, full
 from .schedule import schedule
-from .tensor import MAX_INTEGER, VIEWS, Tensor
+from .tensor import MAX_INTEGER, Tensor, count_uses
 
 _ABSENT = Place(NOWHERE, 0, (0, 0, 0), (0, 0, 0))
 
@@ -46,10 +46,10 @@ def _lower(
     scope = Scope(plan, given, targets, readers)
     for group in groups:
         tensor = group[0]
-        scope.origins = tuple(dict.fromkeys(each.origin for each in group if each.origin))
+        scope.origins = tuple({each.origin: None for each in group if each.origin})
         if tensor.kind == "map":
             _map(scope, group)
-        elif tensor.kind not in VIEWS and tensor.kind != "output":
+        else:
             _PRIMITIVES[tensor.kind](scope, tensor)
     for result, home in results:
         scope.origins = (result.origin,) if result.origin else ()
@@ -60,15 +60,16 @@ def _lower(
 def _map(scope: Scope, group: list[Tensor]) -> None:
     """The results take the layout of the widest operand."""
     shape, inside = group[0].shape, set(group)
-    outside = dict.fromkeys(arg for tensor in group for arg in tensor.args if arg not in inside)
-    loads = {arg: scope.place(arg).expanded(shape) for arg in outside}
-    widest = max(loads, key=lambda arg: (sum(map(bool, loads[arg].moving)), not arg.is_constant))
-    order = order_of(loads[widest]) if all(loads[widest].moving) else None
+    loads = {
+        arg: scope.place(arg).expanded(shape) for arg in count_uses(group) if arg not in inside
+    }
+    widest = loads[min(loads, key=lambda arg: (loads[arg].repeats, arg.is_constant))]
+    order = None if widest.repeats else order_of(widest)
     like, stores = dense(NOWHERE, shape, order), {}
     for tensor in group:
         homes = [scope.fill(home) for home in scope.homes(tensor, like)]
         suited = [home for home in homes if home.inner_axis == like.inner_axis]
-        is_wanted = any(reader not in inside for reader in scope.readers.get(tensor, ()))
+        is_wanted = not inside.issuperset(scope.readers.get(tensor, ()))
         if is_wanted and not suited and (not homes or scope.is_read(tensor, inside)):
             homes.append(scope.plan.allocate(shape, order))
         stores[tensor] = homes

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import operator
 from collections.abc import Mapping, Sequence
 
 from .._core.graph.steps import OPERATIONS, REGISTER_FLOATS
 from .layout import LINE, Place, merged, order_of, round_up
-from .tensor import Tensor
+from .tensor import Shape, Tensor, count_uses
 
 _LOAD, _COPY = OPERATIONS["load"], OPERATIONS["copy"]
 _PAIRS = OPERATIONS.keys() - {"less_equal"}  # some names join those of two operations
@@ -23,7 +23,7 @@ def compile_group(
     group: Sequence[Tensor], loads: Mapping[Tensor, Place], stores: Mapping[Tensor, list[Place]]
 ) -> tuple[list[int], list[Place], int]:
     """The instructions, the places that they name, and how many registers they use."""
-    uses = Counter(arg for tensor in group for arg in tensor.args)
+    uses = count_uses(group)
     operations = {tensor: (tensor.params, tensor.args) for tensor in group}
     for tensor in group:
         for side, first in enumerate(tensor.args if len(tensor.args) == 2 else ()):
@@ -50,20 +50,23 @@ def compile_group(
         for arg in args:
             if arg not in registers:
                 code += _LOAD, new_register(arg), number(loads[arg]), 0, 0, -1
-        sources = [registers[arg] for arg in (*args, args[0], args[0])[:3]]
+        sources = map(registers.__getitem__, (args + args[:1] * 2)[:3])
         # The result gets a register of its own: an operand's may hold one vector for all.
         out, stored = new_register(tensor), [*map(number, stores[tensor])] or [-1]
         code += OPERATIONS[operation], out, *sources, stored[0]
         for store in stored[1:]:
             code += _COPY, out, out, out, out, store
-        uses.subtract(args)
-        free += [registers.pop(each) for each in dict.fromkeys([*args, tensor]) if not uses[each]]
+        for arg in args:
+            uses[arg] -= 1
+        for each in *args, tensor:
+            if not uses.get(each) and each in registers:
+                free.append(registers.pop(each))
     return code, places, len(free) + len(registers)
 
 
 def choose_walk(
     places: Sequence[Place], registers: int
-) -> tuple[list[int], list[list[int]], tuple[int, int, int]]:
+) -> tuple[Shape, list[Shape], tuple[int, int, int]]:
     """The shape, each place's strides, and the tile's rows, columns and room in a register.
 
     The last place is one that is stored.
@@ -77,7 +80,7 @@ def choose_walk(
             strides[-1][1] = 1
 
     def cost(axis: int) -> float:
-        return sum(_ROW_COST / shape[axis] + (each[axis] not in (0, 1)) for each in strides)
+        return sum([_ROW_COST / shape[axis] + (each[axis] not in (0, 1)) for each in strides])
 
     axes = list(range(len(shape)))
     column = min(reversed(axes), key=cost) if shape[-2] > 1 else axes[-1]
@@ -97,7 +100,8 @@ def choose_walk(
     width = columns if columns < 4 else round_up(columns, min(LINE, 1 << columns.bit_length() - 1))
     rows = _even_part(shape[row], floats // width, LINE if floats // width >= LINE else 1)
     tile = rows, columns, round_up(rows * width, LINE)
-    return [shape[a] for a in axes], [[each[a] for a in axes] for each in strides], tile
+    arranged = operator.itemgetter(*axes)
+    return arranged(shape), [*map(arranged, strides)], tile
 
 
 def _even_part(size: int, limit: int, unit: int) -> int:

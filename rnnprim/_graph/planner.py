@@ -33,6 +33,7 @@ from .layout import (
 )
 from .schedule import Readers
 from .tensor import F32, MAX_INTEGER, VIEWS, Shape, Tensor
+from .views import inverse
 
 MAX_ELEMENTS = 2**31  # of one array in memory
 _COPIED_FLOATS = 1 << 16  # larger constants are read where they are
@@ -140,6 +141,8 @@ class Scope:
         return to
 
     def place(self, tensor: Tensor) -> Place:
+        if place := self.places.get(tensor):
+            return place
         views = []
         while tensor not in self.places and tensor.size and _is_lazy(tensor):
             views.append(tensor)
@@ -168,8 +171,8 @@ class Scope:
         if "floats" not in tensor.kept:
             tensor.kept.setdefault("floats", _as_floats(tensor))  # another thread's may be in use
         self.plan.kept.append(tensor)
-        floats, roomy = tensor.kept["floats"]
-        return dense(Buffer(ABSOLUTE, floats.__array_interface__["data"][0], roomy), tensor.shape)
+        place: Place = tensor.kept["floats"][1]
+        return place
 
     def homes(self, tensor: Tensor, like: Place, hops: int = 0) -> list[Place]:
         """`like` has the layout that suits the tensor. A concatenation takes it, if it has none."""
@@ -183,7 +186,7 @@ class Scope:
             elif reader.kind in ("reshape", "permute") and (turned := like.viewed(reader)):
                 for home in self.homes(reader, turned, hops + 1):
                     if reader.kind == "permute":
-                        found.append(home.permuted(np.argsort(reader.params).tolist()))
+                        found.append(home.permuted(inverse(reader.params)))
                     elif back := home.reshaped(tensor.shape):
                         found.append(back)
         return found
@@ -250,8 +253,8 @@ def _is_lazy(tensor: Tensor) -> bool:
     return tensor.kind == "expand" or (tensor.kind in VIEWS and not tensor.is_constant)
 
 
-def _as_floats(tensor: Tensor) -> tuple[Any, bool]:
-    """A constant's values, dense, and whether a vector may be read past their end."""
+def _as_floats(tensor: Tensor) -> tuple[Any, Place]:
+    """A constant's values, dense, and their place."""
     values = value_of(tensor)
     if (
         tensor.dtype.kind in "iu"
@@ -264,8 +267,9 @@ def _as_floats(tensor: Tensor) -> tuple[Any, bool]:
     if tensor.size > MAX_FOLDED and not values.flags.c_contiguous:
         raise ValueError(f"a constant of shape {tensor.shape} is past the limit of {MAX_FOLDED}")
     if tensor.size > _COPIED_FLOATS:
-        return np.require(values, F32, ["C", "A"]), False
-    room = np.zeros(tensor.size + 2 * LINE, F32)
-    floats = room[-room.__array_interface__["data"][0] // 4 % LINE :]
-    floats[: tensor.size] = values.reshape(-1)
-    return floats, True
+        floats = np.require(values, F32, ["C", "A"])
+        return floats, dense(Buffer(ABSOLUTE, floats.ctypes.data), tensor.shape)
+    floats = np.zeros(tensor.size + 2 * LINE, F32)
+    skipped = -(address := floats.ctypes.data) // 4 % LINE
+    floats[skipped : skipped + tensor.size] = values.reshape(-1)
+    return floats, dense(Buffer(ABSOLUTE, address + 4 * skipped, roomy=True), tensor.shape)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -10,32 +11,35 @@ import numpy as np
 from . import views
 from .folding import value_of
 from .primitives import elementwise, product, unpacked
-from .tensor import F32, Tensor, ancestors, constant, origin, with_args
+from .tensor import F32, Tensor, ancestors, constant, count_uses, origin, with_args, with_new_args
 
 _MOST_CHAINED = 16
+_ABSORBING = "product", "permute", "reshape"  # a product, or what may be a view of one
+_is_constant = operator.attrgetter("is_constant")
 
 
 def simplify(
     results: Sequence[Tensor],
     states: Iterable[Tensor] = (),
-    stop: Callable[[Tensor], bool] = lambda _: False,
+    stop: Callable[[Tensor], bool] | None = None,
 ) -> list[Tensor]:
     """Equal results in fewer steps, not looking past `stop`.
 
     In a loop's body, no product comes to depend on the `states` that did not before.
     """
-    tensors = ancestors(results, lambda tensor: tensor.is_constant or stop(tensor))
-    uses = Counter([*results, *(arg for tensor in tensors for arg in tensor.args)])
-    rewriter, new = _Rewriter(set(states)), {}
-    for tensor in tensors:
-        new[tensor] = tensor
-        if not (tensor.is_constant or stop(tensor)):
-            new[tensor] = made = rewriter.visit(with_args(tensor, [new[a] for a in tensor.args]))
-            if uses[tensor] == 1:
-                rewriter.unshared.add(made)
-            else:
-                rewriter.unshared.discard(made)
-    return [new[result] for result in results]
+    is_fixed = _is_constant if stop is None else lambda tensor: tensor.is_constant or stop(tensor)
+    tensors = ancestors(results, is_fixed)
+    uses, rewriter = count_uses(tensors), _Rewriter(set(states))
+    for result in results:
+        uses[result] = uses.get(result, 0) + 1
+    new: dict[Tensor, Tensor] = {}
+    for tensor in itertools.filterfalse(is_fixed, tensors):
+        new[tensor] = made = rewriter.visit(with_new_args(tensor, new))
+        if uses[tensor] == 1:
+            rewriter.unshared.add(made)
+        else:
+            rewriter.unshared.discard(made)
+    return [new.get(result, result) for result in results]
 
 
 class _Rewriter:
@@ -58,7 +62,8 @@ class _Rewriter:
             operation, (first, second) = tensor.params, tensor.args
             if second.is_constant and operation == "subtract":
                 operation, second = "add", -second.astype(F32)
-            if operation in ("add", "multiply"):
+            is_absorbable = first.kind in _ABSORBING or second.kind in _ABSORBING
+            if operation in ("add", "multiply") and is_absorbable:
                 pair = sorted([first, second], key=lambda each: (each in self.late, each.serial))
                 for whole, other in pair[::-1], pair:
                     fits = whole.shape == tensor.shape
@@ -104,7 +109,7 @@ class _Rewriter:
             return None
         source, turned = whole.args[0], views.with_rank(other, whole.ndim)
         if whole.kind == "permute":
-            turned = views.permute(turned, np.argsort(whole.params).tolist())
+            turned = views.permute(turned, views.inverse(whole.params))
         elif other.shape == whole.shape:
             turned = views.reshape(other, source.shape)
         elif views.solid(whole.shape) == views.solid(source.shape):
@@ -149,7 +154,7 @@ class _Rewriter:
 def _starts_deep(start: Tensor) -> bool:
     """Whether it is a long sum of products. Joining two of those would recurse through both."""
     for _ in range(_MOST_CHAINED):
-        if start.kind not in ("product", "permute", "reshape"):
+        if start.kind not in _ABSORBING:
             return False
         start = start.args[-1]
     return True

@@ -2,7 +2,7 @@
 """Puts a graph's tensors in the order of their steps, with elementwise chains fused into groups."""
 
 from .._core.graph.steps import REGISTERS
-from .tensor import Tensor
+from .tensor import VIEWS, Tensor
 
 from rnnprim._graph.tensor cimport Node, ancestors
 
@@ -46,10 +46,12 @@ cdef dict depths_of(list tensors):
     """
     cdef dict depths = dict.fromkeys(tensors, 0)
     cdef Node tensor, arg
+    cdef Py_ssize_t depth
     for tensor in reversed(tensors):
+        depth = depths[tensor]
         for arg in tensor.args:
             if arg in depths:
-                depths[arg] = max(depths[arg], depths[tensor] + (not fuses(arg, tensor)))
+                depths[arg] = max(<Py_ssize_t>depths[arg], depth + (not fuses(arg, tensor)))
     for tensor in tensors:
         if joined := [depths[a] for a in tensor.args if fuses(a, tensor) and a in depths]:
             others = [depths[a] for a in tensor.args if a in depths and not fuses(a, tensor)]
@@ -66,8 +68,10 @@ cdef object leader(dict leaders, tensor):
 
 
 cdef list grouped(list tensors, dict depths):
-    cdef dict leaders = {each: each for each in tensors}, connected = {}
+    """Views, and the results of a primitive that has several, need no step."""
     cdef Node tensor, arg
+    tensors = [tensor for tensor in tensors if tensor.kind not in VIEWS and tensor.kind != "output"]
+    cdef dict leaders = {tensor: tensor for tensor in tensors}, connected = {}
     for tensor in tensors:
         for arg in tensor.args:
             if fuses(arg, tensor) and depths.get(arg) == depths[tensor]:

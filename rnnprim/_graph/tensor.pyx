@@ -132,6 +132,7 @@ cdef Node new_tensor(str kind, params, tuple args, tuple shape, dtype):
 
 
 @cython.final
+@cython.no_gc
 cdef class Forget:
     """Takes a tensor's entry out of `interned` when the tensor is freed."""
 
@@ -248,11 +249,26 @@ cpdef Node with_args(Node tensor, args):
     return tensor
 
 
+cpdef Node with_new_args(Node tensor, dict new):
+    """The same primitive, with those of its arguments replaced that have an entry in `new`."""
+    return with_args(tensor, [new.get(arg, arg) for arg in tensor.args])
+
+
+def count_uses(tensors):
+    """How often each argument of these tensors is read by them."""
+    cdef dict uses = {}
+    cdef Node tensor
+    for tensor in tensors:
+        for arg in tensor.args:
+            uses[arg] = uses.get(arg, 0) + 1
+    return uses
+
+
 def substitute(results, replacements):
     """The results, computed with some tensors replaced by others of the same shapes."""
     new = dict(replacements)
     oldest = min([tensor.serial for tensor in new], default=math.inf)
     for tensor in ancestors(results, lambda tensor: tensor in new or tensor.serial < oldest):
         if tensor not in new:
-            new[tensor] = with_args(tensor, [new.get(arg, arg) for arg in tensor.args])
+            new[tensor] = with_new_args(tensor, new)
     return [new[result] for result in results]

@@ -14,6 +14,7 @@ def broadcast(*shapes):
     """The shape that NumPy would repeat all of these to."""
     cdef list sizes = []
     cdef Py_ssize_t axis
+    cdef tuple shape
     for shape in shapes:
         sizes[:0] = shape[: max(len(shape) - len(sizes), 0)]
         for axis in range(-len(shape), 0):
@@ -43,13 +44,21 @@ cpdef Node reshape(Node x, tuple shape):
 
 
 cpdef Node permute(Node x, order):
+    cdef Py_ssize_t axis, last = -1
     shape = tuple([x.shape[axis] for axis in order])
     if x.kind == "permute":
         x, order = x.args[0], [x.params[axis] for axis in order]
-    moved = [axis for axis in order if x.shape[axis] != 1]
-    if moved == sorted(moved):
-        return reshape(x, shape)
-    return node("permute", tuple(order), (x,), shape, x.dtype)
+    for axis in order:
+        if x.shape[axis] != 1:
+            if axis < last:
+                return node("permute", tuple(order), (x,), shape, x.dtype)
+            last = axis
+    return reshape(x, shape)
+
+
+def inverse(order):
+    """The order of axes that undoes this one."""
+    return [order.index(axis) for axis in range(len(order))]
 
 
 cpdef Node with_rank(Node x, Py_ssize_t rank):
@@ -67,13 +76,15 @@ cpdef Node select(Node x, Py_ssize_t axis, start, tuple steps, tuple sizes):
 
     With one new axis this is a slice, with none an index, and with two a sliding window.
     """
-    shape = x.shape[:axis] + sizes + x.shape[axis + 1 :]
+    cdef list lengths = list(x.shape)
+    lengths[axis : axis + 1] = sizes
+    shape = tuple(lengths)
     if len(sizes) != 1 and (1 in sizes or not sizes):  # a slice, and axes of one element
         steps = tuple([step for index, step in enumerate(steps) if sizes[index] != 1])
         return reshape(select(x, axis, start, steps or (1,), solid(sizes) or (1,)), shape)
-    if sizes == (1,):
+    if len(sizes) == 1 and sizes[0] == 1:
         steps = (1,)
-    if start == 0 and steps == (1,) and shape == x.shape:
+    if start == 0 and len(sizes) == 1 and steps[0] == 1 and sizes[0] == x.shape[axis]:
         return x
     if x.pieces > MOST_PIECES:
         return node("select", (axis, start, steps), (x,), shape, x.dtype)
