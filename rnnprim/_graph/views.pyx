@@ -1,5 +1,8 @@
 # cython: boundscheck=True, cdivision=False, nonecheck=True, wraparound=True
-"""The primitives that only rearrange elements. Each drops or merges what it can as it is made."""
+"""The primitives that only rearrange elements. Each drops or merges what it can as it is made.
+
+The native steps trust their places, so a view that would reach past its source is refused here.
+"""
 
 from .tensor import VIEWS
 
@@ -40,7 +43,12 @@ def source(Node x):
 cpdef Node reshape(Node x, tuple shape):
     if x.kind == "reshape":
         x = x.args[0]
-    return x if x.shape == shape else node("reshape", None, (x,), shape, x.dtype)
+    if x.shape == shape:
+        return x
+    cdef Node view = node("reshape", None, (x,), shape, x.dtype)
+    if view.size != x.size:
+        raise ValueError(f"an array of shape {x.shape} cannot take the shape {shape}")
+    return view
 
 
 cpdef Node permute(Node x, order):
@@ -68,7 +76,11 @@ cpdef Node with_rank(Node x, Py_ssize_t rank):
 cpdef Node expand(Node x, tuple shape):
     """Repeats the axes of one element."""
     x = with_rank(x.args[0] if x.kind == "expand" else x, len(shape))
-    return x if x.shape == shape else node("expand", None, (x,), shape, x.dtype)
+    if x.shape == shape:
+        return x
+    if broadcast(x.shape, shape) != shape:
+        raise ValueError(f"an array of shape {x.shape} cannot be broadcast to {shape}")
+    return node("expand", None, (x,), shape, x.dtype)
 
 
 cpdef Node select(Node x, Py_ssize_t axis, start, tuple steps, tuple sizes):
@@ -86,6 +98,8 @@ cpdef Node select(Node x, Py_ssize_t axis, start, tuple steps, tuple sizes):
         steps = (1,)
     if start == 0 and len(sizes) == 1 and steps[0] == 1 and sizes[0] == x.shape[axis]:
         return x
+    if 0 not in shape:
+        check_reach(x.shape[axis], start, steps, sizes)
     if x.pieces > MOST_PIECES:
         return node("select", (axis, start, steps), (x,), shape, x.dtype)
     if x.kind == "select" and x.params[0] == axis and len(x.params[2]) == 1:
@@ -105,6 +119,15 @@ cpdef Node select(Node x, Py_ssize_t axis, start, tuple steps, tuple sizes):
         own = axes[len(solid(x.shape[:axis]))]  # so that the slice can meet a concatenation
         return reshape(select(x.args[0], own, start, steps, sizes), shape)
     return node("select", (axis, start, steps), (x,), shape, x.dtype)
+
+
+cdef check_reach(length, start, tuple steps, tuple sizes):
+    low = high = start
+    for index, step in enumerate(steps):
+        reach = step * (sizes[index] - 1)
+        low, high = (low + reach, high) if reach < 0 else (low, high + reach)
+    if low < 0 or high >= length:
+        raise ValueError(f"indices {low} to {high} do not fit an axis of {length}")
 
 
 cpdef Node part(Node x, Py_ssize_t axis, start, stop):

@@ -166,7 +166,7 @@ def Pad(
     if mode != "constant":
         return np.pad(x, widths, mode)
     if type(value) is Tensor:
-        return np.pad(constant(x), widths, constant_values=value)
+        return np.pad(constant(x), widths, constant_values=value if value.size else 0)
     filler = np.ravel(value)[0] if value is not None and np.size(value) else 0
     return np.pad(x, widths, constant_values=filler) if x.ndim else x
 
@@ -206,7 +206,7 @@ def SequenceAt(sequence: Value, position: Value, /) -> Value:
 @define()
 def SequenceInsert(sequence: Value, x: Value, position: Value = None, /) -> Value:
     place = len(sequence) if position is None else integer(position)
-    if type(sequence) is not tuple or abs(place) > len(sequence):
+    if not isinstance(sequence, tuple) or abs(place) > len(sequence):
         raise ValueError(f"position {place} is not in a sequence of {len(sequence)}")
     return *sequence[:place], x, *sequence[place:]
 
@@ -227,7 +227,7 @@ def SplitToSequence(
 
 @define()
 def ConcatFromSequence(sequence: Value, /, *, axis: int, new_axis: Flag = 0) -> Value:
-    if type(sequence) is not tuple:
+    if not isinstance(sequence, tuple):
         raise ValueError("its input is not a sequence")
     first = growing(sequence[0], [sum(x.size for x in sequence)])
     return (np.stack if new_axis else np.concatenate)([first, *sequence[1:]], axis)
