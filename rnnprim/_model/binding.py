@@ -91,7 +91,9 @@ def _fold(step: Step, scope: Scope, is_certain: bool) -> bool:
         if is_certain:
             raise
         return False
-    parts = [p for value in results.values() for p in (value if type(value) is tuple else [value])]
+    parts = [
+        p for value in results.values() for p in (value if isinstance(value, tuple) else [value])
+    ]
     if any(type(part) is Tensor and not part.is_constant for part in parts):
         return False
     scope.values |= results

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._runtime.checks import Array
-from .limits import MAX_NESTING, MAX_NODES
+from .limits import MAX_NESTING, MAX_NODES, MAX_RANK
 
 # ONNX's names of element types, in the order of their codes.
 TYPE_NAMES = (
@@ -37,7 +37,14 @@ class Port(NamedTuple):
     shape: list[int | str | None] | None  # None if even the rank is not declared
 
 
+def _check_rank(name: str, rank: int) -> None:
+    """NumPy's `take` ends the process if its result would have more axes than NumPy allows."""
+    if rank > MAX_RANK:
+        raise ValueError(f"{name!r} has {rank} axes, which is past the limit of {MAX_RANK} axes")
+
+
 def check_shape(port: Port, shape: tuple[int, ...]) -> None:
+    _check_rank(port.name, len(shape))
     if port.shape is None:
         return
     pairs = zip(shape, port.shape, strict=False)
@@ -88,6 +95,8 @@ def make_graph(
     inputs: list[Port], outputs: list[Port], constants: dict[str, Array], nodes: list[Node]
 ) -> Graph:
     """Puts the nodes in order, and finds the values that come from outside."""
+    for name, array in constants.items():
+        _check_rank(name, array.ndim)
     places = dict.fromkeys(constants, -1)  # the node that gives each value
     named = [(port.name, -1) for port in inputs]
     named += [(name, index) for index, node in enumerate(nodes) for name in node.outputs if name]

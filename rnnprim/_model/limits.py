@@ -69,7 +69,7 @@ class Allowance:
             raise ValueError(f"with its loops unrolled, the model has more than {MAX_NODES} nodes")
 
     def admit_sequence(self, items: tuple[Any, ...], source: Any) -> None:
-        old = len(source) if type(source) is tuple else 0
+        old = len(source) if isinstance(source, tuple) else 0
         self.spend_nodes((len(items) - old) // _NEW_ITEMS_OF_A_NODE + old // _OLD_ITEMS_OF_A_NODE)
 
     def admit(self, value: Any) -> None:

@@ -249,6 +249,6 @@ def _function(
 
 
 def _typed(name: str, declared: str, y: Value) -> Value:
-    if type(y) is tuple:
+    if isinstance(y, tuple):
         raise ValueError(f"the output {name!r} is a sequence; expected a tensor")
     return y.astype(DTYPES[declared]) if declared in DTYPES and y.dtype != DTYPES[declared] else y

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from .._graph import Tensor, UnknownError, constant, origin
 from .limits import SMALL, Allowance, extent, settled
 
-# An array where the values are known, else a Tensor; or a tuple of those, for an ONNX sequence.
+# An array where the values are known, else a Tensor; or a `_Sequence` of those.
 Value = Any
 # What NumPy and Python raise when an operator is given values that do not fit it.
 _FAULTS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError
+
+
+class _Sequence(tuple[Value, ...]):
+    """An ONNX sequence. NumPy would stack a plain tuple into one array, past all limits."""
+
+    def __array__(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("it is given a sequence where it takes a tensor")
 
 
 class Step(NamedTuple):
@@ -77,7 +84,8 @@ class Scope:
                 raise ValueError(f"it gives {len(results)} outputs, not {len(step.outputs)}")
         except _FAULTS as error:
             kind = UnknownError if isinstance(error, UnknownError) else ValueError
-            raise kind(f"node {step.name!r} ({step.operator}): {error}") from error
+            cause = error if isinstance(error, ValueError) else _misfit(arguments, error)
+            raise kind(f"node {step.name!r} ({step.operator}): {cause}") from error
         return zip(step.outputs, results, strict=False)
 
     def _compute(self, function: Callable[..., Any], arguments: list[Value]) -> list[Value]:
@@ -88,13 +96,23 @@ class Scope:
         else:
             results = _listed(function(*arguments))
         for index, result in enumerate(results):
-            if type(result) is tuple:
+            if isinstance(result, tuple):
                 self.allowance.admit_sequence(result, next(iter(arguments), None))
+                results[index] = _Sequence(result)
             else:
                 if type(result) is not Tensor:
                     result = results[index] = settled(np.asarray(result))
                 self.allowance.admit(result)
         return results
+
+
+def _misfit(arguments: list[Value], error: Exception) -> str:
+    """Python's own words, such as "index out of range", do not say what was wrong."""
+    given = [
+        "a sequence" if isinstance(x, tuple) else "nothing" if x is None else f"{x.dtype} {x.shape}"
+        for x in arguments
+    ]
+    return f"it cannot take {', '.join(given):.200} with its attributes ({error})"
 
 
 def _listed(results: Any) -> list[Value]:

@@ -8,6 +8,9 @@ import pytest
 from mutations import damaged, outcome
 from onnx_models import detector, detector_feeds, noise, parse
 
+import rnnprim
+from rnnprim._graph import constant, views
+
 NESTED = """(float[T, N, 4] x, float[N, 4] first, int64 count, bool flag)
     => (float[N, 4] last, float[?, ?, ?] y, float[?, ?] top) {
     last, stack = Scan(first, x) <num_scan_inputs = 1,
@@ -60,3 +63,45 @@ def test_a_damaged_model_runs_or_is_refused(target, rounds):
             precision = rng.choice(["f32", "f32", "bf16", "int8"])
             outcomes[outcome(*damaged(rng, target, original, feeds), precision)] += 1
     assert min(outcomes["ran"], outcomes["refused"]) > 0
+
+
+def test_an_empty_filler_that_is_fed_pads_with_zeros_and_a_long_one_is_refused():
+    text = "(float[2] x, float[?] filler) => (float[?] y) { y = Pad(x, pads, filler) }"
+    model, x = rnnprim.Model(parse(text, pads=[1, 1])), np.float32([1, 2])
+    assert model.run(None, {"x": x, "filler": np.full(1, 7.0)[:0]})[0].tolist() == [0, 1, 2, 0]
+    with pytest.raises(ValueError, match=r"\(Pad\): an array of shape \(2,\) cannot take"):
+        model.run(None, {"x": x, "filler": x})
+
+
+@pytest.mark.parametrize(
+    "node, message",
+    [
+        ("Neg(items)", "is given a sequence where it takes a tensor"),
+        ("Add(x, items)", "a sequence"),
+        ("Reshape(x, items)", "a sequence"),
+        ("Softmax(items)", "cannot take a sequence"),
+        ("ConvTranspose<output_shape = [2]>(cube, cube)", r"take float32 \(1, 1, 1, 1\), float32"),
+        ("Expand(x, axes)", "16 axes"),
+    ],
+)
+def test_an_operand_that_does_not_fit_is_described(node, message):
+    text = f"(float[2] x) => (float[?] y) {{ items = SequenceConstruct(two, two) y = {node} }}"
+    proto = parse(text, two=[1, 2], cube=noise(1, 1, 1, 1), axes=[1] * 40)
+    with pytest.raises(ValueError, match=f"node 'y' .*{message}"):
+        rnnprim.Model(proto).run(None, {"x": noise(2)})
+
+
+@pytest.mark.parametrize(
+    "view, arguments",
+    [
+        (views.reshape, [(7,)]),
+        (views.expand, [(2, 4)]),
+        (views.part, [1, 1, 4]),
+        (views.select, [0, 2, (), ()]),
+        (views.select, [1, 1, (-1,), (3,)]),
+        (views.select, [1, 0, (1, 1), (2, 3)]),
+    ],
+)
+def test_no_operator_can_make_a_view_that_reaches_past_its_source(view, arguments):
+    with pytest.raises(ValueError, match=r"cannot|do not fit"):
+        view(constant(noise(2, 3)), *arguments)

@@ -156,6 +156,15 @@ def test_nesting_and_the_number_of_nodes_have_limits():
         rnnprim.Model(assemble(nodes, {"x": noise(1)}, {}, ["y"]))
 
 
+def test_constants_and_feeds_with_too_many_axes_are_refused_before_any_node_reads_them():
+    deep = np.zeros([1] * 32, np.int64)
+    with pytest.raises(ValueError, match="'deep' has 32 axes"):
+        rnnprim.Model(parse("() => (int64[] y) { y = Gather(deep, deep) }", deep=deep))
+    model = rnnprim.Model(parse("(int64[] x) => (int64[] y) { y = Gather(x, x) }"))
+    with pytest.raises(ValueError, match="'x' has 32 axes"):
+        model.run(None, {"x": deep})
+
+
 @each("index", [4, -5, 2**31, -(2**63)])
 @each(
     "node",

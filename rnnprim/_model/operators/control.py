@@ -20,7 +20,7 @@ class _Varies(Exception):
 
 
 def _form(value: Value) -> Any:
-    return None if type(value) is tuple else value.shape
+    return None if isinstance(value, tuple) else value.shape
 
 
 def _truth(condition: Value) -> Value:
@@ -53,7 +53,7 @@ def Loop(
         raise ValueError(f"its body gives {len(body.outputs)} outputs for {len(states)} states")
     steps = _FOR_EVER if count is None else min(max(integer(count), 0), _FOR_EVER)
     going = np.array(True) if condition is None else _truth(condition)
-    if all(type(state) is not tuple for state in states):
+    if all(not isinstance(state, tuple) for state in states):
         try:
             return _native_loop(scope, body, steps, going, states)
         except (UnknownError, _Varies):
