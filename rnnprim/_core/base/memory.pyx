@@ -1,5 +1,6 @@
 """Aligned memory, and a small cache of scratch blocks that spares calls their page faults."""
 
+from libc.math cimport ceil, ilogb, ldexp
 from libc.stdlib cimport free
 from libc.string cimport memmove
 from posix.stdlib cimport posix_memalign
@@ -21,6 +22,7 @@ cdef extern from * nogil:
 cdef enum:
     LINE = 64
     HUGE_PAGE = 2 << 20
+    ROOMY_BYTES = 64 << 10  # a smaller block comes from pages that malloc has in use
     CACHE_BLOCKS = 64
     CACHE_BYTES = 256 << 20  # holds the tape of a large training step; older blocks are freed
 
@@ -51,6 +53,14 @@ cdef size_t* remove(int index) noexcept nogil:
     return block
 
 
+cdef double with_room(double size) noexcept nogil:
+    """One of four sizes in each doubling, so that a block also serves calls a little larger."""
+    if not ROOMY_BYTES <= size <= CACHE_BYTES:
+        return size
+    cdef double unit = ldexp(0.25, ilogb(size))
+    return ceil(size / unit) * unit
+
+
 cdef void* borrow(double size) noexcept nogil:
     """Memory for `give_back`, with old contents, or NULL."""
     cdef size_t* block = NULL
@@ -62,6 +72,7 @@ cdef void* borrow(double size) noexcept nogil:
                 break
         release(&cache_busy)
     if block == NULL:
+        size = with_room(size)
         block = <size_t*>allocate(size + LINE)
         if block == NULL:
             return NULL
