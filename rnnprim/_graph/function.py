@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -13,15 +11,17 @@ import numpy as np
 from .._core.base import targets
 from .._core.graph.program import Program, Runner
 from .._runtime.checks import Array
+from .cache import Cache
 from .folding import value_of
 from .lower import build_program
 from .rewrite import simplify
 from .tensor import F32, Tensor, ancestors, constant, engine_type, node, placeholder
 
-MAX_PLANS = 256  # of one function; the one that was used longest ago goes first
 MAX_TENSORS = 200_000  # of one plan
 MAX_GUARDS = 256  # of one plan, each of which costs a run of the graph so far
 _PROFILE_RUNS = 5
+# What a plan takes for each step, and for each tensor, which a check keeps to word its error.
+_STEP_BYTES, _TENSOR_BYTES = 1024, 512
 
 
 class UnknownError(ValueError):
@@ -38,14 +38,25 @@ class _Tracing:
             for (name, dtype), array in zip(function.inputs.items(), arrays, strict=True)
         ]
         self.guards: dict[Tensor, Tensor] = {}
+        self.start, self.tensors = placeholder("", ()).serial, 0
 
     def program(self, guards: Sequence[Tensor], results: Sequence[Any]) -> Program:
         tensors = simplify([*guards, *map(constant, results)])
-        if len(ancestors(tensors)) > MAX_TENSORS:
+        self.tensors = len(ancestors(tensors))
+        if self.tensors > MAX_TENSORS:
             raise ValueError(f"the graph has more than {MAX_TENSORS} operations")
         return build_program(
             self.target, self.inputs, tensors[: len(guards)], tensors[len(guards) :]
         )
+
+    def size_of(self, program: Program) -> int:
+        """About the bytes that the finished plan holds, besides what earlier ones hold too."""
+        plan = program.plan
+        own = {each for each in plan.kept if each.serial > self.start}
+        constants = sum(each.size * (each.dtype.itemsize + 4) for each in own)  # and as floats
+        values = 2 * sum(map(len, plan.values))  # weights that are fed are also packed
+        size: int = _STEP_BYTES * (1 + len(plan.steps)) + _TENSOR_BYTES * self.tensors
+        return size + constants + values
 
     def value(self, x: Tensor) -> Array:
         if x not in self.guards:
@@ -88,29 +99,19 @@ class Function(Runner):
         self.trace, self.target = trace, target or targets.active()
         self.inputs = {name: engine_type(dtype) for name, dtype in inputs.items()}
         super().__init__([f"input {name!r}" for name in inputs], list(self.inputs.values()))
-        # By the inputs' shapes and the first few guards' values: a plan that starts so.
-        self._programs: OrderedDict[Any, Program] = OrderedDict()
-        self._lock = threading.Lock()
+        self._programs = Cache()
 
     def _plan(self, arrays: list[Array], seen: tuple[bytes, ...]) -> Program:
         """A program for arrays of these shapes whose first guards expect the values `seen`."""
-        shapes = tuple([array.shape for array in arrays])
-        with self._lock:
-            if program := self._programs.get((shapes, seen)):
-                self._programs.move_to_end((shapes, seen))
-                return program
+        if program := self._programs.get((tuple([array.shape for array in arrays]), seen)):
+            return program
         token = _tracing.set(tracing := _Tracing(self, arrays, seen))
         try:
             results = self.trace(*tracing.inputs)
             program = tracing.program(list(tracing.guards.values()), results)
         finally:
             _tracing.reset(token)
-        with self._lock:
-            values = program.plan.values
-            for count in range(len(values) + 1):
-                self._programs[shapes, values[:count]] = program
-            while len(self._programs) > MAX_PLANS:
-                self._programs.popitem(last=False)
+        self._programs.add(program, tracing.size_of(program))
         return program
 
     def program(self, arrays: Sequence[Any]) -> Program:

@@ -65,7 +65,7 @@ class Plan:
     def __init__(self, target: Target, bases: int, values: Sequence[bytes]) -> None:
         self.target, self.granule, self.bases = target, granule_of(target), bases
         self.values = tuple(values)  # that its guards expect
-        self.kept: list[Any] = []  # what the steps point into
+        self.kept: list[Tensor] = []  # the constants that the steps point into
         self.steps: list[tuple[str, tuple[str, ...]]] = []  # each one's name and origins
         self.buffers: list[Buffer] = []
         self.time = 0

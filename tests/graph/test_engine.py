@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import rnnprim
 from rnnprim import _graph as graph
-from rnnprim._graph.function import MAX_PLANS
+from rnnprim._graph import cache
 
 each = pytest.mark.parametrize
 
@@ -237,11 +237,44 @@ def test_each_value_that_a_plan_relies_on_gets_a_plan_of_its_own():
     assert traced == [2, 3, 2]
 
 
-def test_plans_are_bounded_and_share_their_weights():
+def test_plans_are_bounded_and_share_their_weights(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 200_000)
     weights = noise(40, 40)
     call = compiled(lambda x: [x @ (graph.constant(weights).T * 2)], weights)
-    kept = {id(call.program([noise(n, 40)]).plan.kept[0]) for n in range(1, MAX_PLANS + 9)}
-    assert (len(kept), len(call._programs)) == (1, MAX_PLANS)
+    kept = {id(call.program([noise(n, 40)]).plan.kept[0]) for n in range(1, 200)}
+    assert len(kept) == 1
+    assert cache.FEWEST_PLANS < len(call._programs) < 100
+
+
+def test_calls_that_grow_a_little_reuse_their_memory():
+    call = compiled(lambda x: [x + 1], noise(1))
+    addresses = {call([np.zeros(100_000 + more, "f")])[0].ctypes.data for more in range(30)}
+    assert len(addresses) <= 2
+
+
+def test_a_thousand_lengths_are_planned_once_each():
+    traced = []
+
+    def trace(x, flag):
+        traced.append(len(x))
+        return [x + 1 if graph.known(flag) else x - 1]
+
+    call = graph.Function(trace, {"x": np.float32, "flag": np.bool_})
+    for length in [*range(1, 1001)] * 2:
+        assert call([np.zeros(length, "f"), True])[0].sum() == length
+    assert traced == [*range(1, 1001)]
+
+
+@pytest.mark.parametrize("is_fed", [False, True])
+def test_a_plan_counts_its_own_constants_and_guards(monkeypatch, is_fed):
+    monkeypatch.setattr(cache, "MAX_BYTES", 1 << 20)
+    own = graph.known if is_fed else lambda x: np.ones(x.shape, "f")
+    call = compiled(lambda x: [x + own(x)], noise(1))
+    first = call.program([np.ones(20_000, "f")])
+    for length in range(20_001, 20_040):
+        assert (call([np.ones(length, "f")])[0] == 2).all()
+        assert call.program([np.ones(20_000, "f")]) is first  # in use, so it stays
+    assert len(call._programs) == cache.FEWEST_PLANS
 
 
 def test_threads_may_share_a_function():

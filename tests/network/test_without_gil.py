@@ -37,17 +37,16 @@ def test_threads_share_a_network():
     assert same_bits(results, [[case.net(x)] * 50] * 4)
 
 
-def test_threads_share_a_function_whose_plans_come_and_go():
+def test_threads_share_a_function_whose_plans_come_and_go(monkeypatch):
+    monkeypatch.setattr(graph.cache, "MAX_BYTES", 0)
+    monkeypatch.setattr(graph.cache, "FEWEST_PLANS", 4)
     weights = np.float32(np.arange(600).reshape(20, 30) % 7)
     call = graph.Function(lambda x: [np.maximum(x @ weights, weights[0])], {"x": np.float32})
 
     def work(thread):
-        for step in range(400):
+        for step in range(200):
             x = np.ones((1 + (step + thread) % 5, 20), np.float32)
             assert same_bits(call([x]), [np.maximum(x @ weights, weights[0])])
-            if step % 100 == thread:
-                with call._lock:
-                    call._programs.clear()
 
     in_threads(work)
 
