@@ -35,7 +35,7 @@ def needs_gradients(tensors: Iterable[Tensor | None]) -> bool:
 
 def direct(function: type[torch.autograd.Function]) -> Any:
     """Its `apply`, without the search for torch.func's transforms, which callers have ruled out."""
-    return super(torch.autograd.Function, function).apply
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def within_torchs_threads(function: Callable[..., _Result]) -> Callable[..., _Result]:
