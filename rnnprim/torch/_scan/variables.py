@@ -182,11 +182,11 @@ class Reach:
 
     def extend(self) -> None:
         """Notes the attributes that the code found so far names, of the namespaces found so far."""
-        namespaces = [*self._namespaces.values()]
-        # One that is absent may come to hide that of a class, or the default of a `getattr`.
-        inherited = {key for each, _ in namespaces if isinstance(each, type) for key in vars(each)}
-        for owner, name in namespaces:
-            keys = inherited if isinstance(owner, type) else inherited | self._strings
+        for owner, name in [*self._namespaces.values()]:
+            # One that is absent may come to hide that of a class, or the default of a `getattr`.
+            kind = owner if isinstance(owner, type) else type(owner)
+            keys = {key for base in filter(self._is_own, kind.__mro__) for key in vars(base)}
+            keys |= set() if kind is owner else self._strings
             named = [word for word in self._words if word in keys or word in vars(owner)]
             new = [word for word in named if (id(owner), word) not in self._noted]
             self._noted.update((id(owner), word) for word in new)
