@@ -1,7 +1,7 @@
 """A small tensor graph, which runs as one list of native steps.
 
 A reader states its model as a Python function of arrays, in NumPy's own functions (arithmetic.py
-and indexing.py have the list) and the few below. `Function` calls it with tensors in place of the
+and indexing.pyx have the list) and the few below. `Function` calls it with tensors in place of the
 arrays, once for each set of shapes, and keeps the plan. Whatever reads no tensor is plain NumPy, so
 shape arithmetic folds away by itself. docs/graph-engine.md has the passes.
 """

@@ -15,6 +15,8 @@ from .indexing import axes_of, offers
 from .primitives import elementwise, exact, full
 from .tensor import BOOL, F32, INT64, Tensor, constant, engine_type
 
+_SCALARS = int, float, np.generic
+
 
 def _common_type(*values: Any) -> Any:
     """As in NumPy, a Python number takes the type of the arrays beside it."""
@@ -27,7 +29,7 @@ def _common_type(*values: Any) -> Any:
 
 
 def _float_operand(x: Any) -> Tensor:
-    return x if type(x) is Tensor else constant(np.array(x, F32) if np.isscalar(x) else x)
+    return constant(np.array(x, F32) if isinstance(x, _SCALARS) else x)
 
 
 def _operation(name: str, gives: Any = None, grows: bool = False) -> Callable[..., Any]:
@@ -65,8 +67,7 @@ def _where(condition: Any, yes: Any, no: Any) -> Tensor:
 
 @offers("astype")
 def _astype(x: Any, dtype: Any) -> Any:
-    dtype = np.dtype(dtype) if np.dtype(dtype).kind in "biu" else F32
-    if x.dtype == dtype:
+    if x.dtype == (dtype := engine_type(dtype)):
         return x
     if dtype == BOOL:
         return np.not_equal(x, 0)

@@ -24,8 +24,11 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-def _select(tensor: Tensor, x: Array) -> Array:
+def _select(tensor: Tensor, x: Array) -> Any:
     axis, start, steps = tensor.params
+    if len(steps) == 1 and steps[0] > 0:
+        span = slice(start, start + steps[0] * tensor.shape[axis], steps[0])
+        return x[(slice(None),) * axis + (span,)]
     strides = *x.strides[:axis], *(step * x.strides[axis] for step in steps), *x.strides[axis + 1 :]
     return as_strided(x[(slice(None),) * axis + (slice(start, None),)], tensor.shape, strides)
 
@@ -51,6 +54,8 @@ _KINDS: dict[str, Callable[..., Any]] = {
 
 
 def value_of(result: Tensor) -> Array:
+    if result.kind == "constant":
+        return np.asarray(result.params, result.dtype)
     values: dict[Tensor, Array] = {}
     computed = itertools.count(1)
     with np.errstate(all="ignore"):
@@ -62,7 +67,7 @@ def value_of(result: Tensor) -> Array:
                 raise ValueError(
                     f"a constant of shape {tensor.shape} is past the limit of {MAX_FOLDED} elements"
                 )
-            value = _KINDS[tensor.kind](tensor, *(values[arg] for arg in tensor.args))
+            value = _KINDS[tensor.kind](tensor, *map(values.__getitem__, tensor.args))
             values[tensor] = np.asarray(value, tensor.dtype)
             if tensor.args and next(computed) % _KEPT_EVERY == 0:
                 tensor.kept["value"] = values[tensor]

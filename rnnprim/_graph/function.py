@@ -12,14 +12,25 @@ from .._core.base import targets
 from .._core.graph.program import Program, Runner
 from .._runtime.checks import Array
 from .cache import Cache
-from .folding import value_of
+from .folding import MAX_FOLDED, value_of
 from .lower import build_program
 from .rewrite import simplify
-from .tensor import F32, Tensor, ancestors, constant, engine_type, node, placeholder
+from .tensor import (
+    F32,
+    VIEWS,
+    Tensor,
+    ancestors,
+    constant,
+    engine_type,
+    node,
+    placeholder,
+    substitute,
+)
 
 MAX_TENSORS = 200_000  # of one plan
 MAX_GUARDS = 256  # of one plan, each of which costs a run of the graph so far
 _PROFILE_RUNS = 5
+_FED_OR_MOVED = {"input", "constant", "concat", *VIEWS}
 # What a plan takes for each step, and for each tensor, which a check keeps to word its error.
 _STEP_BYTES, _TENSOR_BYTES = 1024, 512
 
@@ -62,14 +73,29 @@ class _Tracing:
         if x not in self.guards:
             if (position := len(self.guards)) == MAX_GUARDS:
                 raise ValueError(f"shapes and branches depend on more than {MAX_GUARDS} values")
-            if not set(self.inputs).issuperset(t for t in ancestors([x]) if t.kind == "input"):
+            tensors = set(ancestors([x]))
+            if not set(self.inputs).issuperset(t for t in tensors if t.kind == "input"):
                 raise UnknownError("a shape or a branch depends on a value that changes in a loop")
             if position < len(self.seen):
                 found = self.seen[position]
+            elif all(map(_is_plain, tensors)):
+                pairs = zip(self.inputs, self.arrays, strict=True)
+                fed = {t: constant(array.astype(t.dtype)) for t, array in pairs if t in tensors}
+                found = value_of(*substitute([x], fed)).astype(F32).tobytes()
             else:
                 found = self.program([], [x.astype(F32)]).run(self.arrays)[0].tobytes()
             self.guards[x] = node("guard", (position, found), [x], (), F32)
         return np.frombuffer(self.guards[x].params[1], F32).reshape(x.shape).astype(x.dtype)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether NumPy gives the bits that a run would, so that a guard needs no program."""
+    if tensor.size > MAX_FOLDED:
+        return False
+    if tensor.kind == "map":
+        is_comparison = tensor.params in ("equal", "less", "less_equal")
+        return is_comparison and all(arg.dtype != F32 for arg in tensor.args)
+    return tensor.kind in _FED_OR_MOVED
 
 
 _tracing: ContextVar[_Tracing] = ContextVar("tracing")

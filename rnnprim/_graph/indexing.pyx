@@ -83,11 +83,16 @@ def _moveaxis(Node x, source, destination):
     return views.permute(x, order)
 
 
+cpdef tuple with_ones(tuple shape, axis):
+    """The shape with axes of one element at these places of the result."""
+    rank, sizes = len(shape) + len(_integers(axis)), iter(shape)
+    axes = axes_of(axis, rank)
+    return tuple([1 if index in axes else next(sizes) for index in range(rank)])
+
+
 @offers(np.expand_dims)
 def _expand_dims(Node x, axis):
-    rank, sizes = x.ndim + len(_integers(axis)), iter(x.shape)
-    axes = axes_of(axis, rank)
-    return views.reshape(x, tuple([1 if index in axes else next(sizes) for index in range(rank)]))
+    return views.reshape(x, with_ones(x.shape, axis))
 
 
 @offers(np.squeeze)
@@ -102,7 +107,7 @@ def _squeeze(Node x, axis=None):
 
 @offers(np.broadcast_to)
 def _broadcast_to(Node x, given):
-    if broadcast(x.shape, shape := _integers(given)) != shape:
+    if broadcast(x.shape, shape := _integers(given)) != shape or shape and min(shape) < 0:
         raise ValueError(f"an array of shape {x.shape} cannot be broadcast to {shape}")
     return views.expand(x, shape)
 
@@ -173,6 +178,8 @@ def _take(x, indices, axis):
         indices = value_of(indices)
     if not isinstance(indices, Tensor):
         indices = primitives.checked(np.asarray(indices, np.int64), -size, size - 1, "an index")
+        if not indices.ndim:
+            return views.select(x, axis, int(indices) % size, (), ())
         indices = np.where(indices < 0, indices + size, indices)
         if indices.size and (sliced := _take_by_slices(x, indices, axis)) is not None:
             return sliced
@@ -181,8 +188,6 @@ def _take(x, indices, axis):
 
 
 cdef Node _take_by_slices(Node x, indices, axis):
-    if not indices.ndim:
-        return views.select(x, axis, int(indices), (), ())
     differences = [np.diff(indices, axis=index) for index in range(indices.ndim)]
     steps = tuple([int(each.flat[0]) if each.size else 1 for each in differences])
     if all([(each == step).all() for each, step in zip(differences, steps, strict=True)]):
@@ -213,8 +218,11 @@ def _pad(Node x, widths, mode="constant", constant_values=0):
         if not (before or after):
             continue
         if mode == "constant":
-            shapes = [(*x.shape[:axis], size, *x.shape[axis + 1 :]) for size in (before, after)]
+            shapes = [(*x.shape[:axis], n, *x.shape[axis + 1 :]) for n in (before, after)]
             ends = [views.expand(filler, shape) for shape in shapes]
+        elif mode == "reflect" and max(before, after) < (size := x.shape[axis]):
+            runs = (before, before), (size - 2, after)
+            ends = [views.select(x, axis, first if n else 0, (-1,), (n,)) for first, n in runs]
         else:
             places = np.pad(np.arange(x.shape[axis]), (before, after), mode)
             ends = [_take(x, at, axis) for at in (places[:before], places[len(places) - after :])]

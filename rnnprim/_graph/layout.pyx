@@ -7,8 +7,12 @@ import math
 import operator
 
 cimport cython
+cimport numpy as cnp
+from libc.math cimport INFINITY, fabs
 
 from rnnprim._graph.tensor cimport Node, size_of
+
+cnp.import_array()
 
 # The first bases of a run's table. The inputs, the outputs and the loops' cursors follow.
 ABSOLUTE, ARENA, PORTS = 0, 1, 2
@@ -70,7 +74,8 @@ cdef class Place:
     @property
     def repeats(self):
         """The number of axes along which an element is repeated."""
-        return len([1 for size, stride in zip(self.shape, self.strides) if size > 1 and not stride])
+        axes = range(len(self.shape))
+        return len([axis for axis in axes if not self.strides[axis] and self.shape[axis] > 1])
 
     cpdef Place laid(self, tuple shape, tuple strides, shift=0):
         return Place(self.buffer, self.offset + shift, shape, strides)
@@ -143,14 +148,19 @@ cdef bint continues(strides, Py_ssize_t outer, Py_ssize_t inner, size) except -1
 
 def order_of(Place place):
     """The axes from the outermost in memory to the innermost. Those that repeat come first."""
-    cdef list repeating = [], moving = []
-    for axis, stride in enumerate(place.strides):
-        if stride and place.shape[axis] > 1:
-            moving.append((-abs(stride), axis))
-        else:
-            repeating.append(axis)
-    moving.sort()
-    return repeating + [axis for _, axis in moving]
+    cdef list order = []
+    cdef Py_ssize_t axis, index
+    for axis in range(len(place.shape)):
+        index = axis
+        while index and reach(place, order[index - 1]) < reach(place, axis):
+            index -= 1
+        order.insert(index, axis)
+    return order
+
+
+cdef double reach(Place place, Py_ssize_t axis) except -1:
+    cdef double stride = place.strides[axis]
+    return fabs(stride) if stride and place.shape[axis] > 1 else INFINITY
 
 
 def dense(Buffer buffer, tuple shape, order=None):
@@ -218,12 +228,16 @@ cdef release(list gaps, start, end):
 
 def table_of(shape, places, strides):
     """A step's walk, in bytes, as graph/steps.h lays it out. The buffers have their addresses."""
-    cdef list table = list(shape)
+    cdef Py_ssize_t axis, index, rank = len(shape), size = rank + len(places) * (3 + rank)
+    cdef cnp.ndarray table = cnp.PyArray_EMPTY(1, <cnp.npy_intp*>&size, cnp.NPY_INTP, False)
+    cdef Py_ssize_t* entry = <Py_ssize_t*>table.data
     cdef Place place
-    for index, place in enumerate(places):
-        table.append(place.buffer.base)
-        table.append(place.buffer.start + 4 * place.offset)
-        table.append(place.buffer.roomy)
-        for stride in strides[index]:
-            table.append(4 * stride)
+    for axis in range(rank):
+        entry[axis] = shape[axis]
+    for index in range(len(places)):
+        entry, place = <Py_ssize_t*>table.data + rank + index * (3 + rank), places[index]
+        entry[0], entry[2] = place.buffer.base, place.buffer.roomy
+        entry[1] = <Py_ssize_t>place.buffer.start + 4 * <Py_ssize_t>place.offset
+        for axis in range(rank):
+            entry[3 + axis] = 4 * <Py_ssize_t>strides[index][axis]
     return table

@@ -56,9 +56,10 @@ def describe(x: Tensor, what: str) -> str:
 def checked(x: Any, low: int, high: int, what: str) -> Any:
     """x itself. A call in which any value is out of these bounds raises ValueError."""
     if not isinstance(x, Tensor):
-        if np.size(x) and not low <= np.min(x) <= np.max(x) <= high:
-            found = np.max(x) if low <= np.min(x) else np.min(x)
-            raise ValueError(f"{what} is {found}; expected {low} to {high}")
+        values = np.ravel(x)
+        for found in (values.min(), values.max()) if len(values) > 1 else values.tolist():
+            if not low <= found <= high:
+                raise ValueError(f"{what} is {found}; expected {low} to {high}")
         return x
     return node("check", (low, high, what), [x], x.shape, x.dtype)
 

@@ -15,17 +15,17 @@ cdef enum:
 
 def broadcast(*shapes):
     """The shape that NumPy would repeat all of these to."""
-    cdef list sizes = []
+    cdef tuple shape, whole = ()
     cdef Py_ssize_t axis
-    cdef tuple shape
     for shape in shapes:
-        sizes[:0] = shape[: max(len(shape) - len(sizes), 0)]
+        if len(shape) > len(whole):
+            shape, whole = whole, shape
         for axis in range(-len(shape), 0):
-            if sizes[axis] == 1:
-                sizes[axis] = shape[axis]
-            if shape[axis] < 0 or shape[axis] not in (1, sizes[axis]):
-                raise ValueError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast")
-    return tuple(sizes)
+            if shape[axis] != 1 and shape[axis] != whole[axis]:
+                if whole[axis] != 1:
+                    raise ValueError(f"shapes {' and '.join(map(str, shapes))} cannot be broadcast")
+                whole = *whole[:axis], shape[axis], *whole[axis:][1:]
+    return whole
 
 
 cpdef tuple solid(tuple shape):

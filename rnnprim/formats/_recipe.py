@@ -73,7 +73,8 @@ class Recipe:
     def _to_digo(self, matrices: Sequence[Array]) -> Array:
         """One (G·H, I) matrix per direction, as (D, I, G, H) in our gate order."""
         count = len(self.gate_order)
-        gates = np.stack([np.split(m, count)[g] for m in matrices for g in self.gate_order])
+        cut = [m.reshape(count, -1, m.shape[1]) for m in matrices]
+        gates = np.stack([each[g] for each in cut for g in self.gate_order])
         return gates.reshape(len(matrices), count, *gates.shape[1:]).transpose(0, 3, 1, 2)
 
 

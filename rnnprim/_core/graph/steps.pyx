@@ -42,10 +42,10 @@ cdef void run_one_share(void* context, Py_ssize_t share, int worker) noexcept no
 
 
 cdef class Step:
-    def __cinit__(self, Py_ssize_t number, Py_ssize_t rank, list table not None, *_):
+    def __cinit__(self, Py_ssize_t number, Py_ssize_t rank, cnp.ndarray table not None, *_):
         if rank > RP_MAX_AXES:
             raise ValueError(f"an array has {rank} axes; the limit is {RP_MAX_AXES}")
-        self.number, self.table = number, np.array(table, np.intp)
+        self.number, self.table = number, table
         self.walk.rank, self.walk.shape = rank, <Py_ssize_t*>cnp.PyArray_DATA(self.table)
         self.walk.places, self.matrices = self.walk.shape + rank, 1
         cdef Py_ssize_t axis

@@ -9,6 +9,7 @@ import numpy as np
 
 from ..._graph import MAX_INTEGER, Tensor, constant, known
 from ..._graph.composites import along
+from ..._graph.indexing import with_ones
 from ..limits import MAX_NODES, growing, positions
 from ..scope import Value
 from .table import ANY_NUMBER, Flag, Ints, axis_of, define, integer, integers, is_wide
@@ -77,7 +78,7 @@ def Squeeze(x: Value, /, axes: Value = None) -> Value:
 
 @define()
 def Unsqueeze(x: Value, /, axes: Value) -> Value:
-    return np.expand_dims(x, tuple(integers(axes)))
+    return x.reshape(with_ones(x.shape, integers(axes)))
 
 
 @define()
