@@ -31,8 +31,8 @@ def changed_array(rng, array):
             return array.astype(rng.choice(TYPES))
     shape = list(array.shape)
     at = rng.randrange(len(shape) + 1)
-    shape[at : at + rng.choice([0, 1, 1])] = rng.choice([[], [0], [1], [2], [5]])
-    return np.resize(array, shape)
+    shape[at : at + rng.choice([0, 1, 1])] = rng.choice([[], [0], [1], [2], [5], [1] * 15])
+    return np.resize(array, shape[-32:])
 
 
 def graphs_in(graph):
@@ -77,6 +77,10 @@ def change_structure(rng, model, feeds):
         tensor = rng.choice(graph.initializer)
         array = changed_array(rng, numpy_helper.to_array(tensor))
         tensor.CopyFrom(numpy_helper.from_array(array, tensor.name))
+        if way == 6 and graph == model.graph:  # what is fed takes other paths than a constant
+            feeds[tensor.name], kind = array, tensor.data_type
+            graph.input.append(helper.make_tensor_value_info(tensor.name, kind, None))
+            graph.initializer.remove(tensor)
     elif way < 9 and feeds:
         name = rng.choice(sorted(feeds))
         feeds[name] = changed_array(rng, feeds[name])

@@ -157,12 +157,14 @@ def test_nesting_and_the_number_of_nodes_have_limits():
 
 
 def test_constants_and_feeds_with_too_many_axes_are_refused_before_any_node_reads_them():
-    deep = np.zeros([1] * 32, np.int64)
-    with pytest.raises(ValueError, match="'deep' has 32 axes"):
+    deep = np.zeros([1] * (32 if np.__version__.startswith("1.") else 64), np.int64)  # the most
+    with pytest.raises(ValueError, match=f"'deep' has {deep.ndim} axes"):
         rnnprim.Model(parse("() => (int64[] y) { y = Gather(deep, deep) }", deep=deep))
     model = rnnprim.Model(parse("(int64[] x) => (int64[] y) { y = Gather(x, x) }"))
-    with pytest.raises(ValueError, match="'x' has 32 axes"):
+    with pytest.raises(ValueError, match=f"'x' has {deep.ndim} axes"):
         model.run(None, {"x": deep})
+    with pytest.raises(ValueError, match="'x' holds 16777216"):
+        model.run(None, {"x": deep + 2**24})
 
 
 @each("index", [4, -5, 2**31, -(2**63)])

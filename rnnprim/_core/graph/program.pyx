@@ -143,7 +143,7 @@ cdef cnp.ndarray integers_as_floats(object value, str name, object dtype):
     cdef Py_ssize_t index
     for index in range(cnp.PyArray_SIZE(wide)):
         if not low <= (<int64_t*>wide.data)[index] <= high:
-            raise ValueError(f"{name} holds {array.flat[index]}; expected {low} to {high}")
+            raise ValueError(f"{name} holds {array.item(index)}; expected {low} to {high}")
         (<float*>floats.data)[index] = (<int64_t*>wide.data)[index]
     return floats
 
