@@ -11,6 +11,7 @@ cdef void give_back(void* block) noexcept nogil
 cdef class Block:
     cdef char* data
     cdef bint borrowed
+    cdef size_t mapped  # bytes, if it is a piece of a slab
 
 
 cdef Block new_block(double size, bint borrowed)

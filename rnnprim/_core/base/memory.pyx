@@ -3,14 +3,17 @@
 from libc.math cimport ceil, ilogb, ldexp
 from libc.stdlib cimport free
 from libc.string cimport memmove
+from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
 from posix.stdlib cimport posix_memalign
 
 from rnnprim._core.base.claims cimport release, try_claim
+from rnnprim._core.base.kernels cimport rp_round_up
 
 
 cdef extern from * nogil:
     """
     #include <sys/mman.h>
+    #include <unistd.h>
     #ifdef MADV_HUGEPAGE
     #define ask_for_huge_pages(p, size) (void)madvise(p, size, MADV_HUGEPAGE)
     #else
@@ -18,11 +21,14 @@ cdef extern from * nogil:
     #endif
     """
     void ask_for_huge_pages(void* p, size_t size)
+    int getpagesize()
 
 cdef enum:
     LINE = 64
     HUGE_PAGE = 2 << 20
     ROOMY_BYTES = 64 << 10  # a smaller block comes from pages that malloc has in use
+    SLAB_BYTES = 8 * HUGE_PAGE
+    SMALLEST_PIECE = 32 << 10  # of a slab; each takes whole pages
     CACHE_BLOCKS = 64
     CACHE_BYTES = 256 << 20  # holds the tape of a large training step; older blocks are freed
 
@@ -30,6 +36,8 @@ cdef size_t* cached[CACHE_BLOCKS]  # oldest first; the first word of each is its
 cdef int cached_count = 0
 cdef bint cache_busy = False  # nobody waits for it, so a fork in the middle cannot hang the child
 cdef size_t cached_bytes = 0
+cdef char* slab = NULL  # the part that has not been dealt out; `cache_busy` guards it too
+cdef size_t slab_left = 0
 
 
 cdef void* allocate(double size) noexcept nogil:
@@ -42,6 +50,34 @@ cdef void* allocate(double size) noexcept nogil:
     if size >= HUGE_PAGE:
         ask_for_huge_pages(block, <size_t>size)
     return block
+
+
+cdef char* cut_from_slab(size_t size) noexcept nogil:
+    """Whole pages for `munmap`, or NULL. Pieces that are cut in a row share huge pages.
+
+    L2 places a line by its physical address. Scattered small pages crowd some of its sets, so that
+    weights which should fit it do not.
+    """
+    global slab, slab_left
+    cdef char* piece = NULL
+    cdef size_t skipped
+    if not try_claim(&cache_busy):
+        return NULL
+    if slab_left < size:
+        if slab_left:
+            munmap(slab, slab_left)
+        slab_left = 0
+        slab = <char*>mmap(NULL, SLAB_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
+        if slab != MAP_FAILED:
+            skipped = -<size_t>slab % HUGE_PAGE
+            if skipped:
+                munmap(slab, skipped)
+            slab, slab_left = slab + skipped, SLAB_BYTES - skipped
+            ask_for_huge_pages(slab, slab_left)
+    if slab_left >= size:
+        piece, slab, slab_left = slab, slab + size, slab_left - size
+    release(&cache_busy)
+    return piece
 
 
 cdef size_t* remove(int index) noexcept nogil:
@@ -102,6 +138,8 @@ cdef class Block:
     def __dealloc__(self):
         if self.borrowed:
             give_back(self.data)
+        elif self.mapped:
+            munmap(self.data, self.mapped)
         else:
             free(self.data)
 
@@ -109,7 +147,11 @@ cdef class Block:
 cdef Block new_block(double size, bint borrowed):
     cdef Block block = Block.__new__(Block)
     block.borrowed = borrowed
-    block.data = <char*>(borrow(size) if borrowed else allocate(size))
+    if not borrowed and SMALLEST_PIECE <= size < HUGE_PAGE:
+        block.mapped = rp_round_up(<Py_ssize_t>size, getpagesize())
+        block.data = cut_from_slab(block.mapped)
+    if block.data == NULL:
+        block.mapped, block.data = 0, <char*>(borrow(size) if borrowed else allocate(size))
     if block.data == NULL:
         raise MemoryError(f"rnnprim could not allocate {size:.0f} bytes")
     return block
