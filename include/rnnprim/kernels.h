@@ -23,6 +23,7 @@ typedef struct {
     bool narrows;   /* the left operand has to pass through `narrow` */
     bool scaled;    /* sums are int32, with a scale for each row of a and each column of b */
     bool has_zeros; /* it takes zero points, so that b has `column_sums` and `excess` */
+    bool leaps;     /* a part of a row can meet the weights before the rest of the row is known */
     float overflow; /* the least magnitude that a weight cannot have; 0 if there is none */
     int max_depth;  /* of a product whose sums are to be exact; 0 if there is no limit */
     int max_norm;   /* the L2 norm that a stored column may have; 0 if there is no limit */
@@ -30,12 +31,13 @@ typedef struct {
 
 /* clang-format off */
 #define RP_DOTS(X) \
-    X(F32, f32, .type = RP_F32, .group = 1) \
-    X(BF16, bf16, .type = RP_BF16, .group = 2, .narrows = true, .overflow = 0x1.ffp127f) \
-    X(F16, f16, .type = RP_F16, .group = 1, .overflow = 65520) \
+    X(F32, f32, .type = RP_F32, .group = 1, .leaps = true) \
+    X(BF16, bf16, .type = RP_BF16, .group = 2, .narrows = true, .leaps = true, \
+      .overflow = 0x1.ffp127f) \
+    X(F16, f16, .type = RP_F16, .group = 1, .leaps = true, .overflow = 65520) \
     X(INT8, int8, .type = RP_S8, .group = 4, .narrows = true, .scaled = true, .has_zeros = true, \
       .max_depth = (1 << 17) - 1) \
-    X(INT16, int16, .type = RP_S16, .group = 2, .narrows = true, .scaled = true, \
+    X(INT16, int16, .type = RP_S16, .group = 2, .narrows = true, .scaled = true, .leaps = true, \
       .overflow = 0x1p100f, .max_norm = 46340)
 
 #define RP_DOT_NUMBER(NAME, ...) RP_DOT_##NAME,
@@ -104,6 +106,7 @@ typedef struct {
 typedef struct {
     rp_rows rows;
     rp_row_terms *terms; /* in a scaled precision */
+    bool coarse; /* int16: `narrow` takes its scales from a grid, so that they seldom move */
 } rp_operand;
 
 /* Memory that will be wanted soon, as `runs` of `bytes` each. A product leaves the memory system
@@ -123,18 +126,20 @@ typedef struct {
     rp_errand *errands; /* RP_ERRANDS of them, the most urgent first, or NULL */
     ptrdiff_t rows;
     ptrdiff_t first, last; /* in whole granules */
-    ptrdiff_t head, tail;  /* floats: steps of the depth to leave out, with cuts between groups */
-    ptrdiff_t a_step;      /* f32 and f16: bytes from one column of a to the next; 0 if dense */
-    bool add;              /* sum from zero and add that to c; ignores `start` */
-    bool last_first;       /* visit the last panels first: the call before left them in cache */
-    bool offsets;          /* int8: apply offsets and zero points */
-    bool integer;          /* scaled: c holds int32, and scales are ignored */
+    /* Floats: if not 0, first:last is one panel, and stands for that panel of this many gates. */
+    ptrdiff_t gates, gate_stride;
+    ptrdiff_t head, tail; /* floats: steps of the depth to leave out, with cuts between groups */
+    ptrdiff_t a_step;     /* f32 and f16: bytes from one column of a to the next; 0 if dense */
+    bool add;             /* sum from zero and add that to c; ignores `start` */
+    bool last_first;      /* visit the last panels first: the call before left them in cache */
+    bool offsets;         /* int8: apply offsets and zero points */
+    bool integer;         /* scaled: c holds int32, and scales are ignored */
 } rp_gemm;
 
 /* How the columns of a product are dealt among tiles, kept from step to step. Start from zeros. */
 typedef struct {
-    int rows, columns, precision; /* what it was planned for */
-    int tiles, panels, wider;     /* the first `wider` tiles have one panel more */
+    int rows, panels_in_all, precision; /* what it was planned for */
+    int tiles, panels, wider;           /* the first `wider` tiles have one panel more */
 } rp_tiling;
 
 /* c = a · b, or with `adds` c + a · b, all in f32. */
@@ -193,6 +198,17 @@ typedef struct {
 
 typedef void (*rp_loop)(const rp_run *);
 
+/* Consecutive steps of one row, each of which reads half of the recurrent weights. */
+typedef struct {
+    const rp_step *step;        /* the first */
+    ptrdiff_t steps, onwards;   /* each step's row lies `onwards` rows after that of the last */
+    const rp_matrix *recurrent; /* of three or four gates, each of whole panels */
+    rp_stage stage;
+    float *zh_bias;      /* NULL unless the cell keeps zh apart */
+    float *held;         /* room for a row of gates */
+    rp_operand narrowed; /* room for two rows of h, where the precision narrows */
+} rp_leap;
+
 /* A cell as data. A step forms the recurrent product of all but the late gates and runs
  * forward[0]. Then, if there are late gates, it forms their product and runs forward[1]. */
 typedef struct {
@@ -241,6 +257,8 @@ typedef struct {
     void (*gemm)(const rp_gemm *);
     /* tiling.h */
     void (*gemm_again)(const rp_gemm *, rp_tiling *);
+    /* leap.h */
+    void (*leap_row)(const rp_leap *);
     /* thin.h */
     rp_thin thin, dots;
     /* epilogue.h */

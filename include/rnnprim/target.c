@@ -6,6 +6,7 @@
 #include "cells/lstm.h"
 #include "cells/rnn.h"
 #include "gemm/epilogue.h"
+#include "gemm/leap.h"
 #include "gemm/tiling.h"
 #include "gemm/thin.h"
 #include "dots/pack.h"
@@ -35,6 +36,7 @@ const rp_kernels NAMED(rp_target_) = {
     .encode = encode,
     .gemm = gemm,
     .gemm_again = gemm_again,
+    .leap_row = leap_row,
     .thin = thin,
     .dots = dots,
     .combine = combine,

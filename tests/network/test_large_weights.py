@@ -8,39 +8,83 @@ from cases import BOUNDS, Case, error, same_bits
 import rnnprim
 from rnnprim._core.rnn import leap, schedule
 
-# The recurrent weights pass 192 KiB or 2 MiB, and end inside a block, just after one, or with one.
+# The recurrent weights pass a size that leap.pxd names, and end inside a block, just after one, or
+# with one. The last number is the rows.
 LARGE = [
-    ("lstm", 128, "f32"),
-    ("lbr_gru", 129, "f32"),
-    ("rnn", 230, "f32"),
-    ("lstm", 170, "bf16"),
-    ("lstm", 370, "f32"),
-    ("lstm", 384, "f32"),
-    ("lbr_augru", 430, "f32"),
-    ("rnn", 769, "f32"),
-    ("lstm", 513, "bf16"),
-    ("lbr_gru", 600, "f16"),
+    ("lstm", 80, "f32", 1),
+    ("lstm", 123, "f32", 1),
+    ("lbr_gru", 137, "f32", 1),
+    ("lbr_augru", 128, "f16", 1),
+    ("lstm", 171, "bf16", 1),
+    ("lbr_gru", 144, "bf16", 1),
+    ("lstm", 107, "int16", 1),
+    ("lbr_gru", 160, "int16", 1),
+    ("lbr_gru", 129, "f32", 1),
+    ("rnn", 230, "f32", 2),
+    ("lstm", 370, "f32", 2),
+    ("lstm", 384, "f32", 1),
+    ("lbr_augru", 430, "f32", 3),
+    ("rnn", 769, "f32", 2),
+    ("lstm", 513, "bf16", 2),
+    ("lbr_gru", 600, "f16", 2),
+    ("lstm", 730, "f32", 1),
 ]
 
 
-@pytest.mark.parametrize(("cell", "hidden", "precision"), LARGE)
-def test_whole_sequences_have_the_bits_of_single_steps(isa, cell, hidden, precision):
+def steps_of(net, x, **given):
+    stream = net.stream(x.shape[1])
+    return np.stack(
+        [stream.step(x[t], **{k: v[t] for k, v in given.items()}) for t in range(len(x))]
+    )
+
+
+@pytest.mark.parametrize(("cell", "hidden", "precision", "rows"), LARGE)
+def test_whole_sequences_have_the_bits_of_single_steps(isa, cell, hidden, precision, rows):
     rnnprim.set_num_threads(1)  # each member of a team would have too little to leap
     case = Case(cell, 3, hidden, peephole=cell == "lstm")
     net = case.net.astype(precision)
-    x, given = case.inputs(steps=7, batch=2, state=False)
-    stream = net.stream(2)
-    steps = [stream.step(x[t], **{k: v[t] for k, v in given.items()}) for t in range(7)]
+    x, given = case.inputs(steps=7, batch=rows + 1, state=False)
+    steps = steps_of(net, x, **given)
     for count in 7, 6, 3:
         leap.take_has_leapt()
-        y, _ = net(x[:count], **{k: v[:count] for k, v in given.items()})
+        y, _ = net(x[:count, :rows], **{k: v[:count, :rows] for k, v in given.items()})
         assert leap.take_has_leapt()
-        assert same_bits(y, np.stack(steps[:count]))
-    assert error(np.stack(steps), case.reference(x, **given)[0]) < BOUNDS[precision]
+        assert same_bits(y, steps[:count, :rows])
+    assert error(steps, case.reference(x, **given)[0]) < BOUNDS[precision]
+
+
+@pytest.mark.parametrize("cell", ["lstm", "lbr_gru"])
+def test_int16_keeps_its_bits_whether_or_not_the_scale_of_h_moves(isa, cell):
+    rnnprim.set_num_threads(1)
+    case = Case(cell, 3, 128)
+    net = case.net.astype("int16")
+    x = np.ones((60, 2, 3), np.float32)
+    x[20:40] *= 10 * case.uniform(20, 1, 1) ** 3
+    x[-3] = np.nan
+    leap.take_has_leapt()
+    y, _ = net(x[:, :1])
+    assert leap.take_has_leapt()
+    assert same_bits(y[:-3], steps_of(net, x)[:-3, :1])
+    assert np.isnan(y[-3:]).all()
+
+
+@pytest.mark.parametrize("precision", ["f32", "bf16", "int16"])
+@pytest.mark.parametrize("cell", ["lstm", "lbr_augru"])
+def test_the_longest_row_goes_on_alone_between_its_resets(cell, precision):
+    rnnprim.set_num_threads(1)
+    case = Case(cell, 3, 128, layers=2, direction="concat")
+    net = case.net.astype(precision)
+    x, given = case.inputs(steps=150, batch=2, state=False)
+    given["reset"] = np.zeros((150, 2), bool)
+    given["reset"][[9, 10, 12, 15, 90], 1] = True
+    leap.take_has_leapt()
+    y, _ = net(x, lengths=[4, 150], **given)
+    assert leap.take_has_leapt()
+    assert same_bits(y[:, 1], net(x, **given)[0][:, 1])
 
 
 @pytest.mark.parametrize("direction", ["left2right", "right2left"])
-@pytest.mark.parametrize(("cell", "hidden"), [("lstm", 520), ("lbr_gru", 740)])
+@pytest.mark.parametrize(("cell", "hidden"), [("lstm", 520), ("lbr_gru", 850)])
 def test_ragged_rows_keep_their_bits_in_any_batch_and_team(cell, hidden, direction):
     case = Case(cell, 3, hidden, layers=2, direction=direction)
     x, given = case.inputs(steps=12, batch=3)
@@ -55,7 +99,9 @@ def test_ragged_rows_keep_their_bits_in_any_batch_and_team(cell, hidden, directi
         schedule.take_last_shared()
         assert same_bits(case.net(x, **given), (y, state))
         assert schedule.take_last_shared()["members"] == threads
-        assert leap.take_has_leapt() or threads == 3  # a third of the GRU's weights is too little
+        assert leap.take_has_leapt() == (
+            cell == "lbr_gru"
+        )  # only its weights repay a team's phases
     wide = np.tile(given["state"], (12, 1))
     wide = tuple(wide) if cell == "lstm" else wide
     rnnprim.set_num_threads(1)
@@ -63,12 +109,15 @@ def test_ragged_rows_keep_their_bits_in_any_batch_and_team(cell, hidden, directi
     assert same_bits(many[:, :3], y)
 
 
-def test_training_keeps_what_backward_needs():
+@pytest.mark.parametrize(
+    ("cell", "hidden", "rows"), [("lstm", 370, 2), ("lstm", 96, 1), ("lbr_gru", 96, 1)]
+)
+def test_training_keeps_what_backward_needs(cell, hidden, rows):
     rnnprim.set_num_threads(1)
     leap.take_has_leapt()
-    case = Case("lstm", 3, 370)
-    x, given = case.inputs(steps=6, batch=2)
-    dy = case.uniform(6, 2, 370)
+    case = Case(cell, 3, hidden, direction="sum")
+    x, given = case.inputs(steps=6, batch=rows)
+    dy = case.uniform(6, rows, hidden)
     got, expected = (
         n.forward_train(x, **given)[2].backward(dy) for n in (case.net, case.reference)
     )
@@ -84,5 +133,4 @@ def test_single_steps_have_the_same_bits_in_either_order(cell, precision, thread
     case = Case(cell, 300, 300, layers=2, projection=290 if cell == "lstm" else None)
     net = case.net.astype(precision)
     x, _ = case.inputs(steps=4, batch=1)
-    stream = net.stream()
-    assert same_bits(np.stack([stream.step(frame) for frame in x]), net(x)[0])
+    assert same_bits(steps_of(net, x), net(x)[0])

@@ -25,6 +25,8 @@ typedef struct {
     /* Makes the left operand. Each row has room for its depth in f32, rounded up to whole panels,
      * and for two panels at least. It may be that of `from` itself. */
     void (*narrow)(const rp_operand *to, const rp_view *from, const rp_format *fixed);
+    /* A scaled precision that leaps: narrows one row as `narrow` does if it finds this scale. */
+    void (*narrow_by)(const rp_operand *to, const rp_view *from, float scale);
     vec (*word)(const char *p); /* loads a word, where `add` has no need of it in every lane */
     bool takes_register;        /* `add` forms its products in one */
 } dot_code;

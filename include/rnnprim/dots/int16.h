@@ -102,8 +102,10 @@ INLINE void round_rows(narrowing n, int rows, vec squares, vec largest) {
     const float target = n.depth <= SHALLOW_DEPTH ? 46000 : 23000 / (1 + n.depth * 0x1p-27f);
     /* The floor serves rows of zeros. The root and the quotient are formed side by side. */
     vec reach = (vec)larger((ivec)largest, (ivec)splat(1 / USUAL_RANGE)) * (target / LARGEST_INT16);
-    vec square = (vec)larger((ivec)squares, (ivec)(reach * reach)), norm = square_root(square);
-    vec multiplier = target / square * norm, scale = norm * (1 / target), multipliers[BUNDLE];
+    vec square = (vec)larger((ivec)squares, (ivec)(reach * reach));
+    if (n.coarse) square = (vec)(((ivec)square + 0x7fffff) & ~0x7fffff); /* up to a power of two */
+    vec norm = square_root(square), scale = norm * (1 / target), multipliers[BUNDLE];
+    vec multiplier = n.coarse ? 1 / scale : target / square * norm;
     EACH(r, rows) multipliers[r] = of_row(multiplier, r, rows);
     ptrdiff_t i = 0;
     for (; i + 2 * LANES <= n.depth; i += 2 * LANES) round_columns(n, rows, i, false, multipliers);
@@ -126,8 +128,9 @@ INLINE bool narrow_usual_rows(narrowing n, int rows) {
 }
 
 /* The moved row is put in the operand's own room, and narrowed in place. */
-OUTLINE void narrow_unusual_row(char *to, const char *from, ptrdiff_t depth, rp_row_terms *terms) {
-    narrowing n = {to, from, 0, 0, depth, terms};
+OUTLINE void narrow_unusual_row(char *to, const char *from, ptrdiff_t depth, rp_row_terms *terms,
+                                bool coarse) {
+    narrowing n = {to, from, 0, 0, depth, terms, coarse};
     vec squares, largest;
     measure_rows(n, 1, &squares, &largest);
     if (!__builtin_isfinite(largest[0])) {
@@ -156,9 +159,20 @@ static void int16_narrow(const rp_operand *to, const rp_view *from, const rp_for
         if (row + BUNDLE <= from->rows) row += narrow_int16_bundles(to, from, row);
         if (row == from->rows) break;
         const narrowing n = rows_from(narrowing_of(to, from), row);
-        if (!narrow_usual_rows(n, 1)) narrow_unusual_row(n.to, n.from, n.depth, n.terms);
+        if (!narrow_usual_rows(n, 1)) narrow_unusual_row(n.to, n.from, n.depth, n.terms, n.coarse);
     }
 }
 
-static const dot_code int16_code = {int16_weights,          int16_add,   int16_unpack, int16_store,
-                                    .narrow = int16_narrow, INT16_EXTRAS};
+static inline void int16_narrow_by(const rp_operand *to, const rp_view *from, float scale) {
+    const vec multiplier = splat(1 / scale);
+    for (ptrdiff_t i = 0; i < from->columns; i += 2 * LANES)
+        round_columns(narrowing_of(to, from), 1, i, true, &multiplier);
+}
+
+static const dot_code int16_code = {int16_weights,
+                                    int16_add,
+                                    int16_unpack,
+                                    int16_store,
+                                    .narrow = int16_narrow,
+                                    .narrow_by = int16_narrow_by,
+                                    INT16_EXTRAS};

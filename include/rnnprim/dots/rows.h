@@ -14,11 +14,12 @@ typedef struct {
     const char *from;
     ptrdiff_t to_stride, from_stride, depth;
     rp_row_terms *terms;
+    bool coarse;
 } narrowing;
 
 INLINE narrowing narrowing_of(const rp_operand *to, const rp_view *from) {
-    return (narrowing){(char *)to->rows.data, from->data,    4 * to->rows.stride,
-                       from->row_stride,      from->columns, to->terms};
+    return (narrowing){(char *)to->rows.data, from->data, 4 * to->rows.stride, from->row_stride,
+                       from->columns,         to->terms,  to->coarse};
 }
 
 INLINE narrowing rows_from(narrowing n, ptrdiff_t row) {

@@ -48,12 +48,39 @@ INLINE void run_tiles(strip *s, ptrdiff_t count, ptrdiff_t height, bool is_far) 
         s->count = fetches_c || (g->errands && !is_far && run_errands(g->errands)) ? 1 : count;
         /* The tile adds to c at its end. */
         for (ptrdiff_t row = 0; fetches_c && row < height; row++)
-            for (ptrdiff_t column = 0; column < s->vectors * LANES; column += RP_PANEL)
-                __builtin_prefetch(rp_offset(g->c, s->row + row, s->column + column).data, 1, 2);
+            for (ptrdiff_t panel = 0; panel * PANEL_VECTORS < s->vectors; panel++)
+                __builtin_prefetch(
+                    rp_offset(g->c, s->row + row, s->column + panel * s->spacing).data, 1, 2);
         tiles_by_shape[g->b->precision][height][s->vectors](s);
         s->row += s->count * height, s->panels_ahead -= s->count;
-        if (s->panels_ahead > 0) s->ahead += s->count * g->b->panel_stride;
+        if (s->panels_ahead > 0)
+            s->ahead += s->count * (s->spacing / RP_PANEL) * g->b->panel_stride;
     }
+}
+
+INLINE ptrdiff_t panels_of(const rp_gemm *g, ptrdiff_t first, ptrdiff_t last) {
+    return g->gates ? g->gates : divide_up(last - first, RP_PANEL);
+}
+
+/* The first strip of a product. */
+INLINE strip strip_of(const rp_gemm *g) {
+    const int shift = __builtin_ctz(rp_dots[g->b->precision].group);
+    const ptrdiff_t end = (g->b->depth - g->tail + (1 << shift) - 1) >> shift;
+    return (strip){.gemm = g,
+                   .start = g->add ? (rp_rows){NULL, 0} : g->start,
+                   .count = 1,
+                   .group = g->head >> shift,
+                   .groups = end - (g->head >> shift),
+                   .spacing = g->gates ? g->gate_stride : RP_PANEL};
+}
+
+/* Moves it to some of the product's panels, counted from the column `first`. */
+INLINE void aim(strip *s, ptrdiff_t first, ptrdiff_t last, ptrdiff_t skipped, ptrdiff_t panels) {
+    const rp_matrix *b = s->gemm->b;
+    s->column = first + skipped * s->spacing;
+    s->vectors = panels * PANEL_VECTORS;
+    if (!s->gemm->gates) s->vectors = min(s->vectors, (size_t)(last - s->column) / LANES);
+    s->panels = rp_group_at(b, 0, s->column) + s->group * b->group_stride;
 }
 
 static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t first, ptrdiff_t last) {
@@ -62,16 +89,17 @@ static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t firs
     const bool is_far = b->columns * b->panel_stride > NEAR_BYTES * RP_PANEL;
     const uint8_t *widest = panels_by_height[b->precision];
     deal down = deal_evenly(rows, TILE_ROWS);
-    deal across = deal_evenly(divide_up(last - first, RP_PANEL),
+    deal across = deal_evenly(panels_of(g, first, last),
                               min(widest[down.size], widest[down.size + (down.larger > 0)]));
     for (ptrdiff_t visit = 0; visit < across.parts; visit++) {
         ptrdiff_t i = g->last_first ? across.parts - 1 - visit : visit;
         ptrdiff_t panels = across.size + (i < across.larger);
-        s->column = first + start_of(across, i) * RP_PANEL;
-        s->vectors = min(panels * RP_PANEL, last - s->column) / LANES;
-        s->panels = rp_group_at(b, s->group * rp_dots[b->precision].group, s->column);
+        aim(s, first, last, start_of(across, i), panels);
         s->panels_ahead = 0;
-        if (is_far) {
+        if (is_far && g->gates) { /* the next units of these gates */
+            s->panels_ahead = panels;
+            s->ahead = s->panels + (g->last_first ? -b->panel_stride : b->panel_stride);
+        } else if (is_far) {
             ptrdiff_t beyond =
                 g->last_first ? s->column : b->columns - s->column - s->vectors * LANES;
             s->panels_ahead = min(panels, beyond / RP_PANEL);
@@ -94,11 +122,8 @@ INLINE void sweep(strip *s, ptrdiff_t row, ptrdiff_t rows) {
 static void gemm(const rp_gemm *g) {
     if (g->rows == 0) return;
     rp_precision precision = g->b->precision;
-    int shift = __builtin_ctz(rp_dots[precision].group);
-    ptrdiff_t end = (g->b->depth - g->tail + (1 << shift) - 1) >> shift;
-    strip s = {
-        .gemm = g, .start = g->add ? (rp_rows){NULL, 0} : g->start, .group = g->head >> shift};
-    ptrdiff_t groups = s.groups = end - s.group;
+    strip s = strip_of(g);
+    const ptrdiff_t groups = s.groups, end = s.group + groups;
     if (g->rows <= TILE_ROWS || g->rows * groups * dot_parts[precision] * 4 < OPERAND_BLOCK / 8) {
         sweep(&s, 0, g->rows);
         return;

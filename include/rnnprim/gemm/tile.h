@@ -21,6 +21,7 @@ typedef struct {
     const rp_gemm *gemm;
     rp_rows start;
     ptrdiff_t row, count, column, group, groups;
+    ptrdiff_t spacing;  /* columns from one of its panels to the next */
     const char *panels; /* at that column and group */
     int vectors;
     /* Panels that come next. While a tile works, it fetches one of them into L2. */
@@ -131,7 +132,9 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
     const ptrdiff_t group_bytes = RP_PANEL * rp_group_bytes(precision);
     const ptrdiff_t a_step = dot.narrows || !g->a_step ? word_bytes : g->a_step;
     const ptrdiff_t b_step = dot.narrows ? group_bytes : g->b->group_stride;
-    const ptrdiff_t a_stride = g->a.rows.stride * 4, b_stride = g->b->panel_stride;
+    const ptrdiff_t a_stride = g->a.rows.stride * 4, spacing = dot.scaled ? RP_PANEL : s->spacing;
+    const ptrdiff_t b_stride = g->b->panel_stride * ((size_t)spacing / RP_PANEL);
+#define COLUMN(v) ((v) / PANEL_VECTORS * spacing + (v) % PANEL_VECTORS * LANES)
     const char *a_rows = (const char *)g->a.rows.data + s->row * a_stride + s->group * a_step;
     const rp_rows before = dot.scaled && g->add ? g->c : s->start;
     const float *start = rp_offset(before, s->row, s->column).data;
@@ -155,7 +158,7 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
             }
         } else if (start) {
             EACH(r, rows) {
-                EACH(v, vectors) sums.real[r * vectors + v] = load(start + v * LANES);
+                EACH(v, vectors) sums.real[r * vectors + v] = load(start + COLUMN(v));
                 start += before.stride;
             }
         } else {
@@ -219,15 +222,16 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
         } else if (g->add) {
             const float *old = c;
             EACH(r, rows) {
-                EACH(v, vectors) sums.real[r * vectors + v] += load(old + v * LANES);
+                EACH(v, vectors) sums.real[r * vectors + v] += load(old + COLUMN(v));
                 old += c_stride;
             }
         }
         EACH(r, rows) {
-            EACH(v, vectors) store(c + v * LANES, sums.real[r * vectors + v]);
+            EACH(v, vectors) store(c + COLUMN(v), sums.real[r * vectors + v]);
             c += c_stride;
         }
     }
+#undef COLUMN
 }
 
 /* `tiles` is compiled once for each precision and each shape that fits the registers. */

@@ -13,7 +13,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         const char* name
         rp_type type
         int group, max_depth, max_norm
-        bint narrows, scaled, has_zeros
+        bint narrows, scaled, has_zeros, leaps
         float overflow
 
     const rp_dot* rp_dots
@@ -59,6 +59,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
     ctypedef struct rp_operand:
         rp_rows rows
         rp_row_terms* terms
+        bint coarse
 
     enum:
         RP_ERRANDS, RP_THIN_ROWS
@@ -75,7 +76,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         rp_operand a
         const rp_matrix* b
         rp_rows start, c
-        Py_ssize_t rows, first, last, head, tail, a_step
+        Py_ssize_t rows, first, last, gates, gate_stride, head, tail, a_step
         bint add, last_first, offsets, integer
 
     ctypedef struct rp_tiling:
@@ -116,6 +117,15 @@ cdef extern from "rnnprim/kernels.h" nogil:
 
     ctypedef void (*rp_loop)(const rp_run*) noexcept nogil
 
+    ctypedef struct rp_leap:
+        const rp_step* step
+        Py_ssize_t steps, onwards
+        const rp_matrix* recurrent
+        rp_stage stage
+        float* zh_bias
+        float* held
+        rp_operand narrowed
+
     ctypedef struct rp_cell:
         const char* name
         const rp_activations* usual
@@ -147,6 +157,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         void (*encode)(const rp_operand* to, const rp_view* bytes) noexcept nogil
         void (*gemm)(const rp_gemm*) noexcept nogil
         void (*gemm_again)(const rp_gemm*, rp_tiling*) noexcept nogil
+        void (*leap_row)(const rp_leap*) noexcept nogil
         rp_thin thin, dots
         void (*combine)(const rp_view* values, rp_operation operation,
                         const rp_view* operand) noexcept nogil

@@ -50,4 +50,5 @@ cdef inline rp_operand take_operand(Arena* arena, Py_ssize_t rows, Py_ssize_t de
     cdef rp_operand operand
     operand.rows = take_rows(arena, rows, max(depth, 2 * RP_PANEL))
     operand.terms = <rp_row_terms*>take(arena, rows, sizeof(rp_row_terms))
+    operand.coarse = False
     return operand

@@ -18,6 +18,7 @@ cdef struct Layer:
     Py_ssize_t inputs, hidden, gate_stride  # a gate's units are padded to its stride
     Py_ssize_t outputs, state_size  # widths of the h that a step gives and takes
     Py_ssize_t block  # units in a block, if the recurrent weights are cut (see leap.pyx); else 0
+    bint leaps_alone  # the kernels can take one row through many leaping steps
     bint fuses  # the cell's fused loops can run it, where they have its size
     float* bias  # padded like the gates, then the bias of zh where the cell keeps it
     float* peephole

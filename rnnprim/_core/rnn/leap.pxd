@@ -4,9 +4,11 @@ from rnnprim._core.rnn.step cimport Stepper
 
 
 cdef enum:
-    # Recurrent weights of this size are cut along their diagonal.
+    # Recurrent weights of more than this size leap, in blocks of one panel, if leap.h can run them.
+    ALONE_BYTES = 64 << 10
+    # Other layers do so from this size on.
     CUT_BYTES = 192 << 10
-    # Units of a block, and twice as many with one gate. Smaller ones leave less to read twice.
+    # Units of their blocks, and twice as many with one gate. Smaller ones leave less to read twice.
     BLOCK_UNITS = 64
     # Up to this many rows, steps wait more for such weights than for arithmetic.
     LEAP_ROWS = 2
@@ -14,6 +16,8 @@ cdef enum:
     FAR_BYTES = 2 << 20
     FAR_BLOCK_UNITS = 128
     FAR_LEAP_ROWS = 32
+    # From this size on a team leaps too. So blocks are always wide, to repay its phases.
+    SHARED_BYTES = 8 << 20
 
 
 cdef enum Triangle:
@@ -29,13 +33,16 @@ cdef struct Leap:
 
 
 cdef inline Py_ssize_t leap_rows(const Layer* layer, int members) noexcept nogil:
-    """The most rows whose steps should leap. Only far weights repay a team's phase for a block."""
-    if layer.block == 0:
+    """The most rows whose steps should go through `leap`."""
+    cdef double size = bytes_of(layer.weights.recurrent)
+    if layer.block == 0 or members > 1 and size < max(<double>FAR_BYTES * members, SHARED_BYTES):
         return 0
-    if bytes_of(layer.weights.recurrent) >= <double>FAR_BYTES * members:
+    if size >= FAR_BYTES:
         return FAR_LEAP_ROWS
-    return LEAP_ROWS if members == 1 else 0
+    return 0 if layer.leaps_alone else LEAP_ROWS
 
 
-cdef Py_ssize_t block_for(const Layer* layer) noexcept nogil
+cdef void choose_leaps(Layer* layer) noexcept nogil
 cdef void leap(Leap* now) noexcept nogil
+cdef void leap_alone(const Stepper* s, float* held, Py_ssize_t steps,
+                     Py_ssize_t onwards) noexcept nogil

@@ -13,13 +13,14 @@ h is ready as soon as its own columns are summed. So cut the weights U into squa
           └───────┴───┘            A diagonal block d is read twice in a row, so once from afar.
 
 Consecutive steps lie side by side in each buffer, so the two make one product of twice the rows.
-The members of a team share each block, in one phase.
+The members of a team share each block, in one phase. A row on its own has a faster loop, in leap.h.
 """
 
 from rnnprim._core.base.kernels cimport (
-    divide_up, rows_at, rp_dots, rp_gemm, rp_group_at, rp_matrix, rp_offset, rp_view, rp_view_of,
+    RP_PANEL, divide_up, rows_at, rp_dots, rp_gemm, rp_group_at, rp_leap, rp_matrix, rp_offset,
+    rp_view, rp_view_of,
 )
-from rnnprim._core.rnn.step cimport RECURRENT, SECOND, run_phase, run_product, set_product, share
+from rnnprim._core.rnn.step cimport RECURRENT, SECOND, multiply_units, run_phase, set_product, share
 
 cdef bint has_leapt = False  # for tests
 
@@ -31,18 +32,47 @@ def take_has_leapt():
     return leapt
 
 
-cdef Py_ssize_t block_for(const Layer* layer) noexcept nogil:
-    """The units in each block, if the layer's recurrent weights are to be cut; else 0.
+cdef inline void note_leap() noexcept nogil:
+    global has_leapt
+    if not has_leapt:  # threads that only read it share its cache line freely
+        has_leapt = True
 
-    The sum of a unit in such a block is one chain over h up to the block's end, plus another over
-    the rest. That order holds on every path, whether or not its steps leap.
+
+cdef void choose_leaps(Layer* layer) noexcept nogil:
+    """Sets the layer's `block` and `leaps_alone`.
+
+    With floats, the sum of a unit in a block is one chain over h up to the block's end, plus
+    another over the rest. That order holds on every path, whether or not its steps leap.
     """
     cdef const rp_matrix* b = layer.weights.recurrent
-    if (bytes_of(b) < CUT_BYTES or rp_dots[<int>b.precision].scaled or layer.weights.late
-            or layer.weights.projection or layer.state_size != layer.hidden):
-        return 0
-    cdef Py_ssize_t units = FAR_BLOCK_UNITS if bytes_of(b) >= FAR_BYTES else BLOCK_UNITS
-    return units * (2 if layer.cell.gates == 1 else 1)
+    cdef bint has_panels = layer.cell.gates > 2 and layer.gate_stride % RP_PANEL == 0
+    cdef double size = bytes_of(b)
+    layer.block, layer.leaps_alone = 0, False
+    if (size <= (ALONE_BYTES if has_panels else CUT_BYTES) or not rp_dots[<int>b.precision].leaps
+            or layer.weights.late or layer.weights.projection or layer.state_size != layer.hidden):
+        return
+    if rp_dots[<int>b.precision].scaled:
+        layer.leaps_alone = has_panels
+    elif has_panels and size < SHARED_BYTES:
+        layer.leaps_alone, layer.block = True, RP_PANEL
+    else:
+        layer.block = FAR_BLOCK_UNITS if size >= FAR_BYTES else BLOCK_UNITS
+        layer.block *= 2 if layer.cell.gates == 1 else 1
+
+
+cdef void leap_alone(const Stepper* s, float* held, Py_ssize_t steps,
+                     Py_ssize_t onwards) noexcept nogil:
+    """Runs the step in hand, of one row, and those that follow it. `held` is a row like z's."""
+    cdef const Layer* layer = s.layer
+    cdef rp_leap run
+    note_leap()
+    run.step, run.steps, run.onwards, run.held = &s.step, steps, onwards, held
+    run.recurrent, run.stage, run.zh_bias = layer.weights.recurrent, layer.cell.forward[0], NULL
+    if layer.cell.keeps_zh:
+        run.zh_bias = layer.bias + layer.cell.gates * layer.gate_stride
+    run.narrowed = s.narrowed  # the rows of x have been used
+    run.narrowed.coarse = True
+    s.stack.kernels.leap_row(&run)
 
 
 cdef struct Share:  # one member's units of one block
@@ -61,14 +91,11 @@ cdef void multiply_part(const Share* u, rp_rows c, rp_rows start, Py_ssize_t off
     """c = start + h[top:bottom] · U[top:bottom] for the share's units, from `offset` rows on."""
     cdef const Stepper* s = u.stepper
     cdef rp_matrix part = s.layer.weights.recurrent[0]
-    cdef Py_ssize_t gate
     cdef rp_gemm g
     part.data, part.depth = rp_group_at(&part, top, 0), bottom - top
     set_product(&g, s, u.member, rp_offset(c, offset, 0), rp_offset(start, offset, 0),
                 rp_view_of(rp_offset(s.step.h, offset, top), rows, bottom - top), &part)
-    for gate in range(s.layer.cell.gates):
-        g.first, g.last = gate * s.step.gate_stride + u.first, gate * s.step.gate_stride + u.last
-        run_product(s, &g, RECURRENT if rows == s.step.rows else SECOND)
+    multiply_units(s, &g, u.first, u.last, RECURRENT if rows == s.step.rows else SECOND)
 
 
 cdef void add_lower(const Share* u, rp_rows sums, rp_rows lower) noexcept nogil:
@@ -112,9 +139,8 @@ cdef void run_block(void* context, Py_ssize_t member, int worker) noexcept nogil
 
 cdef void leap(Leap* now) noexcept nogil:
     """Finishes a step, like `run_step`, and notes what it has done of the next one."""
-    global has_leapt
-    if now.done != NEITHER and not has_leapt:  # threads that only read it share its line freely
-        has_leapt = True
+    if now.done != NEITHER:
+        note_leap()
     cdef Py_ssize_t block = now.stepper.layer.block, visit
     cdef Py_ssize_t blocks = divide_up(now.stepper.layer.hidden, block)
     for visit in range(blocks):

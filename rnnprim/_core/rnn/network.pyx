@@ -16,7 +16,7 @@ from rnnprim._core.rnn.arguments cimport (
 )
 from rnnprim._core.rnn.forward cimport forward, is_brief
 from rnnprim._core.rnn.layer cimport Layer, cell_named, read_activations, read_matrices
-from rnnprim._core.rnn.leap cimport block_for
+from rnnprim._core.rnn.leap cimport choose_leaps
 from rnnprim._core.rnn.scan cimport Call
 from rnnprim._core.rnn.tape cimport Recording, start_recording
 from rnnprim._core.rnn.trace cimport trace_of
@@ -47,7 +47,7 @@ cdef Layer* take_layers(Arena* arena, const Stack* stack, list layers) except? N
         layer.cell, layer.hidden, layer.gate_stride = stack.cell, stack.hidden, width
         layer.inputs, layer.state_size = layer.weights.input.depth, layer.weights.recurrent.depth
         layer.outputs, layer.bias = stack.outputs, vectors
-        layer.block = block_for(layer)
+        choose_leaps(layer)
         if bias is not None:
             copy_gates(vectors, width, bias[:gates])
             copy_gates(vectors + (2 * gates - 1) * width, width, bias[gates:])

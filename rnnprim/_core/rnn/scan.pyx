@@ -11,7 +11,7 @@ from rnnprim._core.base.kernels cimport (
 from rnnprim._core.base.memory cimport Arena, arena_at, take, take_operand, take_rows
 from rnnprim._core.base.team cimport interrupted
 from rnnprim._core.rnn.layer cimport Layer, runs_leftwards
-from rnnprim._core.rnn.leap cimport NEITHER, Leap, leap, leap_rows
+from rnnprim._core.rnn.leap cimport NEITHER, Leap, leap, leap_alone, leap_rows
 from rnnprim._core.rnn.sequence cimport (
     LOAD, STORE, Move, alive_in, any_reset, errand_for, errand_of, move, move_state,
     next_chunk, rows_before, span_of, zero_reset_rows,
@@ -33,7 +33,7 @@ cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
     scan.z = take_rows(&arena, chunk, stack.gate_columns)
     scan.hidden = take_rows(&arena, chunk, stack.widest)
     scan.zh = take_rows(&arena, max(rows, leaping) * stack.cell.keeps_zh, stack.gate_columns)
-    scan.lower = take_rows(&arena, leaping, stack.gate_columns)
+    scan.lower = take_rows(&arena, max(leaping, 1 if scan.call.batch.steps > 2 else 0), stack.gate_columns)
     s.middle = take_rows(&arena, rows, stack.hidden)
     scan.h = take_rows(&arena, states, max(stack.outputs, stack.state_size))
     scan.c = take_rows(&arena, states * stack.cell.has_c, stack.hidden)
@@ -113,6 +113,7 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     cdef const Layer* layer = &stack.layers[index]
     cdef bint leftwards = runs_leftwards(stack, scan.direction)
     cdef Py_ssize_t leaps = leap_rows(layer, s.members) if batch.steps > 2 else 0
+    cdef bint alone = layer.leaps_alone and s.members == 1
     cdef bint resets, fuses = (layer.fuses and not (s.retraces or scan.call.record.saved.data)
                                and layer.cell.loop_for(chunk.rows, layer.hidden) != NULL)
     cdef rp_step* step = &s.step
@@ -162,14 +163,21 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
                 and alive_in(batch, chunk, time + onwards) == live
                 and not any_reset(batch, time + onwards, chunk.first, live, leftwards)
             )
+        count = 1
         if fuses:
             count = steps_alike(batch, chunk, time, steps - visit, leftwards)
+        elif alone and live == 1 and (batch.rows == 1 or not saved.data):
+            count = steps_alike(batch, chunk, time, steps - visit, leftwards)
+            count = count if count > 2 else 1
+        if fuses:
             run_fused(s, offset, count, onwards * live)
-            offset += onwards * live * (count - 1)
+        elif count > 1:
+            leap_alone(s, scan.lower.data, count, onwards)
         elif now.next or now.done != NEITHER:
             leap(&now)
         else:
             run_step(s)
+        offset += onwards * live * (count - 1)
         step.h = rp_offset(scan.hidden, offset, 0)
         visit += count
         if not leftwards:

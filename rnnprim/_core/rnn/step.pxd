@@ -48,10 +48,11 @@ cdef inline void set_product(rp_gemm* g, const Stepper* s, Py_ssize_t member, rp
     g.a = s.narrowed
     if s.room:
         g.a.rows, g.a.terms = rp_offset(g.a.rows, row, 0), g.a.terms + row
+    g.a.coarse = s.layer.leaps_alone and b == s.layer.weights.recurrent
     g.a = operand_of(s.stack.kernels, g.a, a, b.precision, s.stack.fixed)
     g.b, g.start, g.c, g.rows, g.first, g.last = b, start, c, a.rows, 0, b.columns
     g.add, g.integer, g.offsets, g.last_first = False, False, s.stack.fixed != NULL, s.last_first
-    g.head = g.tail = g.a_step = 0
+    g.gates = g.head = g.tail = g.a_step = 0
     g.errands = <rp_errand*>&s.errands[0] if s.members == 1 and a.rows > 1 else NULL
 
 
@@ -60,6 +61,20 @@ cdef inline void run_product(const Stepper* s, const rp_gemm* g, Tiling tiling) 
         s.stack.kernels.gemm_again(g, <rp_tiling*>&s.tilings[<int>tiling])
     else:
         s.stack.kernels.gemm(g)
+
+
+cdef inline void multiply_units(const Stepper* s, rp_gemm* g, Py_ssize_t first, Py_ssize_t last,
+                                Tiling tiling) noexcept nogil:
+    """The product for these units of each gate. One tile can hold a single panel of them all."""
+    cdef Py_ssize_t gates = s.layer.cell.gates, width = s.layer.gate_stride, visit, gate
+    if s.layer.block == RP_PANEL and g.b != s.layer.weights.input:
+        g.first, g.last, g.gates, g.gate_stride = first, last, gates, width
+        run_product(s, g, tiling)
+        return
+    for visit in range(gates):
+        gate = gates - 1 - visit if g.last_first else visit
+        g.first, g.last = gate * width + first, gate * width + last
+        run_product(s, g, tiling)
 
 
 cdef void multiply_input(void* stepper, Py_ssize_t member, int worker) noexcept nogil

@@ -10,24 +10,33 @@ cdef inline Tiling tiling_of(const Stepper* s, const rp_gemm* g) noexcept nogil:
 
 
 cdef void multiply_gate(const Stepper* s, Py_ssize_t member, rp_gemm* g, Py_ssize_t gate,
-                        Py_ssize_t width, Py_ssize_t block) noexcept nogil:
-    """The product for this member's units of one gate. `block` is 0 unless the weights are cut."""
+                        Py_ssize_t width) noexcept nogil:
+    """The product for this member's units of one gate."""
+    g.first = gate * width + share(s, width, member)
+    g.last = gate * width + share(s, width, member + 1)
+    run_product(s, g, tiling_of(s, g))
+
+
+cdef void multiply_cut(const Stepper* s, Py_ssize_t member, rp_gemm* g,
+                       rp_gemm* input) noexcept nogil:
+    """The product for this member's units, by weights that are cut as leap.pyx tells.
+
+    The product of `input`, unless that is NULL, goes first, a few panels at a time.
+    """
+    cdef Py_ssize_t width = s.layer.gate_stride, block = s.layer.block
     cdef Py_ssize_t first = share(s, width, member), last = share(s, width, member + 1)
-    cdef Py_ssize_t visit, index, end
-    if block == 0:
-        g.first, g.last = gate * width + first, gate * width + last
-        run_product(s, g, tiling_of(s, g))
-        return
-    cdef Py_ssize_t low = first // block, high = divide_up(last, block)
+    cdef Py_ssize_t low = first // block, high = divide_up(last, block), visit, end
+    cdef Py_ssize_t piece = max(block, 4 * RP_PANEL), top = -1
     for visit in range(high - low):
-        index = high - 1 - visit if s.last_first else low + visit
-        end = (index + 1) * block
-        g.first, g.last = gate * width + max(first, end - block), gate * width + min(last, end)
+        end = block * (high - visit if s.last_first else low + visit + 1)
+        if input and top != (end - 1) & -piece:
+            top = (end - 1) & -piece
+            multiply_units(s, input, max(first, top), min(last, top + piece), INPUT)
         g.head, g.tail, g.add = 0, max(0, g.b.depth - end), False
-        run_product(s, g, tiling_of(s, g))
+        multiply_units(s, g, max(first, end - block), min(last, end), RECURRENT)
         if g.tail:
             g.head, g.tail, g.add = end, 0, True
-            run_product(s, g, tiling_of(s, g))
+            multiply_units(s, g, max(first, end - block), min(last, end), RECURRENT)
 
 
 cdef inline void multiply(const Stepper* s, Py_ssize_t member, rp_gemm* g,
@@ -39,7 +48,7 @@ cdef inline void multiply(const Stepper* s, Py_ssize_t member, rp_gemm* g,
         return
     for visit in range(gates):
         multiply_gate(s, member, g, gates - 1 - visit if s.last_first else visit,
-                      s.layer.gate_stride if gates > 1 else g.b.columns, 0)
+                      s.layer.gate_stride if gates > 1 else g.b.columns)
 
 
 cdef inline void set_input_product(rp_gemm* g, const Stepper* s, Py_ssize_t member) noexcept nogil:
@@ -76,13 +85,14 @@ cdef void first_phase(void* stepper, Py_ssize_t member, int worker) noexcept nog
                 layer.weights.recurrent)
     if s.retraces:
         set_input_product(&input, s, member)
-    if s.retraces or layer.block:
+    if layer.block:
+        multiply_cut(s, member, &g, &input if s.retraces else NULL)
+    elif s.retraces:
         for visit in range(gates):
             gate = gates - 1 - visit if s.last_first else visit
-            if s.retraces:
-                multiply_gate(s, member, &input, gate, width, 0)
+            multiply_gate(s, member, &input, gate, width)
             if gate < early:
-                multiply_gate(s, member, &g, gate, width, layer.block)
+                multiply_gate(s, member, &g, gate, width)
     else:
         multiply(s, member, &g, early)
     layer.cell.forward[0](&s.step, share(s, width, member), share(s, width, member + 1))
