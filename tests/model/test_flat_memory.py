@@ -84,3 +84,14 @@ def test_scans_built_and_dropped(count):
             y.sum().backward()
 
     assert_flat(action, count, 11)
+
+
+def test_weights_that_stay_do_not_hold_the_memory_of_their_neighbours():
+    """Packed weights share huge pages. Here 12 MB come and go for each 32 KiB that stay."""
+    small, large, kept = noise(64, 128), noise(512, 768), []
+
+    def action(_):
+        passing = [rnnprim.Linear(large) for _ in range(8)]
+        kept.append((rnnprim.Linear(small), len(passing)))
+
+    assert_flat(action, 40, 4)

@@ -83,6 +83,27 @@ def test_the_longest_row_goes_on_alone_between_its_resets(cell, precision):
     assert same_bits(y[:, 1], net(x, **given)[0][:, 1])
 
 
+@pytest.mark.parametrize("steps", [3, 24, 25, 190])
+@pytest.mark.parametrize("direction", ["left2right", "right2left"])
+@pytest.mark.parametrize(
+    ("cell", "precision"), [("lstm", "int16"), ("lbr_augru", "f32"), ("lstm", "bf16")]
+)
+def test_a_second_thread_forms_the_input_product_ahead(cell, precision, direction, steps):
+    case = Case(cell, 90, 208, layers=2, direction=direction)
+    net = case.net.astype(precision)
+    x, given = case.inputs(steps=steps, batch=1)
+    given["reset"] = np.arange(steps)[:, None] == 150
+    run = net if precision == "int16" else lambda x, **given: net.forward_train(x, **given)[:2]
+    rnnprim.set_num_threads(1)
+    expected = net(x, **given)
+    rnnprim.set_num_threads(2)
+    leap.take_has_leapt(), schedule.take_last_shared()
+    assert same_bits(net(x, **given), expected)
+    assert leap.take_has_leapt()
+    assert schedule.take_last_shared()["members"] == 2
+    assert same_bits(run(x, **given), expected)
+
+
 @pytest.mark.parametrize("direction", ["left2right", "right2left"])
 @pytest.mark.parametrize(("cell", "hidden"), [("lstm", 520), ("lbr_gru", 850)])
 def test_ragged_rows_keep_their_bits_in_any_batch_and_team(cell, hidden, direction):

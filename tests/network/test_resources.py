@@ -9,6 +9,7 @@ import pytest
 from cases import PRECISIONS, Case, same_bits
 
 import rnnprim
+from rnnprim._core.base import memory
 
 
 class MallocInfo(ctypes.Structure):
@@ -31,7 +32,7 @@ def allocated():
         process.mallinfo2.restype = MallocInfo
         counts = process.mallinfo2().counts
         in_use = counts[4] + counts[7]
-    return in_use + 16 * sys.getallocatedblocks()
+    return in_use + memory.bytes_in_pieces() + 16 * sys.getallocatedblocks()
 
 
 def growth(work, times):

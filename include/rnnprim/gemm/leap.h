@@ -112,6 +112,8 @@ INLINE void leap_step(rp_precision precision, int gates, bool goes_left, const l
     const rp_matrix *u = p->leap->recurrent;
     leap_part part = {.width = p->leap->step->gate_stride, .groups = divide_up(u->depth, group)};
     part.gate_bytes = part.width / RP_PANEL * u->panel_stride;
+    /* Another core may have made z. Past the last step this is only an address. */
+    const float *later = p->step ? rp_offset(p->step->z, 2 * p->leap->onwards, 0).data : NULL;
 #define EACH_PART                                                                                  \
     for (part.column = top, part.weights = u->data + top / RP_PANEL * u->panel_stride;             \
          part.column < gates * part.width;                                                         \
@@ -121,6 +123,7 @@ INLINE void leap_step(rp_precision precision, int gates, bool goes_left, const l
         part.above = top / group, part.below = min(part.above + RP_PANEL / group, part.groups);
         EACH_PART leap_sums(precision, vectors, goes_left, p, part);
         if (!p->step) continue;
+        EACH(gate, gates) __builtin_prefetch(later + gate * part.width + top, 1);
         p->leap->stage(p->step, top, top + RP_PANEL);
         if (rp_dots[precision].narrows) leap_narrow(precision, p, top);
         if (!goes_left && p->next_sums) EACH_PART leap_diagonal(precision, vectors, p, part);

@@ -38,6 +38,12 @@ cdef bint cache_busy = False  # nobody waits for it, so a fork in the middle can
 cdef size_t cached_bytes = 0
 cdef char* slab = NULL  # the part that has not been dealt out; `cache_busy` guards it too
 cdef size_t slab_left = 0
+cdef size_t piece_bytes = 0  # for tests
+
+
+def bytes_in_pieces():
+    """For tests: what has been cut from slabs and is in use. `malloc` does not count it."""
+    return piece_bytes
 
 
 cdef void* allocate(double size) noexcept nogil:
@@ -58,7 +64,7 @@ cdef char* cut_from_slab(size_t size) noexcept nogil:
     L2 places a line by its physical address. Scattered small pages crowd some of its sets, so that
     weights which should fit it do not.
     """
-    global slab, slab_left
+    global slab, slab_left, piece_bytes
     cdef char* piece = NULL
     cdef size_t skipped
     if not try_claim(&cache_busy):
@@ -76,6 +82,7 @@ cdef char* cut_from_slab(size_t size) noexcept nogil:
             ask_for_huge_pages(slab, slab_left)
     if slab_left >= size:
         piece, slab, slab_left = slab, slab + size, slab_left - size
+        piece_bytes += size
     release(&cache_busy)
     return piece
 
@@ -136,9 +143,11 @@ cdef class Block:
     """Memory that lives as long as this object."""
 
     def __dealloc__(self):
+        global piece_bytes
         if self.borrowed:
             give_back(self.data)
         elif self.mapped:
+            piece_bytes -= self.mapped
             munmap(self.data, self.mapped)
         else:
             free(self.data)

@@ -42,7 +42,6 @@ cdef inline Py_ssize_t leap_rows(const Layer* layer, int members) noexcept nogil
     return 0 if layer.leaps_alone else LEAP_ROWS
 
 
+cdef void note_leap() noexcept nogil
 cdef void choose_leaps(Layer* layer) noexcept nogil
 cdef void leap(Leap* now) noexcept nogil
-cdef void leap_alone(const Stepper* s, float* held, Py_ssize_t steps,
-                     Py_ssize_t onwards) noexcept nogil

@@ -13,11 +13,11 @@ h is ready as soon as its own columns are summed. So cut the weights U into squa
           └───────┴───┘            A diagonal block d is read twice in a row, so once from afar.
 
 Consecutive steps lie side by side in each buffer, so the two make one product of twice the rows.
-The members of a team share each block, in one phase. A row on its own has a faster loop, in leap.h.
+The members of a team share each block, in one phase. A row on its own has a faster loop: alone.pyx.
 """
 
 from rnnprim._core.base.kernels cimport (
-    RP_PANEL, divide_up, rows_at, rp_dots, rp_gemm, rp_group_at, rp_leap, rp_matrix, rp_offset,
+    RP_PANEL, divide_up, rows_at, rp_dots, rp_gemm, rp_group_at, rp_matrix, rp_offset,
     rp_view, rp_view_of,
 )
 from rnnprim._core.rnn.step cimport RECURRENT, SECOND, multiply_units, run_phase, set_product, share
@@ -32,7 +32,7 @@ def take_has_leapt():
     return leapt
 
 
-cdef inline void note_leap() noexcept nogil:
+cdef void note_leap() noexcept nogil:
     global has_leapt
     if not has_leapt:  # threads that only read it share its cache line freely
         has_leapt = True
@@ -58,21 +58,6 @@ cdef void choose_leaps(Layer* layer) noexcept nogil:
     else:
         layer.block = FAR_BLOCK_UNITS if size >= FAR_BYTES else BLOCK_UNITS
         layer.block *= 2 if layer.cell.gates == 1 else 1
-
-
-cdef void leap_alone(const Stepper* s, float* held, Py_ssize_t steps,
-                     Py_ssize_t onwards) noexcept nogil:
-    """Runs the step in hand, of one row, and those that follow it. `held` is a row like z's."""
-    cdef const Layer* layer = s.layer
-    cdef rp_leap run
-    note_leap()
-    run.step, run.steps, run.onwards, run.held = &s.step, steps, onwards, held
-    run.recurrent, run.stage, run.zh_bias = layer.weights.recurrent, layer.cell.forward[0], NULL
-    if layer.cell.keeps_zh:
-        run.zh_bias = layer.bias + layer.cell.gates * layer.gate_stride
-    run.narrowed = s.narrowed  # the rows of x have been used
-    run.narrowed.coarse = True
-    s.stack.kernels.leap_row(&run)
 
 
 cdef struct Share:  # one member's units of one block

@@ -35,7 +35,7 @@ cdef struct Scan:
     Py_ssize_t chunk_rows  # the input product covers this many at a time, one step at least
     Stepper stepper
     rp_rows x, attention, z, hidden  # a row for each row of the chunk
-    rp_rows zh, lower  # likewise if the scan may leap; else zh has one for each row of the span
+    rp_rows zh, lower  # likewise if the scan may leap; else zh has those of the span, and lower one
     rp_rows h, c  # the span's states, layer after layer
 
 

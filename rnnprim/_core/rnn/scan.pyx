@@ -10,8 +10,9 @@ from rnnprim._core.base.kernels cimport (
 )
 from rnnprim._core.base.memory cimport Arena, arena_at, take, take_operand, take_rows
 from rnnprim._core.base.team cimport interrupted
+from rnnprim._core.rnn.alone cimport goes_alone, leap_alone, leap_in_relay
 from rnnprim._core.rnn.layer cimport Layer, runs_leftwards
-from rnnprim._core.rnn.leap cimport NEITHER, Leap, leap, leap_alone, leap_rows
+from rnnprim._core.rnn.leap cimport NEITHER, Leap, leap, leap_rows
 from rnnprim._core.rnn.sequence cimport (
     LOAD, STORE, Move, alive_in, any_reset, errand_for, errand_of, move, move_state,
     next_chunk, rows_before, span_of, zero_reset_rows,
@@ -33,7 +34,7 @@ cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
     scan.z = take_rows(&arena, chunk, stack.gate_columns)
     scan.hidden = take_rows(&arena, chunk, stack.widest)
     scan.zh = take_rows(&arena, max(rows, leaping) * stack.cell.keeps_zh, stack.gate_columns)
-    scan.lower = take_rows(&arena, max(leaping, 1 if scan.call.batch.steps > 2 else 0), stack.gate_columns)
+    scan.lower = take_rows(&arena, max(leaping, 1), stack.gate_columns)
     s.middle = take_rows(&arena, rows, stack.hidden)
     scan.h = take_rows(&arena, states, max(stack.outputs, stack.state_size))
     scan.c = take_rows(&arena, states * stack.cell.has_c, stack.hidden)
@@ -113,14 +114,21 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     cdef const Layer* layer = &stack.layers[index]
     cdef bint leftwards = runs_leftwards(stack, scan.direction)
     cdef Py_ssize_t leaps = leap_rows(layer, s.members) if batch.steps > 2 else 0
-    cdef bint alone = layer.leaps_alone and s.members == 1
+    cdef Py_ssize_t steps = chunk.end - chunk.begin, onwards = -1 if leftwards else 1
+    cdef Py_ssize_t first = chunk.end - 1 if leftwards else chunk.begin
+    # Rows of other groups would lie between the saved steps of a single one.
+    cdef bint alone = goes_alone(layer, s.members) and (
+        batch.rows == 1 or scan.call.record.saved.data == NULL
+    )
+    cdef bint relays = (alone and s.members > 1 and rows == steps > 2
+                        and steps_alike(batch, chunk, first, steps, leftwards) == steps)
     cdef bint resets, fuses = (layer.fuses and not (s.retraces or scan.call.record.saved.data)
                                and layer.cell.loop_for(chunk.rows, layer.hidden) != NULL)
     cdef rp_step* step = &s.step
     if level != scan.bottom:  # the h of the layer below is this one's x
         scan.x, scan.hidden = scan.hidden, scan.x
     s.layer, s.x, step.z = layer, rp_view_of(scan.x, rows, layer.inputs), scan.z
-    if not (s.retraces or fuses and fuses_input(s)):
+    if not (s.retraces or relays or fuses and fuses_input(s)):
         run_phase(multiply_input, s, s.members)
 
     cdef rp_rows state = rp_offset(scan.h, (level - scan.bottom) * chunk.rows, 0)
@@ -134,11 +142,10 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     # h is read where the step before left it. It returns to the state when rows end, begin
     # or are reset.
     cdef Py_ssize_t visit = 0, count = 1, time, live, offset = rows if leftwards else 0
-    cdef Py_ssize_t steps = chunk.end - chunk.begin, onwards = -1 if leftwards else 1
     cdef Leap now
     now.stepper, now.done, now.next = s, NEITHER, 0
     while visit < steps:
-        time = chunk.end - 1 - visit if leftwards else chunk.begin + visit
+        time = first + onwards * visit
         live = alive_in(batch, chunk, time)
         resets = any_reset(batch, time, chunk.first, live, leftwards)
         if visit and (resets or live != step.rows):
@@ -164,13 +171,12 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
                 and not any_reset(batch, time + onwards, chunk.first, live, leftwards)
             )
         count = 1
-        if fuses:
+        if fuses or alone and live == 1:
             count = steps_alike(batch, chunk, time, steps - visit, leftwards)
-        elif alone and live == 1 and (batch.rows == 1 or not saved.data):
-            count = steps_alike(batch, chunk, time, steps - visit, leftwards)
-            count = count if count > 2 else 1
         if fuses:
             run_fused(s, offset, count, onwards * live)
+        elif relays:
+            leap_in_relay(s, scan.lower.data, onwards)
         elif count > 1:
             leap_alone(s, scan.lower.data, count, onwards)
         elif now.next or now.done != NEITHER:
