@@ -9,8 +9,8 @@ shape arithmetic folds away by itself. docs/graph-engine.md has the passes.
 from .arithmetic import erf, logistic, matmul
 from .function import Function, UnknownError, known
 from .loops import loop
-from .primitives import checked, full, recurrent, scatter
-from .rewrite import simplify
+from .primitives import checked, depthwise, full, recurrent, scatter
+from .rewrite import sealed, simplify
 from .tensor import (
     MAX_INTEGER,
     Tensor,
@@ -32,6 +32,7 @@ __all__ = [
     "ancestors",
     "checked",
     "constant",
+    "depthwise",
     "descendants",
     "erf",
     "full",
@@ -43,6 +44,7 @@ __all__ = [
     "placeholder",
     "recurrent",
     "scatter",
+    "sealed",
     "simplify",
     "substitute",
 ]

@@ -54,7 +54,7 @@ for _name in "add", "subtract", "multiply":
     offers(getattr(np, _name))(_operation(_name, grows=True))
 for _name in "maximum", "minimum", "absolute", "floor", "rint":
     offers(getattr(np, _name))(_operation(_name))
-for _name in "divide", "sqrt", "exp", "log", "tanh":
+for _name in "divide", "sqrt", "exp", "expm1", "log", "tanh":
     offers(getattr(np, _name))(_operation(_name, F32))
 for _name in "less", "less_equal", "equal":
     offers(getattr(np, _name))(_operation(_name, BOOL))
@@ -129,12 +129,6 @@ def _log1p(x: Any) -> Any:
     """The quotient undoes the rounding of 1 + x."""
     above = 1 + x
     return np.where((above == 1) | (above == np.inf), x, np.log(above) * (x / (above - 1)))
-
-
-@offers(np.expm1)
-def _expm1(x: Any) -> Any:
-    half = np.tanh(x * 0.5)
-    return np.where(np.abs(x) < 1, (half + half) / (1 - half), np.exp(x) - 1)
 
 
 @offers(np.clip)

@@ -67,7 +67,7 @@ def softplus(x: Any) -> Any:
 
 
 def elu(x: Any, alpha: float = 1.0) -> Any:
-    return np.where(x > 0, x, alpha * np.expm1(x))
+    return np.where(x < 0, np.expm1(x) if alpha == 1 else alpha * np.expm1(x), x)
 
 
 def leaky_relu(x: Any, slope: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from .._core.base.targets import Target
@@ -90,6 +91,24 @@ def _reduce(scope: Scope, tensor: Tensor) -> None:
     strides = [*(read or [0]), source.strides[-1]], [*(written or [0]), 0]
     walk, name = [*(shape or [1]), source.shape[-1]], f"reduce {source.shape}"
     scope.emit(steps.Reduce, walk, [source, to], strides, tensor.params, name=name)
+
+
+def _depthwise(scope: Scope, tensor: Tensor) -> None:
+    x, (taps, hops, dilations) = scope.place(tensor.args[0]), tensor.params
+    if not x.has_dense_rows:
+        x = scope.copy(scope.plan.allocate(x.shape), x)
+    offsets, inner = [0], x.strides[1:-1]
+    for count, dilation, stride in zip(taps, dilations, inner, strict=True):
+        offsets = [offset + k * dilation * stride for offset in offsets for k in range(count)]
+    weights = scope.flat(tensor.args[1])
+    scope.places[tensor] = to = scope.plan.allocate(tensor.shape)
+    read = x.strides[0], *map(operator.mul, hops, inner)
+    shape, strides = merged(tensor.shape[:-1], [read, to.strides[:-1]])
+    order = sorted(range(len(shape)), key=shape.__getitem__)  # the longest axis gives the rows
+    shape, *strides = ([each[axis] for axis in order] or [1] for each in (shape, *strides))
+    strides = [*([*each, 1] for each in strides), [0] * (len(shape) + 1)]
+    walk, name = [*shape, tensor.shape[-1]], f"depthwise {tensor.shape} by {taps}"
+    scope.emit(steps.Depthwise, walk, [x, to, weights], strides, offsets, name=name)
 
 
 def _check(scope: Scope, tensor: Tensor) -> None:
@@ -223,6 +242,7 @@ _PRIMITIVES: dict[str, Callable[[Scope, Tensor], None]] = {
     "argsort": _argsort,
     "check": _check,
     "concat": Scope.join,
+    "depthwise": _depthwise,
     "guard": _guard,
     "loop": _loop,
     "pack": products.lower_pack,

@@ -11,11 +11,13 @@ from .tensor import Shape, Tensor, count_uses
 
 _LOAD, _COPY = OPERATIONS["load"], OPERATIONS["copy"]
 _PAIRS = OPERATIONS.keys() - {"less_equal"}  # some names join those of two operations
+_TURNED = {"add": "add", "multiply": "multiply", "subtract": "from"}  # with the operands swapped
 COPY_CODE = [_LOAD, 0, 0, 0, 0, 1]  # from the first place to the second
 # Floats of a tile, and of all that are in use together. Longer ones are decoded less often; the
 # registers and the operands that stream past them share L1.
 _TILE, _NEAR_FLOATS = 1024, REGISTER_FLOATS // 2
 _COPY_TILE = 1 << 14  # a plain copy has no registers, and is cut only for the threads' sake
+_PLAIN = 0, 1, -1  # strides along which whole vectors move
 _ROW_COST = 3  # starting a row takes about as long as moving this many elements one by one
 
 
@@ -28,7 +30,7 @@ def compile_group(
     for tensor in group:
         for side, first in enumerate(tensor.args if len(tensor.args) == 2 else ()):
             if first in operations and uses[first] == 1 and not stores[first]:
-                second = "from" if side and tensor.params == "subtract" else tensor.params
+                second = _TURNED.get(tensor.params) if side else tensor.params
                 if (pair := f"{operations[first][0]}_{second}") in _PAIRS:
                     operations[tensor] = pair, (*operations.pop(first)[1], tensor.args[1 - side])
                     break
@@ -80,13 +82,13 @@ def choose_walk(
             strides[-1][1] = 1
 
     def cost(axis: int) -> float:
-        return sum([_ROW_COST / shape[axis] + (each[axis] not in (0, 1)) for each in strides])
+        return sum([_ROW_COST / shape[axis] + (each[axis] not in _PLAIN) for each in strides])
 
     axes = list(range(len(shape)))
     column = min(reversed(axes), key=cost) if shape[-2] > 1 else axes[-1]
     axes.remove(column)
     # Rows along which a scattered place is dense let it be transposed in whole squares.
-    crossed = [a for each in strides if each[column] not in (0, 1) for a in axes if each[a] == 1]
+    crossed = [a for each in strides if each[column] not in _PLAIN for a in axes if each[a] == 1]
     crossed = [axis for axis in crossed if shape[axis] >= LINE]
     row = crossed[0] if crossed else max(reversed(axes), key=lambda axis: min(shape[axis], LINE))
     axes.remove(row)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .layout import LINE
 from .tensor import BOOL, F32, INT64, MAX_INTEGER, Shape, Tensor, ancestors, constant, node
 from .views import broadcast, expand, reshape
 
@@ -40,6 +42,19 @@ def product(a: Tensor, b: Tensor, start: Tensor | None = None, precision: str = 
         return full(shape, 0) if start is None else expand(start, shape)
     args = [a, b] if start is None else [a, b, start]
     return node("product", precision if b.is_constant else "f32", args, shape, F32)
+
+
+def depthwise(x: Any, weights: Any, taps: Shape, strides: Shape, dilations: Shape) -> Tensor:
+    """A convolution of each channel of x, (N, *sizes, channels), on its own, with no padding.
+
+    There are 16 channels or more. `weights` has a row of them for the bias, and one for each tap.
+    """
+    axes = zip(x.shape[1:-1], taps, strides, dilations, strict=True)
+    sizes = [(size - (k - 1) * dilation - 1) // stride + 1 for size, k, stride, dilation in axes]
+    shape, fits = (len(x), *sizes, x.shape[-1]), (1 + math.prod(taps), x.shape[-1])
+    if min(*sizes, *taps, *strides, *dilations) < 1 or shape[-1] < LINE or weights.shape != fits:
+        raise ValueError(f"weights of shape {weights.shape} do not fit an array of shape {x.shape}")
+    return node("depthwise", (taps, strides, dilations), [x, weights], shape, F32)
 
 
 def unpacked(b: Tensor) -> Tensor:

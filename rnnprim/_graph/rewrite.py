@@ -18,6 +18,12 @@ _ABSORBING = "product", "permute", "reshape"  # a product, or what may be a view
 _is_constant = operator.attrgetter("is_constant")
 
 
+def sealed(weights: Tensor) -> Tensor:
+    """Nothing is folded into products with this constant, so a loop cannot change their bits."""
+    weights.kept["sealed"] = True
+    return weights
+
+
 def simplify(
     results: Sequence[Tensor],
     states: Iterable[Tensor] = (),
@@ -129,6 +135,8 @@ class _Rewriter:
     def into_product(self, operation: str, whole: Tensor, other: Tensor) -> Tensor | None:
         a, b, *starts = whole.args
         start = starts[0] if starts else None
+        if b.is_constant and "sealed" in b.kept:
+            return None
         if operation == "multiply":
             is_scale = other.is_constant and other.shape[-2:-1] in ((), (1,))
             is_scale = is_scale and other.size <= b.shape[-1]

@@ -29,17 +29,20 @@ INLINE vec integer_below(vec x) {
 
 /* e^x = 2^n e^r with |r| <= ln 2 / 2, and e^r by its series to the seventh power; 2 units. The
  * series is doubled and the power halved, so that n = 128 can still give a finite result. Results
- * under 2e-38 are 0. */
-INLINE vec natural_exponential(vec x) {
+ * under 2e-38 are 0. With `less_one` it gives e^x - 1, in which nothing cancels; 3 units. */
+INLINE vec natural_exponential(vec x, bool less_one) {
     x = at_most(at_least(x, splat(-87.5f)), splat(89.5f));
     vec rounder = splat(ROUNDER + 126), rounded = multiply_add(x, splat(LOG2_E), rounder);
-    vec minus_n = rounder - rounded;
+    vec minus_n = rounder - rounded, half_power = (vec)((uvec)rounded << 23);
     vec r = multiply_add(minus_n, splat(LN_2_LOW), multiply_add(minus_n, splat(LN_2_HIGH), x));
 #define PAIR(factorial, next) multiply_add(r, splat(2.0f / next), splat(2.0f / factorial))
     vec square = r * r, tail = multiply_add(PAIR(720, 5040), square, PAIR(24, 120));
-    vec series = multiply_add(multiply_add(tail, square, PAIR(2, 6)), square, PAIR(1, 1));
+    vec head = less_one ? r + r : PAIR(1, 1);
+    vec series = multiply_add(multiply_add(tail, square, PAIR(2, 6)), square, head);
 #undef PAIR
-    return series * (vec)((uvec)rounded << 23);
+    if (!less_one) return series * half_power;
+    vec rest = half_power - 0.5f;
+    return multiply_add(series, half_power, rest) + rest;
 }
 
 /* x = 2^n m with m from √½ to √2, and ln m = 2 atanh s with s = (m - 1) / (m + 1); 3 units. */
@@ -67,6 +70,6 @@ INLINE vec error_function(vec x) {
         series = multiply_add(series, square, splat(near[i]));
         tail = multiply_add(tail, t, splat(far[i]));
     }
-    vec outer = with_sign_of(1 - tail * natural_exponential(-square), x);
+    vec outer = with_sign_of(1 - tail * natural_exponential(-square, false), x);
     return choose(size < 0.5f, x * 1.1283791671f * series, outer);
 }

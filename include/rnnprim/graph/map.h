@@ -19,19 +19,23 @@ INLINE float first_of(const char *p) {
     return value;
 }
 
-/* Dense rows from dense rows, or with `repeats` each from one value. */
-INLINE void move_rows(rp_view to, rp_view from, bool repeats) {
+/* The vector that starts `i` bytes into a row, which runs forwards or backwards in memory. */
+INLINE vec vector_of(const char *row, ptrdiff_t i, int step) {
+    return step > 0 ? load(row + i) : swap_lanes(load(row - i - 4 * (LANES - 1)), LANES - 1);
+}
+
+/* Dense rows from rows whose elements lie 4, 0 or -4 bytes apart. The last fill a vector. */
+INLINE void move_rows(rp_view to, rp_view from, int step) {
     const ptrdiff_t last = 4 * (to.columns - LANES);
     for (; to.rows > 0; to.rows--, to.data += to.row_stride, from.data += from.row_stride) {
-        const vec same = splat(repeats ? first_of(from.data) : 0);
-        if (last < 0) {
-            store_part(to.data, repeats ? same : load_part(from.data, to.columns, same),
-                       to.columns);
+        const vec same = splat(step ? 0 : first_of(from.data));
+        if (step >= 0 && last < 0) {
+            store_part(to.data, step ? load_part(from.data, to.columns, same) : same, to.columns);
             continue;
         }
         for (ptrdiff_t i = 0; i < last; i += sizeof(vec))
-            store(to.data + i, repeats ? same : load(from.data + i));
-        store(to.data + last, repeats ? same : load(from.data + last));
+            store(to.data + i, step ? vector_of(from.data, i, step) : same);
+        store(to.data + last, step ? vector_of(from.data, last, step) : same);
     }
 }
 
@@ -70,7 +74,8 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(floor, integer_below(a));
         EACH_VECTOR(rint, nearest_integer(a));
         EACH_VECTOR(sqrt, square_root(a));
-        EACH_VECTOR(exp, natural_exponential(a));
+        EACH_VECTOR(exp, natural_exponential(a, false));
+        EACH_VECTOR(expm1, natural_exponential(a, true));
         EACH_VECTOR(log, natural_logarithm(a));
         EACH_VECTOR(tanh, hyperbolic_tangent(a));
         EACH_VECTOR(logistic, logistic(a));
@@ -83,6 +88,8 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(multiply_subtract, a * b - c);
         EACH_VECTOR(multiply_from, c - a * b);
         EACH_VECTOR(multiply_multiply, a * b * c);
+        EACH_VECTOR(subtract_subtract, a - b - c);
+        EACH_VECTOR(maximum_minimum, minimum(maximum(a, b), c));
     }
 }
 
@@ -108,9 +115,11 @@ OUTLINE void move(const tile *t, char *to, ptrdiff_t to_step, ptrdiff_t to_pitch
                   ptrdiff_t from_step, ptrdiff_t from_pitch) {
 #define VIEW(x) ((rp_view){x, t->rows, t->columns, x##_pitch, x##_step, {RP_F32, 1, 0}})
     if (to_step == 4 && from_step == 4)
-        move_rows(VIEW(to), VIEW(from), false);
+        move_rows(VIEW(to), VIEW(from), 4);
     else if (to_step == 4 && from_step == 0)
-        move_rows(VIEW(to), VIEW(from), true);
+        move_rows(VIEW(to), VIEW(from), 0);
+    else if (to_step == 4 && from_step == -4 && t->columns >= LANES)
+        move_rows(VIEW(to), VIEW(from), -4);
     else
         t->kernels->convert(&VIEW(to), &VIEW(from));
 #undef VIEW

@@ -9,9 +9,9 @@
 /* clang-format off */
 #define RP_OPERATIONS(X) \
     X(load) X(copy) X(add) X(subtract) X(multiply) X(divide) X(maximum) X(minimum) X(less) \
-    X(less_equal) X(equal) X(where) X(absolute) X(floor) X(rint) X(sqrt) X(exp) X(log) X(tanh) \
-    X(logistic) X(erf) X(add_add) X(add_multiply) X(subtract_multiply) X(multiply_add) \
-    X(multiply_subtract) X(multiply_from) X(multiply_multiply)
+    X(less_equal) X(equal) X(where) X(absolute) X(floor) X(rint) X(sqrt) X(exp) X(expm1) X(log) \
+    X(tanh) X(logistic) X(erf) X(add_add) X(add_multiply) X(subtract_multiply) X(multiply_add) \
+    X(multiply_subtract) X(multiply_from) X(multiply_multiply) X(subtract_subtract) X(maximum_minimum)
 #define RP_OPERATION_NUMBER(name) RP_DO_##name,
 #define RP_OPERATION_NAME(name) #name " "
 enum { RP_OPERATIONS(RP_OPERATION_NUMBER) };
@@ -51,12 +51,22 @@ typedef struct {
     ptrdiff_t length, tile_rows, tile_columns, register_floats;
 } rp_map;
 
+/* A filter for each channel. */
+typedef struct {
+    ptrdiff_t taps;
+    const ptrdiff_t *offsets; /* floats from a window's first element to each tap's */
+    const float *weights;     /* dense rows of channels: the bias, and then one for each tap */
+} rp_filters;
+
 typedef struct rp_graph_kernels {
     /* Tiles first to last, counted along the columns, then the rows, then the other axes. */
     void (*map)(const rp_map *, const rp_kernels *, const uintptr_t *bases, ptrdiff_t first,
                 ptrdiff_t last);
     /* Folds each row of `from`, whose rows or columns are dense, into one of the floats at `to`. */
     void (*reduce)(int operation, float *to, const rp_view *from);
+    /* `from` has the windows' first elements. Rows are dense, and have RP_PANEL channels or more.
+     */
+    void (*depthwise)(const rp_view *to, const rp_view *from, const rp_filters *);
 } rp_graph_kernels;
 
 static inline const rp_place *rp_place_of(const rp_walk *walk, ptrdiff_t number) {

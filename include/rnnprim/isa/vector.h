@@ -47,7 +47,7 @@ INLINE vec first_lanes(vec v, ptrdiff_t count) {
     return (vec)((ivec)v & (LANE_NUMBERS < splat_int((int32_t)min(count, LANES))));
 }
 
-/* Lane i takes lane i ^ distance, where that is a constant power of two. */
+/* Lane i takes lane i ^ distance, where that is a constant. */
 INLINE vec swap_lanes(vec v, int distance) {
 #ifdef __clang__
     vec swapped = v;

@@ -23,10 +23,17 @@ cdef extern from "rnnprim/graph/steps.h" nogil:
         const rp_instruction* code
         Py_ssize_t length, tile_rows, tile_columns, register_floats
 
+    ctypedef struct rp_filters:
+        Py_ssize_t taps
+        const Py_ssize_t* offsets
+        const float* weights
+
     ctypedef struct rp_graph_kernels:
         void (*map)(const rp_map*, const rp_kernels*, const uintptr_t* bases, Py_ssize_t first,
                     Py_ssize_t last) noexcept nogil
         void (*reduce)(int operation, float* to, const rp_view* source) noexcept nogil
+        void (*depthwise)(const rp_view* to, const rp_view* source,
+                          const rp_filters*) noexcept nogil
 
     void rp_unravel(const rp_walk* walk, size_t number, Py_ssize_t* index)
     rp_view rp_matrix_at(const rp_walk* walk, Py_ssize_t number, const uintptr_t* bases,

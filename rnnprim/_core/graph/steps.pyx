@@ -155,6 +155,31 @@ cdef class Reduce(Step):
             )
 
 
+cdef class Depthwise(Step):
+    """Filters the windows that start in the first place into the second, by the third's weights."""
+
+    cdef const Py_ssize_t[::1] offsets
+
+    def __cinit__(self, number, rank, table, offsets):
+        self.offsets = np.array(offsets, np.intp)
+        self.work *= 1 + 0.5 * len(offsets)
+
+    cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
+        cdef Py_ssize_t[RP_MAX_AXES] index
+        cdef Py_ssize_t matrix, rows = self.walk.shape[self.walk.rank - 2]
+        cdef Py_ssize_t first = rows * share // shares, last = rows * (share + 1) // shares
+        cdef rp_filters filters = rp_filters(self.offsets.shape[0], &self.offsets[0],
+                                             <float*>self.view(run, 2).data)
+        cdef rp_view source, to
+        for matrix in range(self.matrices):
+            rp_unravel(&self.walk, matrix, index)
+            source = rp_matrix_at(&self.walk, 0, run.bases, index)
+            to = rp_matrix_at(&self.walk, 1, run.bases, index)
+            source = rp_block(&source, first, 0, last - first, source.columns)
+            to = rp_block(&to, first, 0, last - first, to.columns)
+            (<const rp_graph_kernels*>run.kernels.graph).depthwise(&to, &source, &filters)
+
+
 cdef class Check(Step):
     """Fails unless each of a dense row of values is within the bounds."""
 

@@ -9,15 +9,18 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..._graph import constant, full, matmul
+from ..._graph import constant, depthwise, full, matmul
 from ..._graph.composites import along
 from ..._runtime.checks import Array
 from ..limits import SMALL, positions
 from ..scope import Value
+from .shortcuts import by_halves, by_tiles, has_tiles, mirror_of
 from .table import Flag, Ints, define, plus, total
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 _FUSED_TAPS = 32  # up to this many shifted slices make one pass; more become a product or reduction
+# A depthwise convolution gets a step of its own from this many channels, and elements in a row.
+_DEPTHWISE_CHANNELS, _DEPTHWISE_ELEMENTS = 16, 2048
 _MOST_PHASES = 256  # of a transposed convolution that has both a stride and a dilation
 
 
@@ -72,8 +75,8 @@ def _placed(axis: Axis, size: int, auto_pad: AutoPad, ceil_mode: int = 0) -> Axi
     return axis._replace(before=before, after=after, outputs=outputs)
 
 
-def _windows(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[slice]]:
-    """(N, *outputs, C, *taps) of an x (N, *sizes, C), and which taps those are.
+def _padded(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[slice]]:
+    """The part of an x (N, *sizes, C) that the windows cover, and which of their taps are kept.
 
     Taps at either end that meet only padding, at every output, are left out.
     """
@@ -87,11 +90,15 @@ def _windows(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list
         ahead = min(max(-low, 0), high - low)
         widths[index] = ahead, high - low - ahead - x.shape[index]
         kept.append(slice(first, last + 1))
-    x = np.pad(x, widths, constant_values=filler)
+    return np.pad(x, widths, constant_values=filler), kept
+
+
+def _windows(x: Value, kept: Sequence[slice], axes: Sequence[Axis]) -> Value:
+    """(N, *outputs, C, *taps) of what `_padded` gave."""
     for index, (axis, live) in enumerate(zip(axes, kept, strict=True), 1):
         x = sliding_window_view(x, (live.stop - live.start - 1) * axis.dilation + 1, index)
         x = along(x, index, slice(None, None, axis.stride))[..., :: axis.dilation]
-    return x, kept
+    return x
 
 
 def _each_tap(x: Value, rank: int) -> list[Value]:
@@ -104,18 +111,30 @@ def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: 
     The result is (N, *outputs, groups * filters).
     """
     rank, (groups, filters, channels) = len(axes), w.shape[:3]
-    x, kept = _windows(x, axes, 0)
+    first_bias = None if bias is None else bias[0]
+    if precision == "f32" and all(axis[:5] == (3, 1, 1, 1, 1) for axis in axes) and has_tiles(x, w):
+        return plus(by_tiles(x, w), first_bias)
+    x, kept = _padded(x, axes, 0)
     w = w[(..., *kept)]
-    lead, taps = x.shape[: 1 + rank], math.prod(w.shape[3:])
-    if groups > 1 and channels == filters == 1 and taps <= _FUSED_TAPS:
+    is_depthwise, taps = groups > 1 and channels == filters == 1, math.prod(w.shape[3:])
+    is_small = groups * math.prod(axis.outputs for axis in axes) < _DEPTHWISE_ELEMENTS
+    fuses = is_depthwise and taps <= _FUSED_TAPS
+    if is_depthwise and groups >= _DEPTHWISE_CHANNELS and x.size and not (fuses and is_small):
+        rows = full((1, groups), -0.0) if bias is None else bias.T, w.reshape(groups, taps).T
+        _, strides, dilations, *_ = zip(*axes, strict=True)
+        return depthwise(x, np.concatenate(rows), w.shape[3:], strides, dilations)
+    x = _windows(x, kept, axes)
+    lead = x.shape[: 1 + rank]
+    if mirror := mirror_of(w):
+        return plus(by_halves(x[:, :, 0], mirror, precision), first_bias)
+    if fuses:
         terms = map(np.multiply, _each_tap(x, rank), _each_tap(w[:, 0, 0], rank))
         return total(terms) if bias is None else total(terms, bias[:, 0])
     # The depth of the product runs over (taps, channels), which in one dimension is a plain view.
     x = np.moveaxis(x.reshape(*lead, groups, channels, *w.shape[3:]), rank + 2, -1)
     w = np.moveaxis(w, (2, 1), (-2, -1)).reshape(groups, taps * channels, filters)
     if groups == 1:
-        y = matmul(x.reshape(*lead, taps * channels), w[0], precision)
-        return y if bias is None else y + bias[0]
+        return plus(matmul(x.reshape(*lead, taps * channels), w[0], precision), first_bias)
     y = matmul(x.reshape(*lead, groups, taps * channels).swapaxes(-2, -3), w, precision)
     y = y if bias is None else y + bias[:, None]
     return y.swapaxes(-2, -3).reshape(*lead, groups * filters)
@@ -244,7 +263,7 @@ def ConvTranspose(
 def _pool(
     x: Value, axes: list[Axis], filler: float, join: Callable[..., Any], fold: Callable[..., Any]
 ) -> Value:
-    windows, rank = _windows(_channels_last(x), axes, filler)[0], len(axes)
+    windows, rank = _windows(*_padded(_channels_last(x), axes, filler), axes), len(axes)
     if math.prod(windows.shape[-rank:]) <= _FUSED_TAPS:
         return functools.reduce(join, _each_tap(windows, rank))
     for _ in axes:

@@ -1,0 +1,110 @@
+"""Convolutions that can do with fewer multiplications.
+
+Which way one goes depends on its weights and on the sizes of one row, and never on the batch. As in
+windows.py, x has its channels last, and w is (groups, filters, channels, *taps).
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._graph import known, loop, matmul, sealed
+from ..._graph.composites import along
+from ..scope import Value
+
+# With fewer, the additions cost what the multiplications save.
+_FEWEST_TAPS = _FEWEST_FILTERS = 32
+_FEWEST_CHANNELS = {1: 64, 2: 16}  # by the number of axes
+_FEWEST_TILES = 12  # repay reading weights that are larger
+_NEAR_FLOATS = 1 << 17  # windows up to this size leave their sums in L2
+_ROUNDING = 2.0**-23  # of a filter's largest tap
+
+
+class Mirror(NamedTuple):
+    skipped: int  # taps before those that are mirrored
+    even: Value  # (half of the taps, filters)
+    odd: Value
+
+
+def mirror_of(w: Value) -> Mirror | None:
+    """The halves of a bank of filters over one signal, if it has even ones and then odd ones.
+
+    Filters of linear phase are such, and so is a Fourier transform, after the zero with which a
+    periodic window starts.
+    """
+    if not w.is_constant or w.ndim != 4 or w.size != w.shape[1] * w.shape[3]:
+        return None
+    if w.shape[1] < _FEWEST_FILTERS or w.shape[3] < _FEWEST_TAPS:
+        return None
+    if "mirror" not in w.kept:
+        w.kept["mirror"] = _find_mirror(known(w)[0, :, 0])
+    if w.kept["mirror"] is None:
+        return None
+    skipped, evens = w.kept["mirror"]
+    half, has_middle = divmod(w.shape[3] - skipped, 2)
+    shares = np.array([1] * half + [0.5] * has_middle, np.float32)  # the middle meets itself
+    halves = (w[0, :, 0, skipped : skipped + len(shares)] * shares).T
+    return Mirror(skipped, sealed(halves[:, :evens]), sealed(halves[:, evens:]))
+
+
+def _find_mirror(bank: Value) -> tuple[int, int] | None:
+    """How many taps to skip, and how many filters are even."""
+    if not np.isfinite(bank).all():
+        return None
+    slack = _ROUNDING * np.abs(bank).max(1, keepdims=True)
+    for skipped in (0,) if bank[:, 0].any() else (0, 1):
+        taps = bank[:, skipped:]
+        is_even, is_odd = ((np.abs(taps - s * taps[:, ::-1]) <= slack).all(1) for s in (1, -1))
+        evens = int(np.flatnonzero(~is_odd).max(initial=-1)) + 1
+        if is_even[:evens].all():
+            return skipped, evens
+    return None
+
+
+def by_halves(windows: Value, mirror: Mirror, precision: str) -> Value:
+    """Mirrored taps share a multiplication: w a + w b = w (a + b), and w a - w b = w (a - b)."""
+    half = len(mirror.even)
+
+    def products(x: Value) -> list[Value]:
+        head, tail = x[..., mirror.skipped :][..., :half], x[..., ::-1][..., :half]
+        pairs = (head + tail, mirror.even), (head - tail, mirror.odd)
+        return [matmul(a, b, precision) for a, b in pairs if b.size]
+
+    if windows.size <= _NEAR_FLOATS:
+        return np.concatenate(products(windows), -1)
+    axis = int(windows.shape[1] > len(windows))  # a loop goes in chunks that stay in cache
+    rows = windows.swapaxes(0, axis)
+    parts = loop(lambda _, items: ([], products(*items), []), [], [rows], len(rows))[1]
+    return np.concatenate([np.swapaxes(part, 0, axis) for part in parts], -1)
+
+
+def has_tiles(x: Value, w: Value) -> bool:
+    """Whether `by_tiles` gains, for three taps along each axis with a stride and padding of 1."""
+    fewest = _FEWEST_CHANNELS.get(x.ndim - 2)
+    if not (fewest and w.is_constant and x.size) or len(w) > 1 or min(w.shape[1:3]) < fewest:
+        return False
+    return math.prod(size // 2 for size in x.shape[1:-1]) >= _FEWEST_TILES
+
+
+def by_tiles(x: Value, w: Value) -> Value:
+    """Winograd's F(2, 3) along each axis: four multiplications give two outputs, in place of six.
+
+    With m = (d0 - d2, d1 + d2, d2 - d1, d1 - d3) (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2),
+    they are m0 + m1 + m2 and m1 - m2 - m3, so each reads only its own window. Its rounding depends
+    on its place, which no stream can see: a convolution that pads its end cannot be cut into calls.
+    """
+    sizes, rank = x.shape[1:-1], x.ndim - 2
+    x = np.pad(x, [(0, 0), *((1, 1 + size % 2) for size in sizes), (0, 0)])
+    w = np.moveaxis(w[0], (1, 0), (-2, -1))
+    for axis in range(-2, -2 - rank, -1):  # each round puts its four in front
+        end = x.shape[axis] - 3
+        d0, d1, d2, d3 = (along(x, x.ndim + axis, slice(k, end + k, 2)) for k in range(4))
+        g0, g1, g2 = (along(w, rank - 1, k) for k in range(3))
+        x = np.stack([d0 - d2, d1 + d2, d2 - d1, d1 - d3])
+        w = np.stack([g0, (g0 + g2 + g1) * 0.5, (g0 + g2 - g1) * 0.5, g2])
+    y = matmul(x.reshape(*x.shape[:rank], -1, x.shape[-1]), w).reshape(*x.shape[:-1], -1)
+    for axis in range(-1 - rank, -1):  # each pair of outputs follows the axis of its tiles
+        y = np.stack([y[0] + y[1] + y[2], y[1] - y[2] - y[3]], axis)
+    y = y.reshape(len(y), *(size + size % 2 for size in sizes), -1)
+    return y[(slice(None), *map(slice, sizes))]

@@ -1,0 +1,122 @@
+"""Convolutions that take a way of their own: mirrored filters, tiles, and the depthwise step."""
+
+import numpy as np
+import pytest
+from cases import same_bits
+from onnx_models import assert_close, assert_matches, noise, one_node
+
+import rnnprim
+
+each = pytest.mark.parametrize
+
+
+def steps(model, feeds):
+    return " ".join(row.step for row in rnnprim.Model(model).profile(feeds))
+
+
+def run(x, *constants, **attributes):
+    model, feeds = one_node("Conv", x, *constants, **attributes)
+    return rnnprim.Model(model).run(None, feeds)[0]
+
+
+def check(x, *constants, sign, **attributes):
+    """`sign` is a part of a step's name. A row must keep its bits when it is alone."""
+    model, feeds = one_node("Conv", x, *constants, **attributes)
+    assert_matches(model, feeds)
+    assert sign in steps(model, feeds)
+    assert same_bits(run(x, *constants, **attributes)[-1:], run(x[-1:], *constants, **attributes))
+
+
+def fourier(size):
+    window = np.hanning(size + 1)[:-1]
+    basis = np.fft.rfft(np.eye(size)).T * window
+    return np.concatenate([basis.real, basis.imag])[:, None].astype(np.float32)
+
+
+def linear_phase(taps, evens, odds):
+    w = noise(evens + odds, 1, taps)
+    return w + np.repeat(np.float32([1, -1]), [evens, odds])[:, None, None] * w[..., ::-1]
+
+
+@each("rows, length", [(2, 200), (3, 9001), (1100, 100)])  # the last two go in chunks
+@each(
+    "w", [fourier(64), linear_phase(63, 20, 13), linear_phase(64, 33, 0), linear_phase(63, 0, 40)]
+)
+def test_mirrored_taps_share_a_multiplication(w, rows, length, isa):
+    check(noise(rows, 1, length), w, noise(len(w)), sign="by (32, ", strides=[7], pads=[5, 9])
+
+
+def test_mirrored_taps_may_be_dilated():
+    check(noise(2, 1, 300), fourier(64), sign="by (32, ", dilations=[3])
+
+
+@each("damage", ["tap", "first", "order", "infinity"])
+def test_filters_that_are_not_quite_mirrored_keep_all_their_taps(damage):
+    w = fourier(64)
+    if damage == "order":
+        w = w[::-1].copy()
+    else:
+        w[40, 0, 0 if damage == "first" else 9] += np.inf if damage == "infinity" else 1e-6
+    assert "by (64, 66)" in steps(*one_node("Conv", noise(1, 1, 200), w))
+
+
+@each("precision, bound", [("bf16", 1e-2), ("int16", 1e-3)])
+def test_mirrored_filters_take_any_precision(precision, bound):
+    model, feeds = one_node("Conv", noise(1, 1, 500), fourier(64), strides=[16])
+    (exact,), (got,) = (rnnprim.Model(model).astype(p).run(None, feeds) for p in ("f32", precision))
+    assert 1e-6 < np.linalg.norm(got - exact) / np.linalg.norm(exact) < bound
+
+
+@each("sizes", [(6, 8), (7, 9), (2, 25), (13, 4), (24,), (31,)])
+@each("has_bias", [False, True])
+def test_three_taps_go_in_tiles_of_two_outputs(sizes, has_bias, isa):
+    rank = len(sizes)
+    channels = 17 if rank == 2 else 65
+    w, bias = noise(channels + 2, channels, *[3] * rank), noise(channels + 2) if has_bias else None
+    sign = f"by {(*[4] * rank, channels, channels + 2)}"
+    check(noise(3, channels, *sizes), w, bias, sign=sign, pads=[1] * (2 * rank))
+
+
+@each("row, column", [(3, 3), (4, 4), (0, 7)])
+def test_a_nan_in_a_tile_reaches_only_the_windows_that_hold_it(row, column):
+    x = noise(1, 16, 8, 8)
+    x[0, 5, row, column] = np.nan
+    rows, columns = np.indices((8, 8))
+    expected = (abs(rows - row) < 2) & (abs(columns - column) < 2)
+    assert (np.isnan(run(x, noise(16, 16, 3, 3), pads=[1] * 4)) == expected).all()
+
+
+@each("channels, group", [(64, 1), (64, 64)])
+def test_a_causal_convolution_has_the_same_bits_however_its_steps_are_cut(channels, group):
+    x, w = noise(1, channels, 101), noise(channels, channels // group, 3)
+    whole = run(x, w, group=group)
+    assert same_bits(run(x[..., 1:], w, group=group), whole[..., 1:])
+    assert same_bits(run(x[..., 40:43], w, group=group), whole[..., 40:41])
+
+
+@each("channels", [16, 17, 40])
+@each(
+    "sizes, attributes",
+    [
+        ((131,), {"kernel_shape": [5], "pads": [2, 2]}),
+        ((400,), {"kernel_shape": [41], "strides": [2], "dilations": [3]}),
+        ((9, 40), {"kernel_shape": [3, 5], "pads": [1, 2, 0, 4], "strides": [2, 1]}),
+        ((1, 140), {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
+        ((6, 7, 7), {"kernel_shape": [2, 2, 3], "pads": [0, 1, 1, 1, 0, 1]}),
+    ],
+)
+def test_depthwise_filters_have_a_step_of_their_own(channels, sizes, attributes, isa):
+    w = noise(channels, 1, *attributes["kernel_shape"])
+    bias = noise(channels) if channels % 2 else None
+    check(noise(2, channels, *sizes), w, bias, sign="depthwise", group=channels, **attributes)
+
+
+def test_depthwise_filters_do_not_depend_on_the_threads():
+    x, w = noise(1, 48, 9, 700), noise(48, 1, 5, 5)
+    results = []
+    for threads in 1, 3:
+        rnnprim.set_num_threads(threads)
+        results.append(run(x, w, group=48))
+    assert same_bits(*results)
+    windows = np.lib.stride_tricks.sliding_window_view(x, (5, 5), (2, 3))
+    assert_close(results[:1], [np.einsum("nchwij,cij->nchw", windows, w[:, 0])])
