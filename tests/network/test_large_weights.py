@@ -11,13 +11,13 @@ from rnnprim._core.rnn import leap, schedule
 # The recurrent weights pass a size that leap.pxd names, and end inside a block, just after one, or
 # with one. The last number is the rows.
 LARGE = [
-    ("lstm", 80, "f32", 1),
+    ("lstm", 96, "f32", 1),
     ("lstm", 123, "f32", 1),
     ("lbr_gru", 137, "f32", 1),
-    ("lbr_augru", 128, "f16", 1),
+    ("lbr_augru", 160, "f16", 1),
     ("lstm", 171, "bf16", 1),
     ("lbr_gru", 144, "bf16", 1),
-    ("lstm", 107, "int16", 1),
+    ("lstm", 123, "int16", 1),
     ("lbr_gru", 160, "int16", 1),
     ("lbr_gru", 129, "f32", 1),
     ("rnn", 230, "f32", 2),
@@ -56,7 +56,7 @@ def test_whole_sequences_have_the_bits_of_single_steps(isa, cell, hidden, precis
 @pytest.mark.parametrize("cell", ["lstm", "lbr_gru"])
 def test_int16_keeps_its_bits_whether_or_not_the_scale_of_h_moves(isa, cell):
     rnnprim.set_num_threads(1)
-    case = Case(cell, 3, 128)
+    case = Case(cell, 3, 144)
     net = case.net.astype("int16")
     x = np.ones((60, 2, 3), np.float32)
     x[20:40] *= 10 * case.uniform(20, 1, 1) ** 3
@@ -72,7 +72,7 @@ def test_int16_keeps_its_bits_whether_or_not_the_scale_of_h_moves(isa, cell):
 @pytest.mark.parametrize("cell", ["lstm", "lbr_augru"])
 def test_the_longest_row_goes_on_alone_between_its_resets(cell, precision):
     rnnprim.set_num_threads(1)
-    case = Case(cell, 3, 128, layers=2, direction="concat")
+    case = Case(cell, 3, 144, layers=2, direction="concat")
     net = case.net.astype(precision)
     x, given = case.inputs(steps=150, batch=2, state=False)
     given["reset"] = np.zeros((150, 2), bool)
@@ -131,7 +131,7 @@ def test_ragged_rows_keep_their_bits_in_any_batch_and_team(cell, hidden, directi
 
 
 @pytest.mark.parametrize(
-    ("cell", "hidden", "rows"), [("lstm", 370, 2), ("lstm", 96, 1), ("lbr_gru", 96, 1)]
+    ("cell", "hidden", "rows"), [("lstm", 370, 2), ("lstm", 96, 1), ("lbr_gru", 112, 1)]
 )
 def test_training_keeps_what_backward_needs(cell, hidden, rows):
     rnnprim.set_num_threads(1)

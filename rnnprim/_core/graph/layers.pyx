@@ -17,11 +17,10 @@ from rnnprim._core.product.matrix cimport Matrix, take_matrix
 from rnnprim._core.rnn.forward cimport forward, scratch_for
 from rnnprim._core.rnn.network cimport Network
 from rnnprim._core.rnn.scan cimport Call
-from rnnprim._core.rnn.schedule cimport work_of
+from rnnprim._core.rnn.schedule cimport STREAMING_ROWS, work_of
 from rnnprim._core.rnn.sequence cimport Sequence, sort_rows
 
 cdef enum:
-    STREAMING_ROWS = 4  # a product of one row, which waits for its weights, takes as long as this
     SHARED_ROWS = 24  # threads that get fewer rows than this split the columns instead
     BAND_ROWS = 96  # of a, narrowed at a time
     MOST_BANDS = 16  # threads that have room for a band

@@ -5,7 +5,8 @@ from rnnprim._core.rnn.step cimport Stepper
 
 cdef enum:
     # Recurrent weights of more than this size leap, in blocks of one panel, if leap.h can run them.
-    ALONE_BYTES = 64 << 10
+    # Smaller ones would cost batches, whose tiles each sum two short chains, too much.
+    ALONE_BYTES = 112 << 10
     # Other layers do so from this size on.
     CUT_BYTES = 192 << 10
     # Units of their blocks, and twice as many with one gate. Smaller ones leave less to read twice.
@@ -17,7 +18,7 @@ cdef enum:
     FAR_BLOCK_UNITS = 128
     FAR_LEAP_ROWS = 32
     # From this size on a team leaps too. So blocks are always wide, to repay its phases.
-    SHARED_BYTES = 8 << 20
+    SHARED_BYTES = 5 << 20
 
 
 cdef enum Triangle:

@@ -5,6 +5,8 @@ from rnnprim._core.rnn.sequence cimport Batch, Span
 cdef enum:
     # Rows of one task. More reuse each weight more; fewer keep a step's z in cache.
     GROUP_ROWS = 96
+    # A product of one row, which waits for its weights, takes as long as one of this many.
+    STREAMING_ROWS = 4
 
 
 # Task number i takes direction i % directions of row group i // directions.

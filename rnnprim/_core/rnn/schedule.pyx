@@ -14,8 +14,6 @@ cdef enum:
     MEMBER_BYTES = 128 << 10
     # A task with a row for each this many bytes of recurrent weights beats a team.
     ROW_BYTES = 512 << 10
-    # A step of one row, which waits for the weights, takes as long as one of this many.
-    STREAMING_ROWS = 4
 
 cdef Schedule last_shared  # for tests
 
