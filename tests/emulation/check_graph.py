@@ -29,7 +29,7 @@ def test_random_functions_are_exact():
 def test_vector_functions_are_accurate():
     special = [0, 0.5, -1.5, 2.5, 2**23 + 1, 1e30, -np.inf, np.inf, np.nan, 88.7]
     x = np.float32([*special, *np.linspace(-80, 80, 40), *np.geomspace(1e-30, 9, 21)])
-    names = "exp", "log", "sqrt", "tanh", "floor", "rint", "abs", "isnan"
+    names = "exp", "expm1", "log", "sqrt", "tanh", "floor", "rint", "abs", "isnan"
     functions = [*(getattr(np, name) for name in names), graph.erf, graph.logistic]
     functions += [lambda x: np.maximum(x, x[::-1]), lambda x: np.minimum(x, x[::-1]) / x]
     for function, got in zip(functions, run(lambda x: [f(x) for f in functions], x), strict=True):
@@ -43,6 +43,13 @@ def test_a_reduction_has_the_same_bits_in_both_layouts(length):
     along = run(lambda x: [fold(x, 1) for fold in folds], x)
     assert error(along, [fold(np.float64(x), 1) for fold in folds]) < 2e-6
     assert same_bits(run(lambda x: [fold(x, 0) for fold in folds], x.T.copy()), along)
+
+
+def test_depthwise_filters():
+    x, weights = reals(2, 13, 19), reals(4, 19)
+    (got,) = run(lambda x: [graph.depthwise(x, graph.constant(weights), (3,), (1,), (2,))], x)
+    expected = weights[0] + sum(x[:, 2 * k :][:, :9] * np.float64(weights[1 + k]) for k in range(3))
+    assert error(got, expected) < 1e-6
 
 
 def test_a_loop_with_fed_weights():

@@ -5,6 +5,7 @@ import pytest
 from cases import BOUNDS, CELLS, Case, error, same_bits
 
 import rnnprim
+from rnnprim._core.rnn import leap
 
 KINDS = {cell: {"cell": cell} for cell in CELLS} | {
     "projected peephole lstm": {"peephole": True, "projection": 6, "direction": "concat"},
@@ -81,6 +82,18 @@ def test_a_row_has_the_same_bits_alone_and_step_by_step(precision):
     stream = net.stream()
     assert error(y, case.reference(x)[0]) < BOUNDS[precision]
     assert same_bits(y[:, 6], np.stack([stream.step(frame) for frame in x[:, 6]]))
+
+
+@pytest.mark.parametrize(
+    ("cell", "hidden", "precision"),
+    [("lstm", 93, "f32"), ("lbr_gru", 139, "bf16"), ("lstm", 123, "int16")],
+)
+def test_a_single_row_leaps_with_the_bits_of_a_batch(cell, hidden, precision):
+    net = Case(cell, 3, hidden).net.astype(precision)
+    x = np.ones((5, 2, 3), np.float32)
+    leap.take_has_leapt()
+    assert same_bits(net(x[:, :1])[0], net(x)[0][:, :1])
+    assert leap.take_has_leapt()
 
 
 def test_threads_give_the_same_bits():
