@@ -51,6 +51,12 @@ def test_functions_of_one_argument_are_accurate_everywhere(function, isa):
     np.testing.assert_allclose(run(lambda x: [function(x)], x)[0], want, rtol, 1e-37)
 
 
+@each("function", [np.exp, np.expm1])
+def test_exponentials_that_overflow_are_infinite(function, isa):
+    x = np.linspace(88.73, 92, 1000, dtype=np.float32)
+    assert (run(lambda x: [function(x)], x)[0] == np.inf).all()
+
+
 @each("name", ["maximum", "minimum", "less", "greater_equal", "not_equal", "power", "logical_xor"])
 def test_functions_of_two_arguments_treat_special_values_as_numpy_does(name, isa):
     x, function = np.float32([0, 1, -1, 0.5, 3, -2, np.inf, np.nan]), getattr(np, name)

@@ -31,7 +31,7 @@ INLINE vec integer_below(vec x) {
  * series is doubled and the power halved, so that n = 128 can still give a finite result. Results
  * under 2e-38 are 0. With `less_one` it gives e^x - 1, in which nothing cancels; 3 units. */
 INLINE vec natural_exponential(vec x, bool less_one) {
-    x = at_most(at_least(x, splat(-87.5f)), splat(89.5f));
+    x = at_most(at_least(x, splat(-87.5f)), splat(89.0f)); /* n stays from -126 to 128 */
     vec rounder = splat(ROUNDER + 126), rounded = multiply_add(x, splat(LOG2_E), rounder);
     vec minus_n = rounder - rounded, half_power = (vec)((uvec)rounded << 23);
     vec r = multiply_add(minus_n, splat(LN_2_LOW), multiply_add(minus_n, splat(LN_2_HIGH), x));
