@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,7 @@ class _Products(Subject["Model", _Sample]):
             raise TypeError(f"feeds is a {type(feeds).__name__}; expected an iterable of dicts")
         self.given, self.exact = model, model._with({})
         self.matrices: dict[str, list[_Matrix]] = {}  # by node
+        self.narrow: dict[str, list[_Matrix]] = {}  # the same, in any precision but f32
         watched = model._with({}, self._watch)
         self.samples = [_sample(watched, index, each) for index, each in enumerate(feeds)]
         if not any(y.dtype.kind == "f" and y.any() for each in self.samples for y in each.outputs):
@@ -59,14 +60,12 @@ class _Products(Subject["Model", _Sample]):
     def _watch(self, name: str, function: Callable[..., Any], *arguments: Any) -> Any:
         """Stands in for a node's function, and notes the products that it makes."""
         results = function(*arguments)
-        given = {each for each in arguments if type(each) is Tensor}
-        made = [y for y in (results if type(results) is list else [results]) if type(y) is Tensor]
-        found = [_matrices(t) for t in ancestors(made, given.__contains__) if t not in given]
-        if (found := list(filter(None, found))) and name in self.exact._precisions:
-            sums = [
-                _Matrix(*map(sum, zip(*side, strict=True))) for side in zip(*found, strict=True)
-            ]
-            self.matrices[name] = max(sums, self.matrices.get(name, sums))
+        if name in self.exact._precisions and (found := _matrices(results, arguments)):
+            narrow = found
+            if len(found) == 1:  # a convolution may take another way in f32, with larger weights
+                narrow = _matrices(function(*arguments, precision="bf16"), arguments)
+            if found > self.matrices.get(name, []):
+                self.matrices[name], self.narrow[name] = found, narrow
         return results
 
     def build(self, precisions: Sequence[Entry]) -> Model:
@@ -92,23 +91,45 @@ class _Products(Subject["Model", _Sample]):
         return float(np.sqrt(sums[:, 0] / np.maximum(sums[:, 1], 1e-200)).max())
 
     def nbytes(self, contender: Model) -> tuple[int, ...]:
-        def size(entry: Entry, matrices: list[_Matrix]) -> int:
+        def size(node: str) -> int:
+            entry = contender._precisions[node]
             names = (entry, entry) if isinstance(entry, str) else entry
-            pairs = zip(names, matrices, strict=False)
+            pairs = zip(
+                names, (self.matrices if entry == "f32" else self.narrow)[node], strict=False
+            )
             return sum(np.dtype(STORED_TYPES[name]).itemsize * m.weights for name, m in pairs)
 
-        return tuple(size(contender._precisions[n], own) for n, own in self.matrices.items())
+        return tuple(map(size, self.matrices))
 
 
-def _matrices(tensor: Tensor) -> list[_Matrix]:
-    """The weights that a primitive multiplies by: none, one matrix, or a layer's pair."""
-    if tensor.kind == "product" and (b := tensor.args[1]).is_constant and not tensor.is_constant:
-        return [_Matrix(b.size, tensor.size * b.shape[-2])]
-    if tensor.kind != "recurrent":
-        return []
-    shapes, (steps, rows, _) = tensor.params[0]._shapes, tensor.args[0].shape
-    sizes = (math.prod(shapes[name][0]) for name in ("weights_layer", "weights_iter"))
-    return [_Matrix(size, size * steps * rows) for size in sizes]
+def _matrices(results: Any, arguments: Sequence[Any]) -> list[_Matrix]:
+    """The weights that a node multiplies by: none, one matrix, or a layer's pair."""
+    made = [y for y in (results if type(results) is list else [results]) if type(y) is Tensor]
+    weights: dict[tuple[Tensor, int], int] = {}  # by their owner, and their place in its pair
+    work = [0, 0]
+    for tensor, runs in _primitives(made, {each for each in arguments if type(each) is Tensor}):
+        if tensor.kind == "product" and (b := tensor.args[1]).is_constant:
+            weights[b, 0] = b.size
+            work[0] += runs * tensor.size * b.shape[-2]
+        elif tensor.kind == "recurrent":
+            shapes, (steps, rows, _) = tensor.params[0]._shapes, tensor.args[0].shape
+            for side, name in enumerate(["weights_layer", "weights_iter"]):
+                weights[tensor, side] = size = math.prod(shapes[name][0])
+                work[side] += runs * size * steps * rows
+    sides = sorted({side for _, side in weights})
+    return [_Matrix(sum(n for (_, k), n in weights.items() if k == s), work[s]) for s in sides]
+
+
+def _primitives(made: list[Tensor], given: set[Tensor]) -> Iterator[tuple[Tensor, int]]:
+    """Those that a call runs between `given` and `made`, in loops too, and how many times."""
+    for tensor in ancestors(made, lambda each: each in given or each.is_constant):
+        if tensor in given or tensor.is_constant:
+            continue
+        yield tensor, 1
+        if tensor.kind == "loop":
+            body = tensor.params
+            for inner, runs in _primitives(body.results, set(body.inputs)):
+                yield inner, runs * body.steps
 
 
 def _sample(model: Model, index: int, feeds: Any) -> _Sample:

@@ -120,3 +120,16 @@ def test_depthwise_filters_do_not_depend_on_the_threads():
     assert same_bits(*results)
     windows = np.lib.stride_tricks.sliding_window_view(x, (5, 5), (2, 3))
     assert_close(results[:1], [np.einsum("nchwij,cij->nchw", windows, w[:, 0])])
+
+
+@each("length", [200, 9001])  # the longer one goes in chunks, and the last of those is shorter
+def test_calibration_finds_mirrored_filters(length):
+    model, feeds = one_node("Conv", noise(1, 1, length), fourier(64))
+    _, report = rnnprim.calibrate(rnnprim.Model(model), [feeds], tolerance=0.1)
+    assert (report.precisions, report.layer_nbytes) == (("int8",), (32 * 66,))
+
+
+def test_calibration_knows_that_only_f32_has_the_larger_weights_of_tiles():
+    model, feeds = one_node("Conv", noise(1, 16, 8, 8), noise(16, 16, 3, 3), pads=[1] * 4)
+    _, report = rnnprim.calibrate(rnnprim.Model(model), [feeds], tolerance=0.1)
+    assert (report.f32_nbytes, report.layer_nbytes) == (4 * 16 * 256, (9 * 256,))
