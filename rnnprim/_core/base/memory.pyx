@@ -19,7 +19,13 @@ cdef extern from * nogil:
     #else
     #define ask_for_huge_pages(p, size) (void)0
     #endif
+    #ifdef __SANITIZE_ADDRESS__
+    #define BOUNDS_ARE_WATCHED 1
+    #else
+    #define BOUNDS_ARE_WATCHED 0
+    #endif
     """
+    const bint BOUNDS_ARE_WATCHED  # by AddressSanitizer, which sees only blocks from `malloc`
     void ask_for_huge_pages(void* p, size_t size)
     int getpagesize()
 
@@ -156,7 +162,7 @@ cdef class Block:
 cdef Block new_block(double size, bint borrowed):
     cdef Block block = Block.__new__(Block)
     block.borrowed = borrowed
-    if not borrowed and SMALLEST_PIECE <= size < HUGE_PAGE:
+    if not borrowed and SMALLEST_PIECE <= size < HUGE_PAGE and not BOUNDS_ARE_WATCHED:
         block.mapped = rp_round_up(<Py_ssize_t>size, getpagesize())
         block.data = cut_from_slab(block.mapped)
     if block.data == NULL:
