@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from cases import same_bits
-from onnx_models import assert_close, assert_matches, noise, one_node
+from onnx_models import assert_close, assert_matches, noise, one_node, parse
 
 import rnnprim
+from rnnprim._graph import products
 
 each = pytest.mark.parametrize
 
@@ -133,3 +134,23 @@ def test_calibration_knows_that_only_f32_has_the_larger_weights_of_tiles():
     model, feeds = one_node("Conv", noise(1, 16, 8, 8), noise(16, 16, 3, 3), pads=[1] * 4)
     _, report = rnnprim.calibrate(rnnprim.Model(model), [feeds], tolerance=0.1)
     assert (report.f32_nbytes, report.layer_nbytes) == (4 * 16 * 256, (9 * 256,))
+
+
+@each("x, w", [(noise(1, 16, 300), noise(16, 1, 3)), (noise(1, 1, 9001), fourier(64))])
+def test_a_convolution_of_constants_is_not_computed_by_each_call(x, w):
+    text = f"""(float[1] gain) => (float[1, C, T] y) {{
+        filtered = Conv<group = {x.shape[1]}>(x, w)
+        y = Mul(filtered, gain)
+    }}"""
+    model, feeds = parse(text, x=x, w=w), {"gain": noise(1)}
+    assert len(assert_matches(model, feeds).profile(feeds)) == 1
+
+
+@each("shape, pads", [((1, 1, 200), [0, 0]), ((1, 64, 30), [1, 1])])
+def test_all_sizes_share_one_packing_of_the_weights(shape, pads, monkeypatch):
+    w, packed, pack = noise(64, 64, 3) if pads[0] else fourier(64), [], products.pack_parts
+    model = rnnprim.Model(one_node("Conv", noise(*shape), w, pads=pads)[0])
+    monkeypatch.setattr(products, "pack_parts", lambda *given: packed.append(1) or pack(*given))
+    for rows, times in (1, 1), (2, 3), (3, 40):
+        model.run(None, {"x": noise(rows, shape[1], shape[2] * times)})
+        assert len(packed) == (4 if pads[0] else 2)

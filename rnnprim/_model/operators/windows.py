@@ -112,6 +112,7 @@ def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: 
     """
     rank, (groups, filters, channels) = len(axes), w.shape[:3]
     first_bias = None if bias is None else bias[0]
+    folds = x.is_constant and w.is_constant  # which a loop or the depthwise step would prevent
     if precision == "f32" and all(axis[:5] == (3, 1, 1, 1, 1) for axis in axes) and has_tiles(x, w):
         return plus(by_tiles(x, w), first_bias)
     x, kept = _padded(x, axes, 0)
@@ -119,13 +120,14 @@ def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: 
     is_depthwise, taps = groups > 1 and channels == filters == 1, math.prod(w.shape[3:])
     is_small = groups * math.prod(axis.outputs for axis in axes) < _DEPTHWISE_ELEMENTS
     fuses = is_depthwise and taps <= _FUSED_TAPS
-    if is_depthwise and groups >= _DEPTHWISE_CHANNELS and x.size and not (fuses and is_small):
+    has_step = is_depthwise and groups >= _DEPTHWISE_CHANNELS and not (fuses and is_small)
+    if has_step and x.size and not folds:
         rows = full((1, groups), -0.0) if bias is None else bias.T, w.reshape(groups, taps).T
         _, strides, dilations, *_ = zip(*axes, strict=True)
         return depthwise(x, np.concatenate(rows), w.shape[3:], strides, dilations)
     x = _windows(x, kept, axes)
     lead = x.shape[: 1 + rank]
-    if mirror := mirror_of(w):
+    if not folds and (mirror := mirror_of(w)):
         return plus(by_halves(x[:, :, 0], mirror, precision), first_bias)
     if fuses:
         terms = map(np.multiply, _each_tap(x, rank), _each_tap(w[:, 0, 0], rank))
