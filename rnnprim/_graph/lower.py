@@ -6,6 +6,8 @@ import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
+
 from .._core.base.targets import Target
 from .._core.graph import layers, steps
 from .._core.graph.program import Program
@@ -97,9 +99,9 @@ def _depthwise(scope: Scope, tensor: Tensor) -> None:
     x, (taps, hops, dilations) = scope.place(tensor.args[0]), tensor.params
     if not x.has_dense_rows:
         x = scope.copy(scope.plan.allocate(x.shape), x)
-    offsets, inner = [0], x.strides[1:-1]
+    offsets, inner = np.zeros(1, np.intp), x.strides[1:-1]
     for count, dilation, stride in zip(taps, dilations, inner, strict=True):
-        offsets = [offset + k * dilation * stride for offset in offsets for k in range(count)]
+        offsets = np.add.outer(offsets, np.arange(count) * dilation * stride).ravel()
     weights = scope.flat(tensor.args[1])
     scope.places[tensor] = to = scope.plan.allocate(tensor.shape)
     read = x.strides[0], *map(operator.mul, hops, inner)
