@@ -19,7 +19,11 @@ _is_constant = operator.attrgetter("is_constant")
 
 
 def sealed(weights: Tensor) -> Tensor:
-    """Nothing is folded into products with this constant, so a loop cannot change their bits."""
+    """Marks a constant, so that no later sum or factor is moved into a product with it.
+
+    Such a move changes the rounding, and does not reach into a loop. So a product that is in a loop
+    only for some sizes needs this mark, to give the same bits for all.
+    """
     weights.kept["sealed"] = True
     return weights
 

@@ -25,8 +25,8 @@ typedef struct {
 typedef struct {
     const char *weights;
     ptrdiff_t column, width, gate_bytes;
-    ptrdiff_t above, below,
-        groups; /* where the diagonal starts and ends, and where the depth does */
+    ptrdiff_t above, below; /* the groups of the depth at which the diagonal starts and ends */
+    ptrdiff_t groups;       /* of the whole depth */
 } leap_part;
 
 INLINE void leap_product(rp_precision precision, int steps, int vectors, dot_sums *sums,
@@ -137,6 +137,8 @@ INLINE void leap_steps(rp_precision precision, int gates, const rp_leap *leap) {
     rp_step step = *leap->step;
     rp_operand room = leap->narrowed; /* its two rows take turns, and `room` is the free one */
     float *h = dot.narrows ? room.rows.data + room.rows.stride : step.h.data;
+    /* A step has begun once `held` has its sums over one triangle. Until then, and after a wrong
+     * guess of the scale, a pass with no step goes left to sum the lower one. */
     bool has_begun = false, goes_left = true;
     for (ptrdiff_t left = leap->steps; left > 0; goes_left = !goes_left) {
         if (dot.narrows && (dot.scaled || !has_begun)) {

@@ -24,7 +24,8 @@ INLINE vec vector_of(const char *row, ptrdiff_t i, int step) {
     return step > 0 ? load(row + i) : swap_lanes(load(row - i - 4 * (LANES - 1)), LANES - 1);
 }
 
-/* Dense rows from rows whose elements lie 4, 0 or -4 bytes apart. The last fill a vector. */
+/* Dense rows from rows whose elements lie `step` bytes apart: 4, 0 or -4. Rows that run backwards
+ * must be a vector long at least. */
 INLINE void move_rows(rp_view to, rp_view from, int step) {
     const ptrdiff_t last = 4 * (to.columns - LANES);
     for (; to.rows > 0; to.rows--, to.data += to.row_stride, from.data += from.row_stride) {

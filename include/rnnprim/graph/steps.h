@@ -64,8 +64,7 @@ typedef struct rp_graph_kernels {
                 ptrdiff_t last);
     /* Folds each row of `from`, whose rows or columns are dense, into one of the floats at `to`. */
     void (*reduce)(int operation, float *to, const rp_view *from);
-    /* `from` has the windows' first elements. Rows are dense, and have RP_PANEL channels or more.
-     */
+    /* `from` has the windows' first elements. Rows are dense, of RP_PANEL channels or more. */
     void (*depthwise)(const rp_view *to, const rp_view *from, const rp_filters *);
 } rp_graph_kernels;
 
