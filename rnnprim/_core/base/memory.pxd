@@ -15,6 +15,7 @@ cdef class Block:
 
 
 cdef Block new_block(double size, bint borrowed)
+cdef Block new_weights(double size)
 
 
 # Deals out one block. With `base` NULL it only adds up the size, in a double, which cannot wrap.

@@ -162,11 +162,20 @@ cdef class Block:
 cdef Block new_block(double size, bint borrowed):
     cdef Block block = Block.__new__(Block)
     block.borrowed = borrowed
-    if not borrowed and SMALLEST_PIECE <= size < HUGE_PAGE and not BOUNDS_ARE_WATCHED:
-        block.mapped = rp_round_up(<Py_ssize_t>size, getpagesize())
-        block.data = cut_from_slab(block.mapped)
-    if block.data == NULL:
-        block.mapped, block.data = 0, <char*>(borrow(size) if borrowed else allocate(size))
+    block.data = <char*>(borrow(size) if borrowed else allocate(size))
     if block.data == NULL:
         raise MemoryError(f"rnnprim could not allocate {size:.0f} bytes")
     return block
+
+
+cdef Block new_weights(double size):
+    """A block that is made once, and then read again and again."""
+    cdef Block block = Block.__new__(Block)
+    cdef size_t pages
+    if SMALLEST_PIECE <= size < HUGE_PAGE and not BOUNDS_ARE_WATCHED:
+        pages = rp_round_up(<Py_ssize_t>size, getpagesize())
+        block.data = cut_from_slab(pages)
+        if block.data:
+            block.mapped = pages
+            return block
+    return new_block(size, False)

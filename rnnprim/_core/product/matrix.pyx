@@ -12,7 +12,7 @@ from rnnprim._core.base.kernels cimport (
     RP_PANEL, RP_PRECISIONS, divide_up, rp_block, rp_dots, rp_group_bytes, rp_kernels, rp_round_up,
     rp_view,
 )
-from rnnprim._core.base.memory cimport arena_at, new_block, take
+from rnnprim._core.base.memory cimport arena_at, new_block, new_weights, take
 from rnnprim._core.base.team cimport parallel_for, threads_for
 
 DOTS = {  # the rows of RP_DOTS in kernels.h, by name
@@ -98,7 +98,8 @@ cdef class Matrix:
         self.packed.columns = width + (self.gates - 1) * p.column_step
         cdef Arena arena = arena_at(NULL)
         take_matrix(&arena, self.packed.precision, self.packed.depth, self.packed.columns)
-        self.block, self.nbytes = new_block(arena.size, transient), <Py_ssize_t>arena.size
+        self.block = new_block(arena.size, True) if transient else new_weights(arena.size)
+        self.nbytes = <Py_ssize_t>arena.size
         arena = arena_at(self.block.data)
         self.packed = take_matrix(
             &arena, self.packed.precision, self.packed.depth, self.packed.columns
