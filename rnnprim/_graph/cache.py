@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections import OrderedDict
 
@@ -14,6 +15,12 @@ FEWEST_PLANS = 16  # that are kept however large they are, lest a few push each 
 # The inputs' shapes, and the values of the first few guards.
 Key = tuple[tuple[Shape, ...], tuple[bytes, ...]]
 
+# A fork waits for it, since a child would never see another thread let it go.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
+
 
 class Cache:
     """A plan is found by any leading part of its guards' values, since a run meets them in turn."""
@@ -22,19 +29,18 @@ class Cache:
         self._found: dict[Key, Program] = {}
         self._sizes: OrderedDict[Program, int] = OrderedDict()  # in the order of use
         self._bytes = 0
-        self._lock = threading.Lock()
 
     def __len__(self) -> int:
         return len(self._sizes)
 
     def get(self, key: Key) -> Program | None:
-        with self._lock:
+        with _lock:
             if program := self._found.get(key):
                 self._sizes.move_to_end(program)
             return program
 
     def add(self, program: Program, size: int) -> None:
-        with self._lock:
+        with _lock:
             self._sizes[program] = size
             self._bytes += size
             self._found |= dict.fromkeys(_keys(program), program)

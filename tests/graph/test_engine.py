@@ -1,6 +1,8 @@
 """A function gives NumPy's results when the engine runs it, whatever it fuses or lays out."""
 
+import multiprocessing
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -295,3 +297,21 @@ def test_threads_may_share_a_function():
             action(thread)
     assert all(same_bits(got, [call([noise(n, 300)])] * 20) for n, got in results.items())
     assert len(results) == 4
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_can_plan_though_another_thread_was_in_the_cache_at_the_fork():
+    call, is_held = compiled(lambda x: [x + 1], noise(1)), threading.Event()
+
+    def hold():
+        with cache._lock:
+            is_held.set()
+            time.sleep(0.1)
+
+    (thread := threading.Thread(target=hold)).start()
+    is_held.wait()
+    child = multiprocessing.get_context("fork").Process(target=call, args=[[noise(5)]], daemon=True)
+    child.start()
+    child.join(60)
+    thread.join()
+    assert child.exitcode == 0
