@@ -150,9 +150,9 @@ INLINE void leap_steps(rp_precision precision, int gates, const rp_leap *leap) {
         }
         float *next_z = left > 1 ? step.z.data + leap->onwards * step.z.stride : NULL;
         float *next_h = !has_begun ? h : dot.narrows ? room.rows.data : step.out.data;
-        leap_pass p = {leap,           has_begun ? &step : NULL,           (char *)h,
-                       (char *)next_h, dot.scaled ? room.terms->scale : 0, step.z.data,
-                       step.z.data,    next_z ? next_z : step.z.data,      next_z};
+        leap_pass p = {.leap = leap, .h = (char *)h, .next_h = (char *)next_h, .next_sums = next_z};
+        p.step = has_begun ? &step : NULL, p.scale = dot.scaled ? room.terms->scale : 0;
+        p.start = p.sums = step.z.data, p.next_start = next_z ? next_z : step.z.data;
         if (leap->zh_bias)
             p.start = p.next_start = leap->zh_bias, p.sums = p.next_sums = step.zh.data;
         if (goes_left)
@@ -161,7 +161,7 @@ INLINE void leap_steps(rp_precision precision, int gates, const rp_leap *leap) {
             leap_step(precision, gates, false, &p);
         if (has_begun && --left) {
             room.rows.data = h, h = next_h;
-            step.z.data = next_z, step.h = step.out,
+            step.z.data = next_z, step.h = step.out;
             step.out = rp_offset(step.out, leap->onwards, 0);
             step.attention = rp_offset(step.attention, leap->onwards, 0);
             step.saved = rp_offset(step.saved, leap->onwards, 0);

@@ -132,7 +132,9 @@ INLINE void tiles(rp_precision precision, int rows, int vectors, const strip *s)
     const ptrdiff_t group_bytes = RP_PANEL * rp_group_bytes(precision);
     const ptrdiff_t a_step = dot.narrows || !g->a_step ? word_bytes : g->a_step;
     const ptrdiff_t b_step = dot.narrows ? group_bytes : g->b->group_stride;
-    const ptrdiff_t a_stride = g->a.rows.stride * 4, spacing = dot.scaled ? RP_PANEL : s->spacing;
+    const bool may_span_gates = !dot.scaled && vectors <= RP_MAX_GATES * PANEL_VECTORS;
+    const ptrdiff_t spacing = may_span_gates ? s->spacing : RP_PANEL;
+    const ptrdiff_t a_stride = g->a.rows.stride * 4;
     const ptrdiff_t b_stride = g->b->panel_stride * ((size_t)spacing / RP_PANEL);
 #define COLUMN(v) ((v) / PANEL_VECTORS * spacing + (v) % PANEL_VECTORS * LANES)
     const char *a_rows = (const char *)g->a.rows.data + s->row * a_stride + s->group * a_step;
