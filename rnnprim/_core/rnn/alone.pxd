@@ -1,15 +1,16 @@
 from rnnprim._core.rnn.layer cimport Layer, bytes_of
-from rnnprim._core.rnn.leap cimport FAR_BYTES
 from rnnprim._core.rnn.step cimport Stepper
+
+cdef enum:
+    # From this size on, a team's L2 caches hold the recurrent weights better than one does, and a
+    # step is long enough to repay their meeting. A relay's second thread would fall asleep, too.
+    TEAM_BYTES = 1 << 20
 
 
 cdef inline bint goes_alone(const Layer* layer, int members) noexcept nogil:
-    """Whether a single row should leap on one thread, which reads as little as each of two would.
-
-    A larger team reads less still, and so does one whose L2 caches hold more of the weights.
-    """
+    """Whether a single row should leap on one thread, which reads as little as each of two."""
     return layer.leaps_alone and (
-        members == 1 or members < 4 and bytes_of(layer.weights.recurrent) < FAR_BYTES
+        members == 1 or members < 4 and bytes_of(layer.weights.recurrent) < TEAM_BYTES
     )
 
 
