@@ -1,3 +1,4 @@
+import random
 import sys
 from pathlib import Path
 
@@ -29,6 +30,27 @@ def _restore_thread_limit():
     before = rnnprim.get_num_threads()
     yield
     rnnprim.set_num_threads(before)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--cases", type=int, default=0, metavar="N", help="run at most N cases of each test"
+    )
+
+
+@pytest.hookimpl(trylast=True)  # after -k and -m
+def pytest_collection_modifyitems(config, items):
+    """Draws the cases of each test by its name, so that every run has the same."""
+    if not (most := config.getoption("cases")):
+        return
+    tests, dropped = {}, set()
+    for item in items:
+        tests.setdefault(item.nodeid.partition("[")[0], []).append(item)
+    for name, cases in tests.items():
+        random.Random(name).shuffle(cases)
+        dropped.update(cases[most:])
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

@@ -21,7 +21,7 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none
-      - run: .ci/run
+      - run: CASES=0 .ci/run
 
   native:
     strategy:
