@@ -1,3 +1,4 @@
+import gc
 import random
 import sys
 from pathlib import Path
@@ -51,6 +52,10 @@ def pytest_collection_modifyitems(config, items):
         dropped.update(cases[most:])
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each of the tests' collections would walk through all of pytest and PyTorch
 
 
 def pytest_runtest_setup(item):
