@@ -147,6 +147,16 @@ def test_random_graphs(seed, isa):
         check(function, values[0], bound=3e-5)
 
 
+@each("rows", [1, 2, 3, 4, 5, 7, 8, 9, 15, 33])
+def test_small_transposes_and_strided_rows_are_exact(rows, isa):
+    def moves(x):
+        return [x.T, x.reshape(-1)[::-2][::-1], x[:, ::3], np.stack([x, -x], -1)]
+
+    for columns in 1, 3, 4, 6, 8, 13, 66:
+        x = noise(rows, columns)
+        assert same_bits(run(moves, x), moves(x))
+
+
 def test_a_long_chain_with_many_operands_fits_the_registers(isa):
     def function(x):
         terms = [np.tanh(x[i : i + 40] * (i + 1.0)) for i in range(150)]

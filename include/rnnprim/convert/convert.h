@@ -1,7 +1,7 @@
 /* Copies between strided matrices of any element types. Values pass through f32. */
 #pragma once
 
-#include "../isa/vector.h"
+#include "words.h"
 
 /* q = round(clamp(v * multiplier + shift)), in the low byte of each lane. NaN gives 0. The product
  * is rounded before the sum, as oneDNN rounds it. */
@@ -41,10 +41,12 @@ INLINE void store_as(rp_format f, char *p, vec v) {
 
 INLINE void copy_elements(char *to, ptrdiff_t to_stride, const char *from, ptrdiff_t from_stride,
                           ptrdiff_t count, ptrdiff_t size) {
+    if (size == 4) {
+        copy_words(to, to_stride, from, from_stride, count);
+        return;
+    }
     for (; count > 0; count--, to += to_stride, from += from_stride) {
-        if (size == 4)
-            memcpy(to, from, 4);
-        else if (size == 2)
+        if (size == 2)
             memcpy(to, from, 2);
         else
             *to = *from;
@@ -166,6 +168,9 @@ OUTLINE void convert_any(rp_view to, rp_view from) {
         }
 #undef CASE
 #undef PAIR
+    } else if (same && to.column_stride == 4 && from.row_stride == 4 && rp_size_of(out) == 4 &&
+               min(to.rows, to.columns) >= 4) {
+        transpose_words(to, from);
     } else if (same) {
         for (ptrdiff_t row = 0; row < to.rows; row++)
             copy_elements(element(&to, row, 0), to.column_stride, element(&from, row, 0),
