@@ -26,7 +26,7 @@ cdef void multiply_cut(const Stepper* s, Py_ssize_t member, rp_gemm* g,
     cdef Py_ssize_t width = s.layer.gate_stride, block = s.layer.block
     cdef Py_ssize_t first = share(s, width, member), last = share(s, width, member + 1)
     cdef Py_ssize_t low = first // block, high = divide_up(last, block), visit, end
-    cdef Py_ssize_t piece = max(block, 4 * RP_PANEL), top = -1
+    cdef Py_ssize_t piece = max(block, 8 * RP_PANEL), top = -1
     for visit in range(high - low):
         end = block * (high - visit if s.last_first else low + visit + 1)
         if input and top != (end - 1) & -piece:
