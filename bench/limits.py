@@ -53,11 +53,13 @@ class Machine:
         """The larger of the arithmetic time and the time to stream the weights.
 
         A call reads all the weights once. Each further step reads one recurrent matrix again,
-        from whichever cache holds it. Training does three times the products, in two passes.
+        from whichever cache holds it; or half of it, if the step has no second product and so can
+        leap. Training does three times the products, in two passes.
         """
         w, width = problem.workload, WEIGHT_BYTES[precision]
         everything, matrix = width * problem.weight_count, width * problem.weights_iter[0][0].size
         repeated = matrix * (w.steps - 1) * w.layers * w.directions
+        repeated //= 1 if w.cell.startswith("vanilla_") else 2
         streaming = everything / self.streaming(everything) + repeated / self.streaming(matrix)
         arithmetic = problem.operations / self.peak(precision)
         return max(3 * arithmetic, 2 * streaming) if training else max(arithmetic, streaming)

@@ -54,7 +54,9 @@ def test_the_limit_is_the_larger_of_arithmetic_and_streaming(machine):
         problem = Problem(Workload("rnn", 4, 4, 11, batch))
         return machine.least_seconds(problem, precision, training)
 
-    assert least(1, "f32") == pytest.approx(128 / 50 + 10 * 64 / 500)
+    assert least(1, "f32") == pytest.approx(128 / 50 + 10 * 32 / 500)
+    two_products = Problem(Workload("vanilla_gru", 4, 4, 11, 1))
+    assert machine.least_seconds(two_products, "f32") == pytest.approx((384 + 10 * 192) / 50)
     assert least(1, "int8") == pytest.approx(2 * 32 * 11 / 1000)
     assert least(100, "f32") == pytest.approx(100 * 2 * 32 * 11 / 1000)
     assert least(100, "f32", training=True) == pytest.approx(3 * least(100, "f32"))
