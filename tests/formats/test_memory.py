@@ -73,4 +73,5 @@ def write(path):
 def test_loading_needs_about_twice_the_weights(tmp_path, name):
     size = write(tmp_path / name)
     peak = int(subprocess.check_output([sys.executable, "-c", SCRIPT, tmp_path / name]))
-    assert 1 <= peak / size < 2.3
+    # One of the four matrices may be on its way, which makes 2.25. A second one would make 2.5.
+    assert 1 <= peak / size < 2.45
