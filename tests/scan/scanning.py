@@ -9,7 +9,9 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 from bench.zoo import CELLS
 from rnnprim.torch import Scan
 
-__all__ = ["CELLS", "Lambda", "assert_close", "check", "pieces", "plain"]
+__all__ = ["CELLS", "H", "Lambda", "X", "agrees", "assert_close", "check", "pieces", "plain"]
+
+X, H = torch.linspace(-2, 2, 24).view(4, 2, 3), torch.linspace(-1, 1, 6).view(2, 3)
 
 
 class Lambda(nn.Module):
@@ -65,6 +67,11 @@ def assert_close(ours, exact, tolerance=2e-5):
         assert a.shape == b.shape and a.is_floating_point() == b.is_floating_point(), place
         a, b = a.detach().double(), b.detach().double()
         assert (a - b).norm() <= tolerance * max(b.norm(), 1), f"tensor {place}"
+
+
+def agrees(layer, x=X, state=H):
+    with torch.no_grad():
+        assert_close(layer(x, state), plain(layer.cell, x, state))
 
 
 def _leaf(tensor, dtype):
