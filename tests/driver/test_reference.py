@@ -4,11 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from cases import GATES
 from numpy.testing import assert_allclose, assert_array_equal
 
 from rnnprim.driver.reference import Reference, round_to
 
-GATES = {"rnn": 1, "lstm": 4, "vanilla_gru": 3, "lbr_gru": 3, "vanilla_augru": 3, "lbr_augru": 3}
 LENGTHS = [2, 4, 1]
 
 

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+from cases import GATES
 
 import rnnprim
 import rnnprim.formats._native
 from rnnprim.driver.reference import Reference
 
 FIXTURE = Path(__file__).with_name("version1.safetensors")
-GATES = {"rnn": 1, "lstm": 4, "vanilla_gru": 3, "lbr_gru": 3, "vanilla_augru": 3, "lbr_augru": 3}
 X = np.sin(np.arange(48, dtype=np.float32)).reshape(4, 4, 3)
 
 
