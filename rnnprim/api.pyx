@@ -11,7 +11,7 @@ from rnnprim._core.base.kernels cimport (
 )
 from rnnprim._core.base.targets cimport active_kernels
 from rnnprim._core.graph.carrier cimport Carrier
-from rnnprim._core.graph.steps cimport FINISHED, OTHER_VALUE, OUT_OF_RANGE, Outcome
+from rnnprim._core.graph.steps cimport DOUBTED, FINISHED, OTHER_PLAN, REFUSED, Outcome
 from rnnprim._core.product.product cimport IntegerProduct, multiply_floats, multiply_integers
 from rnnprim._core.product.reorder cimport convert_matrix
 from rnnprim._core.rnn.arguments cimport output_width
@@ -345,9 +345,9 @@ cdef int model_step(ModelStream* stream, const float* x, Py_ssize_t x_size, floa
     release(&(<Carrier><void*>stream).busy)
     if outcome == FINISHED:
         return OK
-    if outcome == OUT_OF_RANGE:
+    if outcome == REFUSED:
         return BAD_VALUE
-    return NOT_PLANNED if outcome == OTHER_VALUE else OUT_OF_MEMORY
+    return NOT_PLANNED if outcome in (OTHER_PLAN, DOUBTED) else OUT_OF_MEMORY
 
 
 cdef int model_reset(ModelStream* stream) noexcept nogil:
@@ -360,7 +360,7 @@ cdef int model_reset(ModelStream* stream) noexcept nogil:
 cdef int model_get_state(ModelStream* stream, float* state, Py_ssize_t state_size) noexcept nogil:
     cdef int status = model_check(stream, STATE_SIZE, state, state_size)
     if status == OK:
-        (<Carrier><void*>stream).copy_state(state, False)
+        status = OK if (<Carrier><void*>stream).get_state(state) else BAD_VALUE
     return status
 
 
@@ -368,7 +368,7 @@ cdef int model_set_state(ModelStream* stream, const float* state,
                          Py_ssize_t state_size) noexcept nogil:
     cdef int status = model_check(stream, STATE_SIZE, state, state_size)
     if status == OK:
-        (<Carrier><void*>stream).copy_state(<float*>state, True)
+        status = OK if (<Carrier><void*>stream).set_state(state) else BAD_VALUE
     return status
 
 

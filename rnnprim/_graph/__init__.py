@@ -1,50 +1,77 @@
 """A small tensor graph, which runs as one list of native steps.
 
 A reader states its model as a Python function of arrays, in NumPy's own functions (arithmetic.py
-and indexing.pyx have the list) and the few below. `Function` calls it with tensors in place of the
-arrays, once for each set of shapes, and keeps the plan. Whatever reads no tensor is plain NumPy, so
-shape arithmetic folds away by itself. docs/graph-engine.md has the passes.
+and indexing.py have the list) and the few below. `Function` calls it with tensors in place of the
+arrays, and keeps the plan. An axis that may vary is a `Size`, so one plan serves many shapes.
+Whatever reads no tensor is plain NumPy, and folds away. docs/graph-engine.md has the passes.
 """
 
-from .arithmetic import erf, logistic, matmul
-from .function import Function, UnknownError, known
+from .arithmetic import erf, integer_power, logistic, matmul, truncate_divide
+from .branches import branch
+from .counting import FOR_EVER, steps_until_false
+from .function import Function
+from .indexing import positions
 from .loops import loop
-from .primitives import checked, depthwise, full, recurrent, scatter
+from .primitives import arange, checked, depthwise, full, recurrent, scatter
 from .rewrite import sealed, simplify
+from .shapes import from_sizes, known, nonzero, sizes_of, uniform
+from .sizes import Integer, Size, is_fixed, largest, present, roughly, smallest
 from .tensor import (
-    MAX_INTEGER,
     Tensor,
     Value,
     ancestors,
     constant,
     descendants,
+    listed,
     origin,
     placeholder,
     substitute,
 )
+from .tracing import UnknownError, call, is_careful, trusted
 
 __all__ = [
-    "MAX_INTEGER",
+    "FOR_EVER",
     "Function",
+    "Integer",
+    "Size",
     "Tensor",
     "UnknownError",
     "Value",
     "ancestors",
+    "arange",
+    "branch",
+    "call",
     "checked",
     "constant",
     "depthwise",
     "descendants",
     "erf",
+    "from_sizes",
     "full",
+    "integer_power",
+    "is_careful",
+    "is_fixed",
     "known",
+    "largest",
+    "listed",
     "logistic",
     "loop",
     "matmul",
+    "nonzero",
     "origin",
     "placeholder",
+    "positions",
+    "present",
     "recurrent",
+    "roughly",
     "scatter",
     "sealed",
     "simplify",
+    "sizes_of",
+    "smallest",
+    "steps_until_false",
     "substitute",
+    "truncate_divide",
+    "trusted",
+    "uniform",
 ]

@@ -11,70 +11,109 @@ import numpy as np
 
 from . import primitives, views
 from .folding import OPERATIONS, value_of
-from .indexing import axes_of, offers
-from .primitives import elementwise, exact, full
+from .indexing import axes_of, offers, positions
+from .primitives import elementwise, full
+from .sizes import Size
 from .tensor import BOOL, F32, INT64, Tensor, constant, engine_type
 
-_SCALARS = int, float, np.generic
+_INT32 = np.dtype(np.int32)
+_EXACT_IN_F32 = 2**24  # and so is every integer below it
+_ON_BOOLEANS = {  # NumPy's sum of booleans is "or"
+    **dict.fromkeys(["add", "maximum"], "bitwise_or"),
+    **dict.fromkeys(["multiply", "minimum"], "bitwise_and"),
+    "not_equal": "bitwise_xor",
+}
 
 
 def _common_type(*values: Any) -> Any:
-    """As in NumPy, a Python number takes the type of the arrays beside it."""
+    """As in NumPy, a Python number takes the type of the arrays beside it. So does a Size."""
     for value in values:
         if type(value) is float or getattr(value, "dtype", INT64).kind not in "biu":
             return F32
     types = [value.dtype for value in values if hasattr(value, "dtype")]
     dtype = engine_type(np.result_type(*types)) if types else INT64
-    return INT64 if dtype == BOOL and any(type(value) is int for value in values) else dtype
+    return INT64 if dtype == BOOL and any(type(value) in (int, Size) for value in values) else dtype
 
 
-def _float_operand(x: Any) -> Tensor:
-    return constant(np.array(x, F32) if isinstance(x, _SCALARS) else x)
+def _operand(x: Any, dtype: Any) -> Tensor:
+    if isinstance(x, int | float | np.generic):
+        x = np.array(x, F32) if dtype is F32 else np.array(x).astype(dtype)
+    return _astype(constant(x), dtype)
 
 
-def _operation(name: str, gives: Any = None, grows: bool = False) -> Callable[..., Any]:
-    """`gives` is the result's type, if not that of the arguments; an integer one may be `grows`."""
+def _fits(x: Any, dtype: Any) -> bool:
+    if dtype.kind not in "iu" or type(x) not in (int, Size):
+        return True
+    return bool(np.iinfo(dtype).min <= x <= np.iinfo(dtype).max)
+
+
+def _operation(name: str, gives: Any = None) -> Callable[..., Any]:
+    """`gives` is the result's type, if not that of the arguments: F32, or BOOL for a comparison."""
 
     def apply(*args: Any) -> Any:
-        if Tensor not in map(type, args):
+        if name in OPERATIONS and Tensor not in map(type, args):
             with np.errstate(all="ignore"):
                 return np.asarray(OPERATIONS[name](*args), gives)
-        if (common := _common_type(*args)) is F32:
-            return elementwise(name, F32 if gives is None else gives, *map(_float_operand, args))
-        dtype = common if gives is None else gives
-        operation = "maximum" if name == "add" and dtype == BOOL else name  # NumPy's is "or"
-        result = elementwise(operation, dtype, *map(constant, args))
-        return exact(result) if grows else result
+        dtype = F32 if gives is F32 else _common_type(*args)
+        if gives is BOOL and not all(_fits(arg, dtype) for arg in args):
+            dtype = INT64
+        operation = _ON_BOOLEANS.get(name, name) if dtype is BOOL else name
+        operands = [_operand(arg, dtype) for arg in args]
+        return elementwise(operation, dtype if gives is None else gives, *operands)
+
+    return apply
+
+
+def _rounding(name: str) -> Callable[..., Any]:
+    return lambda x: elementwise(name, F32, x) if x.dtype is F32 else x
+
+
+def _bitwise(name: str) -> Callable[..., Any]:
+    def apply(x: Any, y: Any) -> Any:
+        if (dtype := _common_type(x, y)) is F32:
+            raise TypeError("floats have no bitwise operators")
+        return elementwise(name, dtype, _operand(x, dtype), _operand(y, dtype))
 
     return apply
 
 
 logistic, erf = _operation("logistic", F32), _operation("erf", F32)
-for _name in "add", "subtract", "multiply":
-    offers(getattr(np, _name))(_operation(_name, grows=True))
-for _name in "maximum", "minimum", "absolute", "floor", "rint":
+for _name in "add", "subtract", "multiply", "maximum", "minimum", "absolute":
     offers(getattr(np, _name))(_operation(_name))
+for _name in "floor", "rint":
+    offers(getattr(np, _name))(_rounding(_name))
 for _name in "divide", "sqrt", "exp", "expm1", "log", "tanh":
     offers(getattr(np, _name))(_operation(_name, F32))
-for _name in "less", "less_equal", "equal":
+for _name in "less", "less_equal", "equal", "not_equal":
     offers(getattr(np, _name))(_operation(_name, BOOL))
+for _name in "bitwise_and", "bitwise_or", "bitwise_xor":
+    offers(getattr(np, _name))(_bitwise(_name))
+
+
+def _size_beside_an_array(_: Size, ufunc: Any, __: str, *args: Any, **___: Any) -> Any:
+    """It is a scalar tensor there. NumPy would make an array of objects."""
+    return Tensor.functions[ufunc](*args)
+
+
+Size.__array_ufunc__ = _size_beside_an_array
 
 
 @offers(np.where)
 def _where(condition: Any, yes: Any, no: Any) -> Tensor:
-    return elementwise("where", _common_type(yes, no), *map(constant, (condition, yes, no)))
+    dtype = _common_type(yes, no)
+    return elementwise("where", dtype, _truth(condition), _operand(yes, dtype), _operand(no, dtype))
 
 
 @offers("astype")
-def _astype(x: Any, dtype: Any) -> Any:
-    if x.dtype == (dtype := engine_type(dtype)):
+def _astype(x: Tensor, dtype: Any) -> Tensor:
+    """Integers wrap. A float past int32 or int64 gives that type's lowest value, as on x86."""
+    if x.dtype is dtype or x.dtype == (dtype := engine_type(dtype)):
         return x
     if dtype == BOOL:
-        return np.not_equal(x, 0)
-    if dtype == F32 and x.dtype.kind == "i":  # an integer 0 may be held as -0.0
-        return elementwise("add", F32, x, constant(np.float32(0)))
-    result = elementwise("copy", dtype, np.trunc(x) if x.dtype == F32 else x)
-    return result if x.dtype == BOOL or np.can_cast(x.dtype, dtype) else exact(result)
+        return elementwise("not_equal", BOOL, x, _operand(0, x.dtype))
+    if x.dtype == F32 and dtype.itemsize < 4:
+        x = _astype(x, _INT32)
+    return elementwise("convert", dtype, x)
 
 
 def _truth(x: Any) -> Any:
@@ -90,38 +129,66 @@ def _scalar(x: Any) -> float | None:
 
 @offers(np.power)
 def _power(x: Any, y: Any) -> Any:
-    dtype, exponent = _common_type(x, y), _scalar(y)
-    x, y = _astype(constant(x), F32), constant(y)
+    if (dtype := _common_type(x, y)) is not F32:
+        return integer_power(_operand(x, dtype), y)
+    x, y, exponent = _operand(x, F32), _operand(y, F32), _scalar(y)
     if exponent in (0.5, -0.5):
         result = np.sqrt(x) if exponent > 0 else 1 / np.sqrt(x)
     elif exponent is not None and exponent.is_integer() and 0 < abs(exponent) <= 8:
         result = functools.reduce(np.multiply, [x] * int(abs(exponent)))
         result = result if exponent > 0 else 1 / result
-    elif dtype != F32:  # by squaring, which is exact; 2 to the 32nd is out of range anyway
-        result, left = np.where(y < 0, np.trunc(1 / x) * x, np.float32(1)), np.abs(y)
-        left = np.where(left < 32, left, 30 + left % 2)
-        for _ in range(5):
-            result, x, left = np.where(left % 2, result * x, result), x * x, left // 2
     else:
         size = np.where((y == 0) | (np.abs(x) == 1), 1.0, np.exp(y * np.log(np.abs(x))))
         signed = np.where(np.floor(y) == y, np.where(np.floor(y / 2) * 2 == y, size, -size), np.nan)
         result = np.where(x < 0, signed, size)
-    return _astype(views.expand(result, views.broadcast(x.shape, y.shape)), dtype)
+    return views.expand(result, views.broadcast(x.shape, y.shape))
 
 
-@offers(np.fmod)
-def _fmod(x: Any, y: Any) -> Any:
-    """Exact for integers. A quotient that was rounded up leaves a rest of the wrong sign."""
-    size, unit = np.abs(x), np.abs(y)
-    rest = size - np.floor(size / unit) * unit
-    rest = np.where(size < unit, size, np.where(rest < 0, rest + unit, rest))
-    return _astype(np.where(np.less(x, 0), -rest, rest), _common_type(x, y))
+def integer_power(x: Any, y: Any) -> Any:
+    """x ** y in the type of the integers x, rounded towards zero. A whole power is exact, or wraps."""
+    x, y = constant(x), constant(y)
+    whole = elementwise("power", INT64, _astype(x, INT64), _astype(y, INT64))
+    if y.dtype is F32:
+        real = elementwise("real_power", INT64, _astype(x, INT64), y)
+        whole = _where(np.floor(y) == y, whole, real)
+    return _astype(whole, x.dtype)
+
+
+def _dividing(name: str, x: Any, y: Any) -> Any:
+    dtype = _common_type(x, y)
+    x, y = _operand(x, dtype), _operand(y, dtype)
+    if dtype is not F32 and not y.is_constant:
+        y = primitives.divisor(y)
+    elif dtype is not F32 and not value_of(y).all():
+        raise ValueError("an integer is divided by zero")
+    return elementwise(name, dtype, x, y)
+
+
+def truncate_divide(x: Any, y: Any) -> Any:
+    """The quotient of integers, rounded towards zero."""
+    return _dividing("truncate_divide", x, y)
+
+
+offers(np.fmod)(functools.partial(_dividing, "fmod"))
+
+
+def _has_wrong_sign(rest: Any, y: Any) -> Any:
+    return (rest != 0) & ((rest < 0) != np.less(y, 0))
 
 
 @offers(np.remainder)
 def _remainder(x: Any, y: Any) -> Any:
-    rest = np.fmod(x, y)
-    return rest + np.where((rest != 0) & ((rest < 0) != np.less(y, 0)), y, 0)
+    rest = _dividing("fmod", x, y)
+    return np.where(_has_wrong_sign(rest, y), rest + y, rest)
+
+
+@offers(np.floor_divide)
+def _floor_divide(x: Any, y: Any) -> Any:
+    rest = _dividing("fmod", x, y)
+    if rest.dtype is not F32:
+        return truncate_divide(x, y) - _has_wrong_sign(rest, y).astype(rest.dtype)
+    quotient = np.rint((x - rest) / y) - _has_wrong_sign(rest, y).astype(F32)
+    return np.where(np.equal(y, 0), np.divide(x, y), quotient)
 
 
 @offers(np.log1p)
@@ -142,59 +209,51 @@ Tensor.functions |= {
     np.negative: lambda x: x * -1,
     np.square: lambda x: x * x,
     np.reciprocal: lambda x: 1 / x,
-    np.ceil: lambda x: -np.floor(-x),
-    np.trunc: lambda x: np.where(x < 0, np.ceil(x), np.floor(x)),
+    np.ceil: lambda x: -np.floor(-x) if x.dtype is F32 else x,
+    np.trunc: lambda x: np.where(x < 0, np.ceil(x), np.floor(x)) if x.dtype is F32 else x,
     np.sign: lambda x: np.where(x < 0, -1, np.where(x > 0, 1, x)),
-    # No quotient of integers within the limit is near enough to a whole number to round to it.
-    np.floor_divide: lambda x, y: _astype(np.floor(x / y), _common_type(x, y)),
     np.greater: lambda x, y: np.less(y, x),
     np.greater_equal: lambda x, y: np.less_equal(y, x),
-    np.not_equal: lambda x, y: np.equal(np.equal(x, y), False),
     np.isnan: lambda x: np.not_equal(x, x),
     np.isinf: lambda x: np.abs(x) == np.inf,
-    np.logical_not: lambda x: np.equal(x, 0),
-    np.logical_and: lambda x, y: np.minimum(_truth(x), _truth(y)),
-    np.logical_or: lambda x, y: np.maximum(_truth(x), _truth(y)),
-    np.logical_xor: lambda x, y: np.not_equal(_truth(x), _truth(y)),
+    np.invert: lambda x: x ^ (True if x.dtype is BOOL else -1),
+    np.logical_not: lambda x: ~_truth(x),
+    np.logical_and: lambda x, y: _truth(x) & _truth(y),
+    np.logical_or: lambda x, y: _truth(x) | _truth(y),
+    np.logical_xor: lambda x, y: _truth(x) ^ _truth(y),
 }
 
 
-def _on_booleans(logical: Any) -> Callable[..., Any]:
-    def apply(*args: Any) -> Any:
-        if _common_type(*args) != BOOL:
-            raise TypeError("the graph engine has bitwise operators for booleans only")
-        return logical(*args)
-
-    return apply
-
-
-for _bitwise, _logical in [
-    (np.invert, np.logical_not),
-    (np.bitwise_and, np.logical_and),
-    (np.bitwise_or, np.logical_or),
-    (np.bitwise_xor, np.logical_xor),
-]:
-    offers(_bitwise)(_on_booleans(_logical))
+def _fold(operation: str, rows: Tensor) -> Tensor:
+    """In the narrowest type that the kernels have for it."""
+    dtype = rows.dtype
+    if dtype is F32 or np.can_cast(dtype, _INT32):
+        return _astype(
+            primitives.reduce(operation, rows if dtype is F32 else rows.astype(_INT32)), dtype
+        )
+    if operation in ("add", "multiply"):
+        return _astype(primitives.reduce(operation, primitives.widened(rows)), dtype)
+    result: Tensor = primitives.from_order(
+        primitives.reduce(operation, primitives.in_order(rows)), dtype
+    )
+    return result
 
 
 def _reduction(operation: str, identity: float) -> Callable[..., Any]:
-    grows = operation in ("add", "multiply")
+    """Integers keep their type, and wrap. Booleans are counted."""
 
     def apply(x: Tensor, axis: Any = None, keepdims: bool = False, initial: Any = None) -> Any:
         axes = sorted(axes_of(range(x.ndim) if axis is None else axis, x.ndim))
         others = [index for index in range(x.ndim) if index not in axes]
         shape = tuple(x.shape[index] for index in others)
-        x = _astype(x, INT64) if x.dtype == BOOL and grows else x
+        x = _astype(x, INT64) if x.dtype == BOOL and operation in ("add", "multiply") else x
+        result: Any
         if count := math.prod(x.shape[index] for index in axes):
-            rows: Any = views.reshape(views.permute(x, others + axes), (*shape, count))
-            if operation == "add" and x.dtype != F32:  # then no partial sum was rounded
-                rows = np.where(exact(primitives.reduce("add", np.abs(rows)))[..., None], rows, 0)
-            result = primitives.reduce(operation, rows)
-            result = exact(result) if operation == "multiply" else result
+            rows = views.reshape(views.permute(x, others + axes), (*shape, count))
+            result = _fold(operation, rows)
+            result = result if initial is None else getattr(np, operation)(result, initial)
         else:
             result = full(shape, identity if initial is None else initial, x.dtype)
-        if count and initial is not None:
-            result = getattr(np, operation)(result, initial)
         return np.expand_dims(result, axes) if keepdims else result
 
     return apply
@@ -210,8 +269,8 @@ offers(np.all)(lambda x, *args, **named: _reduction("minimum", 1)(_truth(x), *ar
 
 @offers(np.mean)
 def _mean(x: Tensor, axis: Any = None, keepdims: bool = False) -> Any:
-    total = np.sum(_astype(x, F32), axis, keepdims=keepdims)
-    return total / (x.size // max(total.size, 1))
+    axes = axes_of(range(x.ndim) if axis is None else axis, x.ndim)
+    return np.sum(_astype(x, F32), axes, keepdims=keepdims) / math.prod(x.shape[a] for a in axes)
 
 
 def _position(extreme: Callable[..., Any]) -> Callable[..., Any]:
@@ -219,9 +278,10 @@ def _position(extreme: Callable[..., Any]) -> Callable[..., Any]:
         (axis,) = axes_of(axis, x.ndim)
         if not (size := x.shape[axis]):
             raise ValueError(f"axis {axis} is empty, so no element of it is the extreme")
-        places = np.arange(size).reshape(-1, *[1] * (x.ndim - axis - 1))
+        places: Any = positions(size).astype(F32 if size < _EXACT_IN_F32 else INT64)  # for speed
         found = (x == extreme(x, axis, keepdims=True)) | np.isnan(x)
-        return np.min(np.where(found, places, size), axis, keepdims=keepdims)
+        places = _where(found, places.reshape(-1, *[1] * (x.ndim - axis - 1)), size)
+        return np.min(places, axis, keepdims=keepdims).astype(INT64)
 
     return apply
 
@@ -245,9 +305,11 @@ def matmul(a: Any, b: Any, precision: str = "f32") -> Any:
     if a.ndim == 1:
         return np.squeeze(matmul(a[None], b, precision), -1 if b.ndim == 1 else -2)
     if b.ndim == 1:
-        return np.squeeze(matmul(a, b[:, None], precision), -1)
+        return np.squeeze(matmul(a, b[:, None], "dots" if precision == "f32" else precision), -1)
     if (dtype := _common_type(a, b)) != F32:
         return np.sum(a[..., None] * b[..., None, :, :], -2).astype(dtype)
+    a, b = _astype(a, F32), _astype(b, F32)
     if a.is_constant and not b.is_constant:
+        precision = "f32" if precision == "dots" else precision
         return matmul(b.swapaxes(-1, -2), a.swapaxes(-1, -2), precision).swapaxes(-1, -2)
     return primitives.product(a, b, None, precision)

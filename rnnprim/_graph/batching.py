@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Mapping
 
 from . import views
+from .sizes import Integer
 from .tensor import VIEWS, Tensor, node, origin
 
 _ROW_BY_ROW = VIEWS | {"map", "reduce", "concat", "product", "check", "argsort"}
@@ -16,7 +17,7 @@ def can_batch(tensor: Tensor, varying: Container[Tensor]) -> bool:
     return tensor.kind in _ROW_BY_ROW or (tensor.kind == "take" and tensor.args[0] not in varying)
 
 
-def with_steps(tensor: Tensor, stacks: Mapping[Tensor, Tensor], steps: int) -> Tensor:
+def with_steps(tensor: Tensor, stacks: Mapping[Tensor, Tensor], steps: Integer) -> Tensor:
     """`stacks` has the arguments that change from step to step."""
     kind, params, shape = tensor.kind, tensor.params, (steps, *tensor.shape)
     args = [stacks.get(arg, arg) for arg in tensor.args]

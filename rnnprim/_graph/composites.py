@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from .arithmetic import erf
+from .primitives import full
+from .tensor import constant
 
 
 def along(x: Any, axis: int, index: slice | int) -> Any:
@@ -17,14 +19,16 @@ def along(x: Any, axis: int, index: slice | int) -> Any:
 
 def delayed(x: Any, axis: int, count: int) -> Any:
     """x moved `count` places on, behind zeros."""
-    zeros = np.broadcast_to(np.zeros((), x.dtype), along(x, axis, slice(count)).shape)
+    x = constant(x)
+    zeros = full(along(x, axis, slice(count)).shape, 0, x.dtype)
     return np.concatenate([zeros, along(x, axis, slice(-count))], axis)
 
 
 def cumulative_sum(x: Any, axis: int) -> Any:
     """Each pass doubles how far back a sum reaches."""
-    for power in range(max(x.shape[axis] - 1, 0).bit_length()):
-        x = x + delayed(x, axis, 2**power)
+    reach = 1
+    while reach < x.shape[axis]:
+        x, reach = x + delayed(x, axis, reach), 2 * reach
     return x
 
 

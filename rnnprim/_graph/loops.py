@@ -18,8 +18,11 @@ from .batching import can_batch, with_steps
 from .folding import is_zero
 from .primitives import elementwise, full, outputs_of, product, reduce, unpacked
 from .rewrite import simplify
+from .shapes import sizes_of
+from .sizes import Integer, largest, smallest
 from .tensor import (
     F32,
+    INT64,
     VIEWS,
     Tensor,
     ancestors,
@@ -35,6 +38,8 @@ from .tensor import (
 _SMALL_FLOATS = 2048
 # A chunk's arrays should stay in L2, yet have enough rows to pay for fetching a matrix.
 _CHUNK_FLOATS, _CHUNK_ROWS = 1 << 14, 256
+# A loop that may stop early starts with room for this many rows, within this many elements.
+_FIRST_ROWS, _FIRST_ELEMENTS = 4096, 1 << 18
 
 Tensors = list[Tensor]
 
@@ -48,7 +53,7 @@ class Body:
     results: Tensors
     states: int
     sequences: int
-    steps: int
+    steps: Integer
     reverse: bool
     conditional: bool
 
@@ -73,7 +78,11 @@ def _plain(
     ]
     body = Body([*inputs, *fixed], results, len(states), len(sequences), *settings)
     forms = [(state.shape, state.dtype) for state in states]
-    forms += [((body.steps, *each.shape), each.dtype) for each in results[len(states) :]]
+    outputs, rows = results[len(states) :], body.steps
+    if body.conditional:  # the native loop makes more room when it needs it
+        fitting = _FIRST_ELEMENTS // sum([1, *(each.size for each in outputs)])
+        rows = smallest(rows, smallest(fitting + 2, _FIRST_ROWS))
+    forms += [((rows, *each.shape), each.dtype) for each in outputs]
     return outputs_of(node("loop", body, [*states, *sequences, *fixed], (), F32), forms)
 
 
@@ -81,7 +90,7 @@ def loop(
     body: Callable[[Tensors, Tensors], tuple[Sequence[Any], Sequence[Any], Sequence[Any]]],
     states: Sequence[Any],
     sequences: Sequence[Any],
-    steps: int,
+    steps: Integer,
     *,
     reverse: bool = False,
     conditional: bool = False,
@@ -90,24 +99,31 @@ def loop(
 
     `body(states, items)` gives the new states, the outputs and the terms of one step. It is called
     once, and may read any other tensor. Row t of a sequence or of a stack belongs to step t, in
-    either direction. A `conditional` loop ends early once its first state, a scalar, is false.
+    either direction. A `conditional` loop goes forwards, and ends early once its first state, a
+    boolean, is false. Its stacks have a row for each step that ran.
     """
     first, sequences = [*map(constant, states)], [*map(constant, sequences)]
     if any(each.shape[:1] != (steps,) for each in sequences):
         shapes = ", ".join(str(each.shape) for each in sequences)
         raise ValueError(f"sequences of shapes {shapes} do not each have {steps} steps")
-    if conditional and first[0].size != 1:
-        raise ValueError(f"a loop's condition has shape {first[0].shape}; expected one value")
+    if conditional and (first[0].size != 1 or first[0].dtype != bool or reverse):
+        raise ValueError("a loop's condition is not one boolean, or the loop goes backwards")
     old = [placeholder("", state.shape, state.dtype) for state in first]
     items = [placeholder("", each.shape[1:], each.dtype) for each in sequences]
     start = min((each.serial for each in old + items), default=np.inf)
     new, outputs, terms = ([*map(constant, part)] for part in body(list(old), list(items)))
     if (shapes_now := [each.shape for each in new]) != (before := [each.shape for each in old]):
         raise ValueError(f"a loop's states change their shapes from {before} to {shapes_now}")
+    new = [each.astype(state.dtype) for each, state in zip(new, old, strict=True)]
     if steps <= 0:
         stacked = [full((0, *each.shape), 0, each.dtype) for each in outputs]
         return first, stacked, [full(term.shape, 0) for term in terms]
 
+    count, is_counted = len(first), conditional and bool(outputs)
+    if is_counted:
+        first.append(constant(np.zeros((), INT64)))
+        old.append(placeholder("", (), INT64))
+        new.append(old[-1] + 1)
     summands = terms if conditional else summands_of(terms, old + items)
     results = simplify([*new, *outputs, *summands], old, lambda tensor: tensor.serial < start)
     step = _Step(old, items, _prepare_products(old, items, results), len(outputs), conditional)
@@ -117,7 +133,10 @@ def loop(
     totals = finals[len(first) :]
     if not conditional:
         totals = substitute(terms, dict(zip(summands, totals, strict=True)))
-    return finals[: len(first)], stacked, totals
+    if is_counted:
+        (done,) = sizes_of(finals[count])
+        stacked = [node("reached", None, [y], (done, *y.shape[1:]), y.dtype) for y in stacked]
+    return finals[:count], stacked, totals
 
 
 def summands_of(terms: Tensors, inputs: Tensors) -> Tensors:
@@ -177,7 +196,8 @@ def _prepare_products(old: Tensors, items: Tensors, results: Tensors) -> Tensors
             if whole is not tensor:
                 first = tensor.params[1]
                 b = views.part(unpacked(b), b.ndim - 1, first, first + tensor.shape[-1])
-            if not (b.is_constant or b.kind == "pack" or whole.args[1] in changes):
+            is_ready = b.is_constant or b.kind == "pack" or whole.params == "dots"
+            if not (is_ready or whole.args[1] in changes):
                 b = node("pack", None, [b], b.shape, F32)
             made = node("product", whole.params, [a, b, *start], tensor.shape, F32)
             made.origin = whole.origin
@@ -223,31 +243,30 @@ class _Step:
         sums = [t for t in late if t.kind == "reduce" and views.source(t.args[0]) in stacked]
         self.after = descendants([t for t in products + sums if t not in early], late)
 
-    def _chunk_steps(self, steps: int) -> int:
+    def _chunks(self, steps: Any) -> tuple[Any, Any]:
+        """How many whole chunks there are, and their steps. The rest has a body of its own."""
         moved = [t for t in self.before | self.after if t.kind not in VIEWS and t.kind != "input"]
         if not moved:
-            return steps
-        largest, rows = 1, _CHUNK_ROWS
-        for tensor in moved:
+            return 1, steps
+        floats, rows = 1, _CHUNK_ROWS
+        for tensor in sorted(moved, key=lambda each: each.serial):
             is_gradient = tensor in set(self.summands) and tensor.kind == "product"
-            largest = max(
-                largest, *(each.size for each in (tensor.args if is_gradient else [tensor]))
-            )
+            for each in tensor.args if is_gradient else [tensor]:
+                floats = largest(floats, each.size)
             if tensor.kind == "product":
                 a = tensor.args[0]
-                rows = min(rows, a.shape[-1] if is_gradient else a.shape[-2])
-        wanted = max(_CHUNK_FLOATS // largest, -(-_CHUNK_ROWS // max(rows, 1)))
-        fewest = max(round(steps / wanted), 1)
-        # An even cut needs one body, and an uneven one a second for the rest.
-        counts = [n for n in (fewest, fewest + 1, fewest - 1, fewest + 2) if n and steps % n == 0]
-        return steps // counts[0] if counts else -(-steps // fewest)
+                rows = smallest(rows, a.shape[-1] if is_gradient else a.shape[-2])
+        wanted = largest(_CHUNK_FLOATS // floats, (_CHUNK_ROWS - 1) // largest(rows, 1) + 1)
+        # With two chunks or more, of two steps or more, and such a rest, no count is ever special.
+        wanted = largest(wanted, 2)
+        return (1, steps) if steps < 2 * wanted + 2 else ((steps - 2) // wanted, wanted)
 
     def run(
-        self, states: Tensors, sequences: Tensors, steps: int, reverse: bool
+        self, states: Tensors, sequences: Tensors, steps: Any, reverse: bool
     ) -> tuple[Tensors, Tensors]:
         """The running sums travel as further states."""
-        size = self._chunk_steps(steps)
-        count, rest = divmod(steps, size)
+        count, size = self._chunks(steps)
+        rest = steps - count * size
         low = rest if reverse else 0
         main = [views.part(each, 0, low, low + count * size) for each in sequences]
         if count == 1:
@@ -269,7 +288,7 @@ class _Step:
         return states, stacked
 
     def _chunk(
-        self, states: Tensors, sequences: Tensors, steps: int, reverse: bool
+        self, states: Tensors, sequences: Tensors, steps: Integer, reverse: bool
     ) -> tuple[Tensors, Tensors]:
         changes, moved = set(self.varying), self.before | self.after
         stacks = dict(zip(self.items, sequences, strict=True))
@@ -288,7 +307,7 @@ class _Step:
         wanted = ancestors([*self.outputs, *later], lambda t: t not in changes or not is_moved(t))
         kept = [t for t in wanted if t in changes and not is_moved(t) and t not in stacks]
         kept += [output for output in self.outputs if output not in changes]
-        if self.conditional:  # even a sequence's own rows are zero past the end
+        if self.conditional:  # even a sequence's own rows end with the loop
             kept = list(dict.fromkeys(self.outputs))
         sums = [placeholder("", each.shape) for each in within]
         results = [*self.new, *(a + b for a, b in zip(sums, within, strict=True)), *kept]

@@ -3,50 +3,64 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
-
 from .._core.base.targets import Target
-from .._core.graph import layers, steps
+from .._core.graph import control, elements, layers
+from .._core.graph.maps import Depthwise, Reduce
 from .._core.graph.program import Program
 from . import maps, products
-from .layout import LINE, PORTS, Buffer, Place, dense, merged, order_of, round_up
-from .planner import NOWHERE, Draft, Plan, Scope, check_size
-from .primitives import describe, full
+from .layout import LINE, PORTS, Buffer, Place, assign_slots, dense, merged, order_of
+from .plan import Draft, Plan, StageDraft
+from .planner import NOWHERE, Planner, Scope, check_size
+from .primitives import OUT_OF_RANGE, describe
 from .schedule import schedule
-from .tensor import MAX_INTEGER, Tensor, count_uses
+from .sizes import Integer, Sizes, roughly, round_up
+from .subnormals import delicate
+from .tensor import Tensor, count_uses
 
 _ABSENT = Place(NOWHERE, 0, (0, 0, 0), (0, 0, 0))
+_Homes = Sequence[tuple[Tensor, Place]]
 
 
 def build_program(
-    target: Target, inputs: Sequence[Tensor], guards: Sequence[Tensor], results: Sequence[Tensor]
+    target: Target,
+    sizes: Sizes,
+    inputs: Sequence[Tensor],
+    reporters: Sequence[Tensor],
+    expected: Sequence[bytes | None],
+    results: Sequence[Tensor] | None,
 ) -> Program:
-    tensors = [*inputs, *results]
-    for result in results:
+    """Each reporter ends a stage. The results, if there are any, have one more."""
+    ports = []
+    for base, tensor in enumerate([*inputs, *(results or ())], PORTS):
+        ports.append((tensor, dense(Buffer(base, tensor.dtype.itemsize), tensor.shape)))
+    for result in results or ():
         check_size(result.shape)
-    plan = Plan(target, PORTS + len(tensors), [guard.params[1] for guard in guards])
-    ports = [(each, dense(Buffer(PORTS + i), each.shape)) for i, each in enumerate(tensors)]
-    native, size = plan.finish(
-        _lower(plan, dict(ports[: len(inputs)]), ports[len(inputs) :], guards)
-    )
-    outputs = [(result.shape, result.dtype) for result in results]
-    return Program(target, native, [each.shape for each in inputs], outputs, size, plan)
+    planner = Planner(target, PORTS + len(ports), delicate([*reporters, *(results or ())]))
+    given, wanted = dict(ports[: len(inputs)]), [[each] for each in reporters]
+    order = schedule(wanted if results is None else [*wanted, list(results)], given)
+    scope, parts = Scope(planner, given, order), []
+    for scope.stage, groups in enumerate(order.groups):
+        scope.drafts, planner.buffers = [], []
+        _lower_groups(scope, groups, ports[len(inputs) :] if scope.stage == len(wanted) else [])
+        parts.append((scope.drafts, planner.buffers))
+    stages = []
+    for (drafts, buffers), report in zip(parts, expected, strict=True):
+        stages.append(
+            StageDraft(drafts, planner.bases, assign_slots(buffers, planner.bases), report)
+        )
+        planner.bases += len(stages[-1].slots)
+    return Plan(target, sizes, stages, planner.bases, results, planner.constants).program()
 
 
-def _lower(
-    plan: Plan,
-    given: Mapping[Tensor, Place],
-    results: Sequence[tuple[Tensor, Place]],
-    guards: Sequence[Tensor] = (),
-) -> list[Draft]:
+def _lower_groups(scope: Scope, groups: Sequence[list[Tensor]], results: _Homes) -> None:
     targets: dict[Tensor, list[Place]] = {}
     for result, home in results:
         targets.setdefault(result, []).append(home)
-    groups, readers = schedule([*guards, *targets], given)
-    scope = Scope(plan, given, targets, readers)
+    scope.targets = targets
     for group in groups:
         tensor = group[0]
         scope.origins = tuple({each.origin: None for each in group if each.origin})
@@ -57,6 +71,18 @@ def _lower(
     for result, home in results:
         scope.origins = (result.origin,) if result.origin else ()
         scope.deliver(result, home)
+
+
+def _lower_body(
+    outer: Scope, given: Mapping[Tensor, Place], results: _Homes, flushes: bool
+) -> list[Draft]:
+    """What it is given, and the homes of its results, stay in use throughout."""
+    places = [*given.values(), *(home for _, home in results)]
+    outer.planner.touch(places)
+    order = schedule([[result for result, _ in results]], given)
+    scope = Scope(outer.planner, given, order, flushes)
+    _lower_groups(scope, order.groups[0], results)
+    outer.planner.touch(places)
     return scope.drafts
 
 
@@ -74,129 +100,168 @@ def _map(scope: Scope, group: list[Tensor]) -> None:
         suited = [home for home in homes if home.inner_axis == like.inner_axis]
         is_wanted = not inside.issuperset(scope.readers.get(tensor, ()))
         if is_wanted and not suited and (not homes or scope.is_read(tensor, inside)):
-            homes.append(scope.plan.allocate(shape, order))
+            homes.append(scope.planner.room_for(tensor, order))
         stores[tensor] = homes
         if homes:
             scope.places[tensor] = (suited or homes)[-1]
-    scope.emit_map(*maps.compile_group(group, loads, stores))
+    scope.emit_map(*maps.compile_group(group, loads, stores), scope.mode_for(group))
 
 
 def _reduce(scope: Scope, tensor: Tensor) -> None:
     source = scope.place(tensor.args[0])
     if source.inner_axis < 0:
-        source = scope.copy(scope.plan.allocate(source.shape), source)
+        source = scope.copied(source)
     order = [axis for axis in order_of(source) if axis < tensor.ndim]
     if source.inner_axis < tensor.ndim:  # windows may be dense along two axes
         order.append(order.pop(order.index(source.inner_axis)))
-    scope.places[tensor] = to = scope.plan.allocate(tensor.shape, order)
+    scope.places[tensor] = to = scope.planner.room_for(tensor, order)
     shape, (read, written) = merged(tensor.shape, [source.strides, to.strides], order)
     strides = [*(read or [0]), source.strides[-1]], [*(written or [0]), 0]
     walk, name = [*(shape or [1]), source.shape[-1]], f"reduce {source.shape}"
-    scope.emit(steps.Reduce, walk, [source, to], strides, tensor.params, name=name)
+    settings, mode = (tensor.params, tensor.dtype.name), scope.mode_for([tensor])
+    scope.emit(Reduce, walk, [source, to], strides, *settings, name=name, mode=mode)
 
 
 def _depthwise(scope: Scope, tensor: Tensor) -> None:
     x, (taps, hops, dilations) = scope.place(tensor.args[0]), tensor.params
     if not x.has_dense_rows:
-        x = scope.copy(scope.plan.allocate(x.shape), x)
-    offsets, inner = np.zeros(1, np.intp), x.strides[1:-1]
-    for count, dilation, stride in zip(taps, dilations, inner, strict=True):
-        offsets = np.add.outer(offsets, np.arange(count) * dilation * stride).ravel()
+        x = scope.copied(x)
+    offsets: list[Integer] = [0]
+    for count, dilation, stride in zip(taps, dilations, inner := x.strides[1:-1], strict=True):
+        offsets = [offset + tap * dilation * stride for offset in offsets for tap in range(count)]
     weights = scope.flat(tensor.args[1])
-    scope.places[tensor] = to = scope.plan.allocate(tensor.shape)
+    scope.places[tensor] = to = scope.planner.room_for(tensor)
     read = x.strides[0], *map(operator.mul, hops, inner)
     shape, strides = merged(tensor.shape[:-1], [read, to.strides[:-1]])
-    order = sorted(range(len(shape)), key=shape.__getitem__)  # the longest axis gives the rows
+    order = sorted(range(len(shape)), key=lambda axis: roughly(shape[axis]))  # rows: the longest
     shape, *strides = ([each[axis] for axis in order] or [1] for each in (shape, *strides))
     strides = [*([*each, 1] for each in strides), [0] * (len(shape) + 1)]
-    walk, name = [*shape, tensor.shape[-1]], f"depthwise {tensor.shape} by {taps}"
-    scope.emit(steps.Depthwise, walk, [x, to, weights], strides, offsets, name=name)
+    scope.emit(
+        Depthwise,
+        [*shape, tensor.shape[-1]],
+        [x, to, weights],
+        strides,
+        len(offsets),
+        numbers=offsets,
+        name=f"depthwise {tensor.shape} by {taps}",
+        mode=scope.mode_for([tensor], flushes=True),
+    )
+
+
+def _complaint(x: Tensor, what: str, form: str, found: int, low: int, high: int) -> str:
+    return form.format(subject=describe(x, what), found=found, low=low, high=high)
 
 
 def _check(scope: Scope, tensor: Tensor) -> None:
-    (x,), (low, high, what) = tensor.args, tensor.params
-    subject = functools.partial(describe, tensor, what)
-    values, scope.places[tensor] = scope.flat(x), scope.place(x)
-    scope.emit(steps.Check, [x.size, 1], [values], [(1, 0)], low, high, subject, name="check")
-
-
-def _guard(scope: Scope, tensor: Tensor) -> None:
-    values = scope.flat(tensor.args[0])
-    scope.emit(steps.Guard, [values.size, 1], [values], [(1, 0)], *tensor.params, name="guard")
+    """A trust is a check that makes no complaint."""
+    (x, values), bounds, complaint = tensor.args, (0, 0), None
+    if tensor.kind == "check":
+        *bounds, what, form = tensor.params
+        complaint = functools.partial(_complaint, x, what, form)
+    walk, scope.places[tensor] = ([values.size, 1], [scope.flat(values)], [(1, 0)]), scope.place(x)
+    scope.emit(elements.Check, *walk, complaint, numbers=bounds, name="check")
 
 
 def _index(scope: Scope, tensor: Tensor) -> None:
     """Takes rows of a table, or scatters rows into a copy of it."""
     table, indices, *updates = tensor.args
-    count, width = len(table), table.size // max(len(table), 1) if updates else None
-    width = tensor.size // indices.size if width is None else width
-    if count > MAX_INTEGER:
-        raise ValueError(f"an indexed axis has {count} elements; the limit is {MAX_INTEGER}")
-    scope.places[tensor] = result = scope.plan.allocate(tensor.shape)
+    count, width = table.shape[0], math.prod(table.shape[1:])
+    scope.places[tensor] = result = scope.planner.room_for(tensor)
     whole, rows = scope.place(table), result
     if updates:
         whole, rows = scope.copy(result, whole), scope.place(updates[0])
     if indices.size:
         whole = scope.reshaped(whole, (count, width), dense_rows=True)
         rows = scope.reshaped(rows, (indices.size, width), dense_rows=True)
-        places, strides = [scope.flat(indices), whole, rows], [(1, 0), whole.strides, rows.strides]
-        settings = -count, count - 1, functools.partial(describe, indices, "an index")
-        name = f"{tensor.kind} {rows.shape}"
-        scope.emit(steps.Take, rows.shape, places, strides, *settings, tensor.params, name=name)
+        scope.emit(
+            elements.Take,
+            rows.shape,
+            [scope.flat(indices), whole, rows],
+            [(1, 0), whole.strides, rows.strides],
+            functools.partial(_complaint, indices, "an index", OUT_OF_RANGE),
+            tensor.params,
+            tensor.dtype.itemsize,
+            numbers=(-count, count - 1),
+            name=f"{tensor.kind} {rows.shape}",
+            mode=scope.mode_for([tensor]),
+        )
 
 
 def _argsort(scope: Scope, tensor: Tensor) -> None:
-    if (width := tensor.shape[-1]) > MAX_INTEGER:
-        raise ValueError(f"a sorted axis has {width} elements; the limit is {MAX_INTEGER}")
-    shape = tensor.size // width, width
-    rows = scope.reshaped(scope.place(tensor.args[0]), shape, dense_rows=True)
-    scope.places[tensor] = order = scope.plan.allocate(tensor.shape)
-    scope.emit(
-        steps.Argsort, shape, [rows, order], [rows.strides, (width, 1)], name=f"sort {shape}"
-    )
+    (x,), shape = tensor.args, (math.prod(tensor.shape[:-1]), tensor.shape[-1])
+    rows = scope.reshaped(scope.place(x), shape, dense_rows=True)
+    scope.places[tensor] = order = scope.planner.room_for(tensor)
+    walk, name = (shape, [rows, order], [rows.strides, (shape[1], 1)]), f"sort {shape}"
+    scope.emit(elements.Argsort, *walk, x.dtype.kind == "f", name=name, mode=scope.mode_for([x]))
+
+
+def _numbers(scope: Scope, tensor: Tensor) -> None:
+    """Writes sizes, or else counts from 0."""
+    scope.places[tensor] = to = scope.planner.room_for(tensor)
+    is_range, walk = tensor.kind == "range", ([tensor.size, 1], [to], [(1, 0)])
+    scope.emit(elements.Numbers, *walk, is_range, numbers=tensor.params or (), name=tensor.kind)
 
 
 def _outputs(scope: Scope, step: Tensor) -> dict[int, Tensor]:
     """Those results of a primitive with several that anything reads, by their number."""
-    return {output.params: output for output in scope.readers[step]}
+    return {output.params: output for output in scope.readers.get(step, ())}
+
+
+def _nonzero(scope: Scope, tensor: Tensor) -> None:
+    mask = scope.flat(tensor.args[0])
+    written = [scope.planner.allocate(shape, None, 8) for shape in (mask.shape, ())]
+    for number, output in _outputs(scope, tensor).items():
+        scope.places[output] = written[number]
+    scope.emit(elements.Nonzero, [mask.size, 1], [mask, *written], [(1, 0)] * 3, name="nonzero")
+
+
+def _reached(scope: Scope, tensor: Tensor) -> None:
+    """The rows that an earlier stage wrote, which may be more than it first had room for."""
+    rows = scope.place(tensor.args[0])
+    scope.places[tensor] = dense(rows.buffer, tensor.shape)
+
+
+def _report(scope: Scope, tensor: Tensor) -> None:
+    values = scope.flat(tensor.args[0])
+    scope.emit(control.Report, [values.size, 1], [values], [(1, 0)], name="")
+
+
+def _call(scope: Scope, tensor: Tensor) -> None:
+    """The results stay in the arrays that the function gave, each at a base of its own."""
+    bases = {}
+    for number, output in _outputs(scope, tensor).items():
+        bases[number] = base = scope.planner.new_base()
+        scope.places[output] = dense(Buffer(base, output.dtype.itemsize), output.shape)
+    places = [*map(scope.flat, tensor.args)]
+    shapes = [size for arg in tensor.args for size in (arg.ndim, *arg.shape)]
+    settings = tensor.params, [arg.dtype for arg in tensor.args], bases
+    walk = [1, 1], places, [(0, 0)] * len(places)
+    scope.emit(control.Call, *walk, *settings, numbers=shapes, name="call")
 
 
 def _recurrent(scope: Scope, tensor: Tensor) -> None:
     net, parts = tensor.params
-    if net.isa != scope.plan.target.name:
+    if net.isa != scope.planner.target.name:
         raise ValueError(f"a layer is packed for {net.isa}, and its graph for another ISA")
     x, *state = map(scope.place, tensor.args[: 1 + parts])
-    lengths = [scope.flat(each) for each in tensor.args[1 + parts :]]
+    (lengths,) = [scope.flat(each) for each in tensor.args[1 + parts :]] or [_ABSENT]
     written = [_ABSENT] * 3
     for number, output in _outputs(scope, tensor).items():
         order = None if number else [*(axis for axis in order_of(x) if axis < 2), 2]
         scope.places[output] = written[number] = scope.settle(output, order)
-    scratch = scope.plan.allocate((layers.scratch_floats(net, *x.shape[:2]),))
     first_h, first_c = *state, *[_ABSENT] * (2 - parts)
-    places = [
-        x,
-        written[0],
-        first_h,
-        written[1],
-        first_c,
-        written[2],
-        *(lengths or [_ABSENT]),
-        scratch,
-    ]
+    places = [x, written[0], first_h, written[1], first_c, written[2], lengths]
     strides = [place.strides if len(place.shape) == 3 else (0, 0, 1) for place in places]
     strides = [
         (*each[:2], 1 if p.shape[-1] == 1 else each[2])
         for p, each in zip(places, strides, strict=True)
     ]
-    widths, name = (
-        [place.shape[-1] for place in places],
-        f"{net.cell} {x.shape} to {net.hidden_size}",
-    )
-    scope.emit(layers.Recurrent, x.shape, places, strides, net, widths, name=name)
+    widths, name = [p.shape[-1] for p in places], f"{net.cell} {x.shape} to {net.hidden_size}"
+    scope.emit(layers.Recurrent, x.shape, places, strides, net, numbers=widths, name=name)
 
 
 def _loop(scope: Scope, tensor: Tensor) -> None:
-    plan, body, outputs = scope.plan, tensor.params, _outputs(scope, tensor)
+    planner, body, outputs = scope.planner, tensor.params, _outputs(scope, tensor)
     states, sequences = body.states, body.sequences
     given = dict(zip(body.inputs, map(scope.place, tensor.args), strict=True))
     homes: list[tuple[Tensor, Place]] = []
@@ -205,7 +270,7 @@ def _loop(scope: Scope, tensor: Tensor) -> None:
 
     def current(place: Place) -> Place:
         """The row of a place that the loop is at."""
-        cursors.append((buffer := plan.cursor(place.buffer)).base)
+        cursors.append((buffer := planner.cursor(place.buffer)).base)
         return Place(buffer, 0, place.shape[1:], place.strides[1:])
 
     def walk(place: Place) -> Place:
@@ -216,15 +281,19 @@ def _loop(scope: Scope, tensor: Tensor) -> None:
 
     for item in body.inputs[states : states + sequences]:
         given[item] = walk(given[item])
+    room = body.steps
     for number, output in outputs.items():
         if number >= states:
-            scope.places[output] = stacked = scope.settle(output, None)
-            if body.conditional:
-                scope.copy(stacked, scope.place(full((), 0)))
+            if body.conditional:  # its base moves when it grows, so no later buffer may share it
+                stacked, room = planner.room_for(output), output.shape[0]
+                stacked.buffer.last = math.inf
+            else:
+                stacked = scope.settle(output, None)
+            scope.places[output] = stacked
             homes.append((body.results[number], walk(stacked)))
-    count = len(walked)
+    counts = sequences, len(walked) - sequences
     for number, state in enumerate(body.inputs[:states]):
-        both = plan.allocate((2, round_up(max(state.size, 1), LINE)))
+        both = planner.allocate((2, round_up(state.size or 1, LINE)), None, state.dtype.itemsize)
         first = scope.copy(dense(both.buffer, state.shape), given[state])
         walked.append(both := both.laid((2, *first.shape), (both.strides[0], *first.strides)))
         given[state] = current(both)
@@ -232,25 +301,53 @@ def _loop(scope: Scope, tensor: Tensor) -> None:
         if number in outputs:  # the cursor is left at the last state
             scope.places[outputs[number]] = given[state]
 
-    plan.touch([*walked, *given.values()])
-    drafts = _lower(plan, given, homes)
-    plan.touch(list(given.values()))
-    strides = [(place.strides[0], 0) for place in walked]
-    settings = cursors, count, body.conditional
-    scope.emit(steps.Loop, [body.steps, 1], walked, strides, *settings, name="", body=drafts)
+    has_loop = any(each.kind == "output" and each.args[0].kind == "loop" for each in body.results)
+    drafts = _lower_body(scope, given, homes, flushes=states > 0 and not has_loop)
+    scope.emit(
+        control.Loop,
+        [body.steps, 1],
+        walked,
+        [(place.strides[0], 0) for place in walked],
+        cursors,
+        *counts,
+        body.conditional,
+        numbers=[room],
+        name="",
+        bodies=[drafts],
+    )
+
+
+def _branch(scope: Scope, tensor: Tensor) -> None:
+    sides, homes = tensor.params, {}
+    given = dict(zip(sides.inputs, map(scope.place, tensor.args), strict=True))
+    for number, output in _outputs(scope, tensor).items():
+        scope.places[output] = homes[number] = scope.settle(output, None)
+    bodies = [
+        _lower_body(scope, given, [(side[n], home) for n, home in homes.items()], scope.flushes)
+        for side in (sides.yes, sides.no)
+    ]
+    condition = given[sides.inputs[0]]
+    scope.emit(control.Branch, [1, 1], [condition], [(0, 0)], name="", bodies=bodies)
 
 
 _PRIMITIVES: dict[str, Callable[[Scope, Tensor], None]] = {
     "argsort": _argsort,
+    "branch": _branch,
+    "call": _call,
     "check": _check,
     "concat": Scope.join,
     "depthwise": _depthwise,
-    "guard": _guard,
     "loop": _loop,
+    "nonzero": _nonzero,
     "pack": products.lower_pack,
     "product": products.lower_product,
+    "range": _numbers,
+    "reached": _reached,
     "recurrent": _recurrent,
     "reduce": _reduce,
+    "report": _report,
     "scatter": _index,
+    "sizes": _numbers,
     "take": _index,
+    "trust": _check,
 }

@@ -5,20 +5,39 @@ from __future__ import annotations
 import operator
 from collections.abc import Mapping, Sequence
 
-from .._core.graph.steps import OPERATIONS, REGISTER_FLOATS
-from .layout import LINE, Place, merged, order_of, round_up
-from .tensor import Shape, Tensor, count_uses
+import numpy as np
+
+from .._core.graph.maps import OPERATIONS, TYPES
+from .layout import LINE, Place, merged, order_of
+from .sizes import Shape, roughly
+from .tensor import F32, Tensor, count_uses
 
 _LOAD, _COPY = OPERATIONS["load"], OPERATIONS["copy"]
-_PAIRS = OPERATIONS.keys() - {"less_equal"}  # some names join those of two operations
+_FIRSTS = "add", "subtract", "multiply", "maximum"  # some names join one of these and another
 _TURNED = {"add": "add", "multiply": "multiply", "subtract": "from"}  # with the operands swapped
-COPY_CODE = [_LOAD, 0, 0, 0, 0, 1]  # from the first place to the second
-# Floats of a tile, and of all that are in use together. Longer ones are decoded less often; the
-# registers and the operands that stream past them share L1.
-_TILE, _NEAR_FLOATS = 1024, REGISTER_FLOATS // 2
-_COPY_TILE = 1 << 14  # a plain copy has no registers, and is cut only for the threads' sake
+_ON_ANY_WORD = "where", "bitwise_and", "bitwise_or", "bitwise_xor"
+_IN_WORDS = -1  # in place of the operands' type: they need no widening to 64 bits
+_TYPE_OF = {np.dtype(name): code for name, code in TYPES.items()} | {np.dtype(bool): TYPES["uint8"]}
 _PLAIN = 0, 1, -1  # strides along which whole vectors move
 _ROW_COST = 3  # starting a row takes about as long as moving this many elements one by one
+
+
+def copy_code(itemsize: int) -> list[int]:
+    """From the first place to the second."""
+    return [_LOAD, 0, 0, 0, 0, 1, TYPES[f"int{8 * itemsize}"], _IN_WORDS]
+
+
+def _instruction(operation: str, tensor: Tensor) -> tuple[int, int]:
+    """The number of the operation, and the type of its operands."""
+    given = tensor.args[-1 if operation == "where" else 0].dtype
+    if operation == "convert":
+        if tensor.dtype is F32 and np.can_cast(given, np.int32):
+            return OPERATIONS["to_float"], _IN_WORDS
+        if tensor.dtype == np.int32 and (given is F32 or np.can_cast(given, np.int32)):
+            return OPERATIONS["to_integer" if given is F32 else "copy"], _IN_WORDS
+    elif given is F32 or (operation in _ON_ANY_WORD and given.itemsize < 8):
+        return OPERATIONS[operation], _IN_WORDS
+    return OPERATIONS[operation], _TYPE_OF[given]
 
 
 def compile_group(
@@ -29,9 +48,10 @@ def compile_group(
     operations = {tensor: (tensor.params, tensor.args) for tensor in group}
     for tensor in group:
         for side, first in enumerate(tensor.args if len(tensor.args) == 2 else ()):
-            if first in operations and uses[first] == 1 and not stores[first]:
+            is_free = first in operations and uses[first] == 1 and not stores[first]
+            if is_free and first.dtype is F32 and operations[first][0] in _FIRSTS:
                 second = _TURNED.get(tensor.params) if side else tensor.params
-                if (pair := f"{operations[first][0]}_{second}") in _PAIRS:
+                if (pair := f"{operations[first][0]}_{second}") in OPERATIONS:
                     operations[tensor] = pair, (*operations.pop(first)[1], tensor.args[1 - side])
                     break
 
@@ -52,12 +72,23 @@ def compile_group(
         for arg in args:
             if arg not in registers:
                 code += _LOAD, new_register(arg), number(loads[arg]), 0, 0, -1
+                code += _TYPE_OF[arg.dtype], _IN_WORDS
         sources = map(registers.__getitem__, (args + args[:1] * 2)[:3])
         # The result gets a register of its own: an operand's may hold one vector for all.
         out, stored = new_register(tensor), [*map(number, stores[tensor])] or [-1]
-        code += OPERATIONS[operation], out, *sources, stored[0]
+        (opcode, given), own = _instruction(operation, tensor), _TYPE_OF[tensor.dtype]
+        code += opcode, out, *sources, stored[0], own, given
         for store in stored[1:]:
-            code += _COPY, out, out, out, out, store
+            code += (
+                _COPY,
+                out,
+                out,
+                out,
+                out,
+                store,
+                own,
+                own if tensor.dtype.itemsize == 8 else _IN_WORDS,
+            )
         for arg in args:
             uses[arg] -= 1
         for each in *args, tensor:
@@ -66,49 +97,30 @@ def compile_group(
     return code, places, len(free) + len(registers)
 
 
-def choose_walk(
-    places: Sequence[Place], registers: int
-) -> tuple[Shape, list[Shape], tuple[int, int, int]]:
-    """The shape, each place's strides, and the tile's rows, columns and room in a register.
+def choose_walk(places: Sequence[Place]) -> tuple[Shape, list[Shape], bool]:
+    """The shape, each place's strides, and whether a place is transposed in the last two axes.
 
     The last place is one that is stored.
     """
     stored = places[-1]
     shape, strides = merged(stored.shape, [place.strides for place in places], order_of(stored))
     if len(shape) < 2:
-        shape = [1, *shape] if shape else [1, 1]
         strides = [[0, *each] if each else [0, 0] for each in strides]
-        if shape[1] == 1:
+        if not shape:
             strides[-1][1] = 1
+        return (1, *(shape or [1])), [*map(tuple, strides)], False
+    lengths = [*map(roughly, shape)]
+    steps = [[*map(roughly, each)] for each in strides]
 
     def cost(axis: int) -> float:
-        return sum([_ROW_COST / shape[axis] + (each[axis] not in _PLAIN) for each in strides])
+        return sum([_ROW_COST / lengths[axis] + (each[axis] not in _PLAIN) for each in steps])
 
     axes = list(range(len(shape)))
-    column = min(reversed(axes), key=cost) if shape[-2] > 1 else axes[-1]
-    axes.remove(column)
+    axes.remove(column := min(reversed(axes), key=cost))
     # Rows along which a scattered place is dense let it be transposed in whole squares.
-    crossed = [a for each in strides if each[column] not in _PLAIN for a in axes if each[a] == 1]
-    crossed = [axis for axis in crossed if shape[axis] >= LINE]
-    row = crossed[0] if crossed else max(reversed(axes), key=lambda axis: min(shape[axis], LINE))
+    crossed = [a for each in steps if each[column] not in _PLAIN for a in axes if each[a] == 1]
+    crossed = [axis for axis in crossed if lengths[axis] >= LINE]
+    row = crossed[0] if crossed else max(reversed(axes), key=lambda axis: min(lengths[axis], LINE))
     axes.remove(row)
-    axes += row, column
-
-    floats = _COPY_TILE
-    if registers:
-        floats = min(_TILE, max(_NEAR_FLOATS // registers // LINE * LINE, LINE * LINE))
-    columns = _even_part(shape[column], max(floats // LINE, LINE) if crossed else floats, LINE)
-    # Rows are padded to whole vectors of 4, 8 or 16 floats, if they fill one.
-    width = columns if columns < 4 else round_up(columns, min(LINE, 1 << columns.bit_length() - 1))
-    rows = _even_part(shape[row], floats // width, LINE if floats // width >= LINE else 1)
-    tile = rows, columns, round_up(rows * width, LINE)
-    arranged = operator.itemgetter(*axes)
-    return arranged(shape), [*map(arranged, strides)], tile
-
-
-def _even_part(size: int, limit: int, unit: int) -> int:
-    """The length, in whole units, that cuts `size` about evenly into parts within the limit."""
-    if size <= limit:
-        return size
-    limit = limit // unit * unit
-    return round_up(-(-size // -(-size // limit)), unit)
+    arranged = operator.itemgetter(*axes, row, column)
+    return arranged(shape), [*map(arranged, strides)], bool(crossed)

@@ -9,36 +9,28 @@ from __future__ import annotations
 
 import math
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._core.base.targets import Target
-from .._core.graph import steps
 from .._core.graph.layers import granule_of
+from .._core.graph.maps import Map
+from .._core.graph.steps import ANY_MODE, FLUSHING, GRADUAL
 from . import maps
 from .folding import MAX_FOLDED, value_of
-from .layout import (
-    ABSOLUTE,
-    ARENA,
-    LINE,
-    Buffer,
-    Place,
-    assign_addresses,
-    dense,
-    order_of,
-    round_up,
-    table_of,
-    touch,
-)
-from .schedule import Readers
-from .tensor import F32, MAX_INTEGER, VIEWS, Shape, Tensor
+from .layout import ABSOLUTE, LINE, Buffer, Place, dense, order_of, touch
+from .plan import Draft
+from .schedule import Schedule
+from .sizes import Integer, Shape, present, roughly
+from .tensor import VIEWS, Tensor
 from .views import inverse
 
 MAX_ELEMENTS = 2**31  # of one array in memory
-_COPIED_FLOATS = 1 << 16  # larger constants are read where they are
+_COPIED_ELEMENTS = 1 << 16  # larger constants are read where they are
 _MOST_HOPS = 32  # through views and joins in search of a home; a copy bridges any more
-NOWHERE = Buffer(ABSOLUTE)
+_NO_BASE = -1  # yet
+NOWHERE = Buffer(ABSOLUTE, 4)
 
 
 def check_size(shape: Shape) -> None:
@@ -46,71 +38,52 @@ def check_size(shape: Shape) -> None:
         raise ValueError(f"an array of shape {shape} is past the limit of {MAX_ELEMENTS} elements")
 
 
-class Draft(NamedTuple):
-    """A step whose buffers have no addresses yet."""
-
-    step: Any
-    shape: Sequence[int]
-    places: Sequence[Place]
-    strides: Sequence[Sequence[int]]
-    settings: Sequence[Any]
-    name: str
-    origins: tuple[str, ...]
-    body: list[Draft] | None = None
-
-
-class Plan:
+class Planner:
     """What all the scopes of one program share."""
 
-    def __init__(self, target: Target, bases: int, values: Sequence[bytes]) -> None:
+    def __init__(self, target: Target, bases: int, delicate: Container[Tensor]) -> None:
         self.target, self.granule, self.bases = target, granule_of(target), bases
-        self.values = tuple(values)  # that its guards expect
-        self.kept: list[Tensor] = []  # the constants that the steps point into
-        self.steps: list[tuple[str, tuple[str, ...]]] = []  # each one's name and origins
-        self.buffers: list[Buffer] = []
+        self.delicate = delicate
+        self.constants: list[Tensor] = []  # those that the steps point into
+        self.buffers: list[Buffer] = []  # of the stage in hand
         self.time = 0
 
-    def allocate(self, shape: Shape, order: Sequence[int] | None = None) -> Place:
+    def allocate(
+        self, shape: Shape, order: Sequence[int] | None = None, itemsize: int = 4
+    ) -> Place:
         check_size(shape)
-        self.buffers.append(buffer := Buffer(ARENA, roomy=True))
-        buffer.size = round_up(math.prod(shape), LINE)
+        self.buffers.append(buffer := Buffer(_NO_BASE, itemsize, padded=True))
+        buffer.size = math.prod(shape) * itemsize
         return dense(buffer, shape, order)
 
-    def cursor(self, parent: Buffer) -> Buffer:
+    def room_for(self, tensor: Tensor, order: Sequence[int] | None = None) -> Place:
+        return self.allocate(tensor.shape, order, tensor.dtype.itemsize)
+
+    def new_base(self) -> int:
         self.bases += 1
-        return Buffer(self.bases - 1, 0, parent.roomy, parent)
+        return self.bases - 1
+
+    def cursor(self, parent: Buffer) -> Buffer:
+        return Buffer(self.new_base(), parent.itemsize, padded=parent.padded, parent=parent)
 
     def touch(self, places: Sequence[Place]) -> None:
         self.time += 1
         touch(places, self.time)
 
-    def finish(self, drafts: Sequence[Draft]) -> tuple[list[steps.Step], int]:
-        """The native steps, and the size of their arena."""
-        size = assign_addresses(self.buffers, round_up(8 * self.bases, 4 * LINE))
-        self.buffers = []
-        return [self._build(draft) for draft in drafts], size
-
-    def _build(self, draft: Draft) -> steps.Step:
-        table = table_of(draft.shape, draft.places, draft.strides)
-        body = [] if draft.body is None else [[self._build(each) for each in draft.body]]
-        self.steps.append((draft.name, draft.origins))
-        step: steps.Step = draft.step(
-            len(self.steps) - 1, len(draft.shape), table, *body, *draft.settings
-        )
-        return step
-
 
 class Scope:
-    """The steps of a program, or of one loop's body."""
+    """The steps of a program, or of one body in it. A loop's step through time `flushes`."""
 
     def __init__(
         self,
-        plan: Plan,
+        planner: Planner,
         given: Mapping[Tensor, Place],
-        targets: Mapping[Tensor, list[Place]],
-        readers: Readers,
+        schedule: Schedule,
+        flushes: bool = False,
     ) -> None:
-        self.plan, self.places, self.targets, self.readers = plan, dict(given), targets, readers
+        self.planner, self.places, self.flushes = planner, dict(given), flushes
+        self.readers, self._stages, self.stage = schedule.readers, schedule.stages, 0
+        self.targets: Mapping[Tensor, list[Place]] = {}  # which only the last stage has
         self.drafts: list[Draft] = []
         self.origins: tuple[str, ...] = ()
         self._joined: dict[Tensor, Place] = {}  # concatenations, from their first part on
@@ -120,25 +93,39 @@ class Scope:
     def emit(
         self,
         step: Any,
-        shape: Sequence[int],
+        shape: Sequence[Integer],
         places: Sequence[Place],
-        strides: Sequence[Sequence[int]],
+        strides: Sequence[Sequence[Integer]],
         *settings: Any,
         name: str,
-        body: list[Draft] | None = None,
+        numbers: Sequence[Integer] = (),
+        mode: int = ANY_MODE,
+        bodies: Sequence[list[Draft]] = (),
     ) -> None:
-        self.plan.touch(places)
-        self.drafts.append(Draft(step, shape, places, strides, settings, name, self.origins, body))
+        self.planner.touch(places)
+        walk = shape, places, strides
+        self.drafts.append(Draft(step, *walk, numbers, settings, mode, name, self.origins, bodies))
 
-    def emit_map(self, code: list[int], places: Sequence[Place], registers: int) -> None:
-        shape, strides, tile = maps.choose_walk(places, registers)
+    def mode_for(self, tensors: Sequence[Tensor], flushes: bool = False) -> int:
+        """Whether the step that computes these keeps subnormals. subnormals.py has the reasons."""
+        may_flush = flushes or self.flushes
+        is_delicate = any(tensor in self.planner.delicate for tensor in tensors)
+        return FLUSHING if may_flush and not is_delicate else GRADUAL
+
+    def emit_map(
+        self, code: list[int], places: Sequence[Place], registers: int, mode: int = ANY_MODE
+    ) -> None:
+        shape, strides, is_crossed = maps.choose_walk(places)
         name = f"{'map' if registers else 'copy'} {places[-1].shape}"
-        self.emit(steps.Map, shape, places, strides, code, *tile, name=name)
+        self.emit(Map, shape, places, strides, code, registers, is_crossed, name=name, mode=mode)
 
     def copy(self, to: Place, source: Place) -> Place:
         if to.size:
-            self.emit_map(maps.COPY_CODE, [source.expanded(to.shape), to], 0)
+            self.emit_map(maps.copy_code(to.buffer.itemsize), [source.expanded(to.shape), to], 0)
         return to
+
+    def copied(self, source: Place, order: Sequence[int] | None = None) -> Place:
+        return self.copy(self.planner.allocate(source.shape, order, source.buffer.itemsize), source)
 
     def place(self, tensor: Tensor) -> Place:
         if place := self.places.get(tensor):
@@ -158,7 +145,7 @@ class Scope:
         """The place in another shape: a view if there is one, and else a copy."""
         view = place.reshaped(shape) if place.size else dense(NOWHERE, shape)
         if view is None or (dense_rows and not view.has_dense_rows):
-            view = self.plan.allocate(shape)
+            view = self.planner.allocate(shape, None, place.buffer.itemsize)
             self.copy(dense(view.buffer, place.shape), place)
         return view
 
@@ -168,19 +155,23 @@ class Scope:
     def _constant(self, tensor: Tensor) -> Place:
         if not tensor.size:
             return dense(NOWHERE, tensor.shape)
-        if "floats" not in tensor.kept:
-            tensor.kept.setdefault("floats", _as_floats(tensor))  # another thread's may be in use
-        self.plan.kept.append(tensor)
-        place: Place = tensor.kept["floats"][1]
+        if "memory" not in tensor.kept:
+            tensor.kept.setdefault("memory", _in_memory(tensor))  # another thread's may be in use
+        self.planner.constants.append(tensor)
+        place: Place = tensor.kept["memory"][1]
         return place
 
     def homes(self, tensor: Tensor, like: Place, hops: int = 0) -> list[Place]:
         """`like` has the layout that suits the tensor. A concatenation takes it, if it has none."""
         found = list(self.targets.get(tensor, ()))
         for reader in self.readers.get(tensor, ()) if hops < _MOST_HOPS else ():
+            if self._stages[reader] != self.stage:  # its sizes may not be known yet
+                continue
             if reader.kind == "concat":
                 axis = reader.params
-                is_sliver = tensor.shape[axis] == 1 and reader.shape[axis] > len(reader.args)
+                is_sliver = tensor.shape[axis] == 1 and roughly(reader.shape[axis]) > len(
+                    reader.args
+                )
                 if reader in self._joined or not is_sliver:
                     found += self._lay_parts(reader, order_of(like), hops + 1)[tensor]
             elif reader.kind in ("reshape", "permute") and (turned := like.viewed(reader)):
@@ -208,15 +199,15 @@ class Scope:
         suited = [home for home in homes if home.inner_axis == like.inner_axis]
         if homes := suited if suited or self.is_read(tensor) else homes:
             return self.fill(homes[0])
-        return self.plan.allocate(tensor.shape, order)
+        return self.planner.room_for(tensor, order)
 
     def fill(self, home: Place) -> Place:
         """Notes that a home needs no copy."""
-        self._filled.add((home.buffer, home.offset, home.size))
+        self._filled.add(_identity(home))
         return home
 
     def deliver(self, tensor: Tensor, home: Place) -> None:
-        if not home.size or (home.buffer, home.offset, home.size) in self._filled:
+        if not home.size or _identity(home) in self._filled:
             return
         self.fill(home)
         if tensor.kind == "reshape" and tensor not in self.places and _is_lazy(tensor):
@@ -240,7 +231,7 @@ class Scope:
     def join(self, concat: Tensor) -> None:
         order: Sequence[int] = ()
         if concat not in self._joined:
-            largest = max(concat.args, key=lambda part: (not part.is_constant, part.size))
+            largest = max(concat.args, key=lambda part: (not _is_filler(part), roughly(part.size)))
             order = order_of(self.place(largest))
         for part, homes in self._lay_parts(concat, order).items():
             for home in homes:
@@ -253,23 +244,26 @@ def _is_lazy(tensor: Tensor) -> bool:
     return tensor.kind == "expand" or (tensor.kind in VIEWS and not tensor.is_constant)
 
 
-def _as_floats(tensor: Tensor) -> tuple[Any, Place]:
+def _is_filler(tensor: Tensor) -> bool:
+    return tensor.is_constant or (tensor.kind == "expand" and tensor.args[0].is_constant)
+
+
+def _identity(home: Place) -> tuple[Buffer, int, int]:
+    """Homes never overlap, so those that agree in this call are one."""
+    return home.buffer, present(home.offset), present(home.size)
+
+
+def _in_memory(tensor: Tensor) -> tuple[Any, Place]:
     """A constant's values, dense, and their place."""
-    values = value_of(tensor)
-    if (
-        tensor.dtype.kind in "iu"
-        and not -MAX_INTEGER <= values.min() <= values.max() <= MAX_INTEGER
-    ):
-        raise ValueError(
-            f"a constant integer of {max(int(values.min()), int(values.max()), key=abs)} "
-            f"meets a computed array; integers there must be within ±{MAX_INTEGER}"
-        )
+    values, itemsize = value_of(tensor), tensor.dtype.itemsize
     if tensor.size > MAX_FOLDED and not values.flags.c_contiguous:
         raise ValueError(f"a constant of shape {tensor.shape} is past the limit of {MAX_FOLDED}")
-    if tensor.size > _COPIED_FLOATS:
-        floats = np.require(values, F32, ["C", "A"])
-        return floats, dense(Buffer(ABSOLUTE, floats.ctypes.data), tensor.shape)
-    floats = np.zeros(tensor.size + 2 * LINE, F32)
-    skipped = -(address := floats.ctypes.data) // 4 % LINE
-    floats[skipped : skipped + tensor.size] = values.reshape(-1)
-    return floats, dense(Buffer(ABSOLUTE, address + 4 * skipped, roomy=True), tensor.shape)
+    if tensor.size > _COPIED_ELEMENTS:
+        values = np.require(values, tensor.dtype, ["C", "A"])
+        return values, dense(Buffer(ABSOLUTE, itemsize, start=values.ctypes.data), tensor.shape)
+    line = 4 * LINE // itemsize
+    room = np.zeros(tensor.size + 2 * line, tensor.dtype)
+    skipped = -(address := room.ctypes.data) // itemsize % line
+    room[skipped : skipped + tensor.size] = values.reshape(-1)
+    buffer = Buffer(ABSOLUTE, itemsize, start=address + itemsize * skipped, padded=True)
+    return room, dense(buffer, tensor.shape)

@@ -1,8 +1,9 @@
-"""Lays out a product's operands for the GEMM, and packs its right one."""
+"""Lays out a product's operands for the driver that all products share, and packs a constant."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -10,19 +11,18 @@ from .._core.graph import layers
 from .._core.product.matrix import Matrix
 from .._network.packing import pack_parts
 from .folding import MAX_FOLDED, value_of
-from .layout import LINE, Place, dense, merged, order_of, round_up
+from .layout import LINE, Place, dense, merged, order_of
 from .planner import NOWHERE, Scope
-from .tensor import Shape, Tensor
+from .sizes import Shape, roughly, round_up, same
+from .tensor import Tensor
 
 _FEW_ROWS = 24  # up to this many use a computed b too little to repay packing it
-_NEAR_FLOATS = 8192  # an a up to this size stays in L1, so it may be read down its columns
 _MOST_GROUPS = 1 << 14  # constant matrices of one product that are packed ahead, each by Python
-_WIDENED = "f32", "f16"  # the precisions that read a as it is
 
 
 def _weights(scope: Scope, b: Tensor, precision: str) -> list[Matrix]:
     """Each matrix of a constant, packed once for all plans."""
-    target = scope.plan.target
+    target = scope.planner.target
     if (key := (target.name, precision)) not in b.kept:
         padded = b.size // b.shape[-1] * round_up(b.shape[-1], LINE)
         if padded > 4 * MAX_FOLDED or math.prod(b.shape[:-2]) > _MOST_GROUPS:
@@ -35,19 +35,19 @@ def _weights(scope: Scope, b: Tensor, precision: str) -> list[Matrix]:
             pack_parts(name, values[index][:, None], [1], precision, target)[0]
             for index in np.ndindex(b.shape[:-2])
         ]
-    scope.plan.kept.append(b)
+    scope.planner.constants.append(b)
     return list(b.kept[key])
 
 
 def _pack(scope: Scope, b: Place) -> Place:
+    """A panel has a line for each step of the depth, and may have one more."""
     *outer, depth, columns = b.shape
-    columns = round_up(columns, scope.plan.granule)
-    to = scope.plan.allocate((*outer, 1, layers.packed_floats(depth, columns)))
+    to = scope.planner.allocate((*outer, 1, (depth + 1) * round_up(columns, LINE)))
     strides = [
         [1 if size == 1 else stride for size, stride in zip(b.shape, b.strides, strict=True)],
         to.strides,
     ]
-    scope.emit(layers.Pack, b.shape, [b, to], strides, columns, name=f"pack {b.shape}")
+    scope.emit(layers.Pack, b.shape, [b, to], strides, name=f"pack {b.shape}")
     return Place(to.buffer, 0, b.shape, (*to.strides[:-2], 0, 0), packed=True)
 
 
@@ -55,81 +55,88 @@ def lower_pack(scope: Scope, tensor: Tensor) -> None:
     scope.places[tensor] = _pack(scope, scope.place(tensor.args[0]))
 
 
-def _result(scope: Scope, tensor: Tensor, order: list[int], columns: int) -> Place:
-    """The GEMM writes dense rows of whole granules."""
-    if columns == tensor.shape[-1]:
+def _result(scope: Scope, tensor: Tensor, order: list[int], columns: Any) -> Place:
+    """Dense rows, with room for this many columns."""
+    if same(columns, tensor.shape[-1]):
         for home in scope.homes(tensor, dense(NOWHERE, tensor.shape, order)):
             if home.has_dense_rows:
                 return scope.fill(home)
     # An odd count of cache lines in long rows keeps a tile's rows off each other's cache sets.
-    is_tall = tensor.size > tensor.shape[-1] * LINE and columns % (16 * LINE) == 0
-    padded = scope.plan.allocate((*tensor.shape[:-1], columns + LINE * is_tall), order)
+    if (
+        type(columns) is int
+        and columns % (16 * LINE) == 0
+        and roughly(tensor.size) > columns * LINE
+    ):
+        columns += LINE
+    padded = scope.planner.allocate((*tensor.shape[:-1], columns), order)
     return padded.laid(tensor.shape, padded.strides)
 
 
-def _left(scope: Scope, a: Place, narrows: bool) -> Place:
-    if a.has_dense_rows:
-        is_fit = a.buffer.roomy or not narrows or a.shape[-1] % LINE == 0
-    else:
-        is_fit = not narrows and a.strides[-1] != 0 and math.prod(a.shape[-2:]) <= _NEAR_FLOATS
-    if is_fit:
-        return a
-    order = [*(axis for axis in order_of(a) if axis < len(a.shape) - 1), len(a.shape) - 1]
-    return scope.copy(scope.plan.allocate(a.shape, order), a)
-
-
-def _along_rows(place: Place, shape: Shape) -> list[int]:
+def _along_rows(place: Place, shape: Shape) -> list[Any]:
     """The strides along the axes of a product's result, but the last."""
     return list(place.expanded((*shape[:-1], place.shape[-1])).strides[:-1])
 
 
+def _column_stride(place: Place) -> Any:
+    return 1 if place.shape[-1] == 1 else place.strides[-1]
+
+
+def _right(scope: Scope, tensor: Tensor) -> tuple[Place, list[Matrix], bool]:
+    """Where b is, its packed matrices if it is a constant, and whether to sum by dots."""
+    right, precision = tensor.args[1], "f32" if tensor.params == "dots" else tensor.params
+    has_dots = tensor.params == "dots" or (right.is_constant and precision == "f32")
+    has_dots = has_dots and right.shape[-1] == 1
+    if has_dots or not right.is_constant:
+        return scope.place(right), [], has_dots
+    if precision == "f32" and math.prod(right.shape[:-2]) > _MOST_GROUPS:
+        return scope.place(right), [], False
+    numbers = dense(NOWHERE, (*right.shape[:-2], 1, 1)).strides
+    return Place(NOWHERE, 0, right.shape, numbers, True), _weights(scope, right, precision), False
+
+
 def lower_product(scope: Scope, tensor: Tensor) -> None:
-    left, right, *addend = tensor.args
-    shape, depth, narrows = tensor.shape, left.shape[-1], tensor.params not in _WIDENED
-    columns = round_up(shape[-1], scope.plan.granule)
-    a = _left(scope, scope.place(left), narrows)
-    order = order_of(a.expanded((*shape[:-1], depth)))
+    (left, right, *addend), shape = tensor.args, tensor.shape
+    a, (b, weights, has_dots) = scope.place(left), _right(scope, tensor)
+    order = order_of(a.expanded((*shape[:-1], a.shape[-1])))
     order.remove(last := len(shape) - 1)
+    if not (b.packed or has_dots) and _is_reread(a, b, shape, order):
+        b = _pack(scope, b)
+    # The GEMM writes whole granules, and the driver would take a ragged end through scratch.
+    columns = round_up(shape[-1], scope.planner.granule) if b.packed else shape[-1]
     scope.places[tensor] = c = _result(scope, tensor, [*order, last], columns)
-
-    weights, row_stride = [], 0
-    if right.is_constant and (
-        tensor.params != "f32" or math.prod(right.shape[:-2]) <= _MOST_GROUPS
-    ):
-        weights, b = (
-            _weights(scope, right, tensor.params),
-            dense(NOWHERE, (*right.shape[:-2], 1, 1)),
-        )
-    else:
-        b = scope.place(right)
-        is_plain = not b.packed and b.has_dense_rows and (b.buffer.roomy or columns == shape[-1])
-        if is_plain and b.strides[-2] and tensor.size * depth <= _FEW_ROWS * b.size:
-            row_stride = b.strides[-2]
-        elif not b.packed:
-            b = _pack(scope, b)
-        b = b.laid((*b.shape[:-2], 1, 1), b.strides)
-
     start = c
     if addend:
         start = scope.place(addend[0]).expanded(shape)
-        if not (start.has_dense_rows and (start.buffer.roomy or columns == shape[-1])):
-            start = scope.copy(c, start)
+        is_readable = same(columns, shape[-1]) or (start.has_dense_rows and start.buffer.padded)
+        start = start if is_readable else scope.copy(c, start)
 
-    places = [a, b, c, start]
-    along = [_along_rows(place, shape) for place in places]
-    sizes, strides = merged(shape, along, order)
+    places = [a, b.laid((*b.shape[:-2], 1, 1), b.strides), c, start]
+    sizes, strides = merged(shape, [_along_rows(place, shape) for place in places], order)
     # The GEMM's rows are the longest run that shares one b.
     shared = [axis for axis in range(len(sizes)) if not strides[1][axis]]
-    row = max(reversed(shared), key=sizes.__getitem__, default=None)
+    row = max(reversed(shared), key=lambda axis: roughly(sizes[axis]), default=None)
     for each, end in zip([sizes, *strides], [1, 0, 0, 0, 0], strict=True):
         each.append(end if row is None else each.pop(row))
-    for each, step in zip(
-        strides, [1 if a.has_dense_rows else a.strides[-1], 0, 1, 1], strict=True
-    ):
-        each.append(step)
-    if narrows:
-        places.append(scope.plan.allocate((layers.band_floats(sizes[-1], depth),)))
-        strides.append([0] * (len(sizes) + 1))
-    settings = depth, weights, row_stride, bool(addend)
-    name = f"product {left.shape} by {right.shape} in {tensor.params}"
-    scope.emit(layers.Product, [*sizes, columns], places, strides, *settings, name=name)
+    for each, place in zip(strides, [a, b, c, start], strict=True):
+        each.append(_column_stride(place))
+    scope.emit(
+        layers.Product,
+        [*sizes, columns],
+        places,
+        strides,
+        weights,
+        b.packed,
+        has_dots,
+        bool(addend),
+        numbers=[a.shape[-1], 4 * (1 if b.shape[-2] == 1 else b.strides[-2])],
+        name=f"product {left.shape} by {right.shape} in {tensor.params.replace('dots', 'f32')}",
+        mode=scope.mode_for([tensor], flushes=True),
+    )
+
+
+def _is_reread(a: Place, b: Place, shape: Shape, order: list[int]) -> bool:
+    """Whether one b meets several runs of many rows, for each of which the driver would pack it."""
+    matrices = b.laid((*b.shape[:-2], 1, 1), b.strides)
+    sizes, (_, steps) = merged(shape, [_along_rows(a, shape), _along_rows(matrices, shape)], order)
+    shared = [roughly(size) for size, step in zip(sizes, steps, strict=True) if not step]
+    return len(shared) > 1 and math.prod(shared) > _FEW_ROWS

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import operator
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -11,11 +11,11 @@ import numpy as np
 from . import views
 from .folding import value_of
 from .primitives import elementwise, product, unpacked
+from .sizes import is_fixed, same, same_shape
 from .tensor import F32, Tensor, ancestors, constant, count_uses, origin, with_args, with_new_args
 
 _MOST_CHAINED = 16
 _ABSORBING = "product", "permute", "reshape"  # a product, or what may be a view of one
-_is_constant = operator.attrgetter("is_constant")
 
 
 def sealed(weights: Tensor) -> Tensor:
@@ -32,18 +32,23 @@ def simplify(
     results: Sequence[Tensor],
     states: Iterable[Tensor] = (),
     stop: Callable[[Tensor], bool] | None = None,
+    done: dict[Tensor, Tensor] | None = None,
 ) -> list[Tensor]:
     """Equal results in fewer steps, not looking past `stop`.
 
-    In a loop's body, no product comes to depend on the `states` that did not before.
+    In a loop's body, no product comes to depend on the `states` that did not before. `done` has
+    what earlier calls have made of each tensor, and gets more.
     """
-    is_fixed = _is_constant if stop is None else lambda tensor: tensor.is_constant or stop(tensor)
-    tensors = ancestors(results, is_fixed)
+    new = {} if done is None else done
+
+    def is_settled(tensor: Tensor) -> bool:
+        return tensor.is_constant or tensor in new or (stop is not None and stop(tensor))
+
+    tensors = [tensor for tensor in ancestors(results, is_settled) if not is_settled(tensor)]
     uses, rewriter = count_uses(tensors), _Rewriter(set(states))
     for result in results:
         uses[result] = uses.get(result, 0) + 1
-    new: dict[Tensor, Tensor] = {}
-    for tensor in itertools.filterfalse(is_fixed, tensors):
+    for tensor in tensors:
         new[tensor] = made = rewriter.visit(with_new_args(tensor, new))
         if uses[tensor] == 1:
             rewriter.unshared.add(made)
@@ -87,9 +92,11 @@ class _Rewriter:
         if whole.kind != "product" or whole not in self.unshared or axis == whole.ndim - 1:
             return None
         a, b, *start = whole.args
-        if rows.size >= whole.size or b.ndim > 2 or any(each.ndim > 1 for each in start):
+        sizes, length = rows.shape[axis : axis + len(steps)], whole.shape[axis]
+        is_fewer = is_fixed(sizes) and (type(length) is not int or math.prod(sizes) < length)
+        if not is_fewer or b.ndim > 2 or any(each.ndim > 1 for each in start):
             return None
-        a = self.note(views.select(a, axis, first, steps, rows.shape[axis : axis + len(steps)]))
+        a = self.note(views.select(a, axis, first, steps, sizes))
         with origin(whole.origin):
             return self.note(product(a, b, next(iter(start), None), whole.params))
 
@@ -99,7 +106,7 @@ class _Rewriter:
         is_joined = joined.kind == "concat" and joined.params == joined.ndim - 1
         if not is_joined or len({part in self.late for part in joined.args}) < 2 or b in self.late:
             return self.note(tensor)
-        ends = np.cumsum([part.shape[-1] for part in joined.args]).tolist()
+        ends = itertools.accumulate(part.shape[-1] for part in joined.args)
         with origin(tensor.origin):
             for part, end in sorted(
                 zip(joined.args, ends, strict=True), key=lambda p: p[0] in self.late
@@ -122,12 +129,12 @@ class _Rewriter:
             turned = views.permute(turned, views.inverse(whole.params))
         elif other.shape == whole.shape:
             turned = views.reshape(other, source.shape)
-        elif views.solid(whole.shape) == views.solid(source.shape):
+        elif same_shape(views.solid(whole.shape), views.solid(source.shape)):
             sizes = (
                 size for size, full in zip(turned.shape, whole.shape, strict=True) if full != 1
             )
             turned = views.reshape(other, tuple(n if n == 1 else next(sizes) for n in source.shape))
-        elif whole.shape[-1:] == source.shape[-1:] == turned.shape[-1:] == (other.size,):
+        elif all(x.ndim and same(x.shape[-1], other.size) for x in (whole, source, turned)):
             turned = views.reshape(other, (other.size,))
         else:
             return None

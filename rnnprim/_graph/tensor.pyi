@@ -6,12 +6,11 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._runtime.checks import Array
+from .sizes import Shape
 
-Shape: TypeAlias = tuple[int, ...]
 F32: np.dtype[np.float32]
 BOOL: np.dtype[np.bool_]
 INT64: np.dtype[np.int64]
-MAX_INTEGER: int
 VIEWS: frozenset[str]
 
 class Tensor(NDArrayOperatorsMixin):
@@ -22,7 +21,9 @@ class Tensor(NDArrayOperatorsMixin):
     shape: Shape
     dtype: np.dtype[Any]
     ndim: int
-    size: int
+    size: Any
+    pieces: int
+    is_fixed: bool
     serial: int
     origin: str
     is_constant: bool
@@ -44,9 +45,10 @@ class Tensor(NDArrayOperatorsMixin):
 Value: TypeAlias = Tensor | Array
 
 def node(kind: str, params: Any, args: Sequence[Tensor], shape: Shape, dtype: Any) -> Tensor: ...
-def placeholder(name: str, shape: Sequence[int], dtype: Any = ...) -> Tensor: ...
+def placeholder(name: str, shape: Sequence[Any], dtype: Any = ...) -> Tensor: ...
 def engine_type(dtype: Any) -> np.dtype[Any]: ...
 def constant(value: Any) -> Tensor: ...
+def listed(values: Shape, shape: Shape) -> Tensor: ...
 def origin(name: str) -> AbstractContextManager[None, None]: ...
 def ancestors(
     results: Iterable[Tensor], stop: Callable[[Tensor], bool] | None = None

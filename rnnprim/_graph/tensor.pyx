@@ -1,5 +1,8 @@
 # cython: boundscheck=True, cdivision=False, nonecheck=True, wraparound=True
-"""The graph's one type of node, and walks over graphs of them."""
+"""The graph's one type of node, and walks over graphs of them.
+
+A first call makes and visits thousands of nodes, which is why this module is compiled.
+"""
 
 import itertools
 import math
@@ -10,6 +13,7 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .._runtime.checks import Array
+from .sizes import Size
 
 cimport cython
 cimport numpy as cnp
@@ -18,10 +22,7 @@ from cpython.weakref cimport PyWeakref_NewRef
 
 cnp.import_array()
 
-Shape = tuple[int, ...]
 F32, BOOL, INT64 = np.dtype(np.float32), np.dtype(np.bool_), np.dtype(np.int64)
-# The engine computes in f32 alone, which holds every integer up to this one.
-MAX_INTEGER = 2**24 - 1
 MAX_VIEW = 2**48  # elements of any tensor, so that no offset overflows
 VIEWS = frozenset({"reshape", "permute", "expand", "select"})
 cdef frozenset REARRANGING = VIEWS | {"concat"}
@@ -43,9 +44,19 @@ cdef class Node:
     """A tensor's fields. It is the result of the primitive `kind`, with the settings `params`, on
     the tensors `args`.
 
-    `pieces` counts the views and joins between it and what is computed, along every path. `kept`
-    has a constant's value, and its forms for the kernels.
+    A *fixed* tensor has no Size in its shape, and a constant one has none in all that it is made
+    from. `pieces` counts the views and joins between it and what is computed, along every
+    path. `kept` has a constant's value, and its forms for the kernels.
     """
+
+    cdef readonly str kind
+    cdef readonly object params, dtype, size, serial
+    cdef readonly tuple args, shape
+    cdef readonly Py_ssize_t ndim, pieces
+    cdef readonly bint is_fixed, is_constant
+    cdef readonly dict kept
+    cdef public object origin
+    cdef object __weakref__
 
 
 class Tensor(Node, NDArrayOperatorsMixin):
@@ -61,6 +72,7 @@ class Tensor(Node, NDArrayOperatorsMixin):
         return f"Tensor({self.kind}, {self.shape}, {self.dtype})"
 
     def __len__(self):
+        """It pins an open axis, which `shape[0]` does not."""
         return self.shape[0]
 
     def __iter__(self):
@@ -116,6 +128,13 @@ cpdef object size_of(shape):
     return size
 
 
+cdef bint has_no_size(tuple values) noexcept:
+    for value in values:
+        if type(value) is Size:
+            return False
+    return True
+
+
 cdef Node new_tensor(str kind, params, tuple args, tuple shape, dtype):
     cdef Node arg, made = Tensor()
     made.kind, made.params, made.args, made.dtype = kind, params, args, dtype
@@ -123,7 +142,10 @@ cdef Node new_tensor(str kind, params, tuple args, tuple shape, dtype):
     if made.size > MAX_VIEW:
         raise ValueError(f"an array of shape {shape} is too large")
     made.serial, made.origin, made.kept = next(serials), get_value(current_origin), {}
-    made.is_constant, made.pieces = kind in FOLDABLE or kind == "constant", kind in REARRANGING
+    made.is_fixed, made.pieces = has_no_size(shape), kind in REARRANGING
+    made.is_constant = made.is_fixed and (kind in FOLDABLE or kind == "constant")
+    if kind == "select" and not has_no_size((params[1], *params[2])):
+        made.is_constant = False
     for arg in args:
         made.is_constant &= arg.is_constant
         if made.pieces:
@@ -173,13 +195,16 @@ cpdef object engine_type(dtype):
 
 
 cpdef Node constant(value):
-    """An array as a tensor, uncopied: it must never change. A tensor passes as it is.
+    """An array as a tensor, uncopied: it must never change. A tensor passes as it is, and a Size
+    becomes a scalar.
 
     What is computed from constant tensors alone is folded when a plan needs it, and packed once
     for all plans, whereas a copy that NumPy makes during a trace is new to each plan.
     """
     if isinstance(value, Node):
         return value
+    if type(value) is Size:
+        return listed((value,), ())
     array = np.asarray(value)
     shape, strides, dtype = array.shape, array.strides, engine_type(array.dtype)
     if 0 in strides and array.size > 1:
@@ -196,6 +221,13 @@ cpdef Node constant(value):
     # Other graphs will share a small array, and they never promised to keep this one.
     array = array.copy() if is_small else array
     return remember(key, new_tensor("constant", array, (), shape, dtype))
+
+
+def listed(tuple values, tuple shape):
+    """Integers, which may be sizes, as a tensor of int64."""
+    if has_no_size(values):
+        return constant(np.array(values, INT64).reshape(shape))
+    return node("sizes", values, (), shape, INT64)
 
 
 @cython.final

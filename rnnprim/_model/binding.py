@@ -15,6 +15,7 @@ from .graph import Graph, Node
 from .limits import Allowance, settled
 from .operators import OPERATORS
 from .scope import Body, Scope, Step, Value
+from .sequences import Runs
 
 Watch = Callable[..., Any] | None
 LAYERS = "RNN", "GRU", "LSTM"  # whose precision may be a pair
@@ -51,8 +52,7 @@ class Binder:
                 has_weights = any(name in constants for name in node.inputs[:2])
                 if has_weights and "precision" in OPERATORS[node.operator].context:
                     self.precisions[node.name] = self._precision(node)
-        inputs, outputs = ([port.name for port in ports] for ports in (graph.inputs, graph.outputs))
-        return Body(inputs, outputs, steps, constants)
+        return Body((graph.inputs, graph.outputs), steps, constants)
 
     def _precision(self, node: Node) -> Any:
         given = self._given.get(node.name, "f32")
@@ -75,9 +75,8 @@ class Binder:
         if self._watch and "precision" in operator.context:
             function = partial(self._watch, node.name, function)
         has_bodies = "scope" in operator.context
-        return Step(
-            node.name, node.operator, function, node.inputs, node.outputs, reads, has_bodies
-        )
+        names = node.inputs, node.outputs, reads
+        return Step(node.name, node.operator, function, *names, node.attributes, has_bodies)
 
 
 def _fold(step: Step, scope: Scope, is_certain: bool) -> bool:
@@ -91,9 +90,7 @@ def _fold(step: Step, scope: Scope, is_certain: bool) -> bool:
         if is_certain:
             raise
         return False
-    parts = [
-        p for value in results.values() for p in (value if isinstance(value, tuple) else [value])
-    ]
+    parts = [p for x in results.values() for p in (x.runs if isinstance(x, Runs) else [x])]
     if any(type(part) is Tensor and not part.is_constant for part in parts):
         return False
     scope.values |= results

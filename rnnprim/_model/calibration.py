@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._graph import Tensor, ancestors
+from .._graph import Tensor, ancestors, present
 from .._network.packing import STORED_TYPES
 from .._network.report import CalibrationReport
 from .._network.search import Entry, Part, Search, Subject
@@ -110,12 +110,12 @@ def _matrices(results: Any, arguments: Sequence[Any]) -> list[_Matrix]:
     for tensor, runs in _primitives(made, {each for each in arguments if type(each) is Tensor}):
         if tensor.kind == "product" and (b := tensor.args[1]).is_constant:
             weights[b, 0] = b.size
-            work[0] += runs * tensor.size * b.shape[-2]
+            work[0] += runs * present(tensor.size) * b.shape[-2]
         elif tensor.kind == "recurrent":
             shapes, (steps, rows, _) = tensor.params[0]._shapes, tensor.args[0].shape
             for side, name in enumerate(["weights_layer", "weights_iter"]):
                 weights[tensor, side] = size = math.prod(shapes[name][0])
-                work[side] += runs * size * steps * rows
+                work[side] += runs * size * present(steps * rows)
     sides = sorted({side for _, side in weights})
     return [_Matrix(sum(n for (_, k), n in weights.items() if k == s), work[s]) for s in sides]
 
@@ -129,7 +129,7 @@ def _primitives(made: list[Tensor], given: set[Tensor]) -> Iterator[tuple[Tensor
         if tensor.kind == "loop":
             body = tensor.params
             for inner, runs in _primitives(body.results, set(body.inputs)):
-                yield inner, runs * body.steps
+                yield inner, runs * present(body.steps)
 
 
 def _sample(model: Model, index: int, feeds: Any) -> _Sample:

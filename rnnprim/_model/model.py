@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from .._core.base import targets
-from .._graph import Function, Tensor
+from .._graph import Function, Tensor, present
 from .._network.settings import PRECISIONS
 from .._runtime.checks import Array, choice
 from .._runtime.isas import using
@@ -26,6 +26,7 @@ from .graph import DTYPES, Graph, Port, check_shape
 from .limits import Allowance
 from .profile import Profile, Row
 from .scope import Body, Scope, Value
+from .sequences import TensorSequence
 from .stream import ModelStream
 
 if TYPE_CHECKING:
@@ -228,27 +229,31 @@ def _function(
     graph: Graph, whole: Body, size: int, target: targets.Target, names: tuple[str, ...]
 ) -> Function:
     """The function that gives these outputs. It makes no cycle with the model."""
-    types = {port.name: port.type for port in graph.outputs}
-    _check_names(names, list(types), "output")
-    body = Body(whole.inputs, list(names), whole.steps, whole.constants)
+    ports = {port.name: port for port in graph.outputs}
+    _check_names(names, list(ports), "output")
+    body = whole.giving([ports[name] for name in names])
+
+    def is_open(index: int, axis: int) -> bool:
+        declared = graph.inputs[index].shape
+        return declared is None or axis >= len(declared) or type(declared[axis]) is not int
 
     def trace(*inputs: Tensor) -> list[Value]:
         for port, x in zip(graph.inputs, inputs, strict=True):
             check_shape(port, x.shape)
-        scope = Scope(Allowance(size + 4 * sum(x.size for x in inputs)), {})
+        scope = Scope(Allowance(size + 4 * sum(present(x.size) for x in inputs)), {})
         try:
             with using(target), np.errstate(all="ignore"):
                 results = scope.run(body, inputs)
         except ValueError as error:
             shapes = ", ".join(f"{x.params!r} {x.shape}" for x in inputs)
             raise ValueError(f"{error}; the inputs are {shapes}" if inputs else error) from error
-        return [_typed(name, types[name], y) for name, y in zip(names, results, strict=True)]
+        return [_typed(name, ports[name].type, y) for name, y in zip(names, results, strict=True)]
 
     inputs: dict[str, Any] = {port.name: DTYPES[port.type] for port in graph.inputs}
-    return Function(trace, inputs, target)
+    return Function(trace, inputs, target, is_open)
 
 
 def _typed(name: str, declared: str, y: Value) -> Value:
-    if isinstance(y, tuple):
+    if isinstance(y, TensorSequence):
         raise ValueError(f"the output {name!r} is a sequence; expected a tensor")
     return y.astype(DTYPES[declared]) if declared in DTYPES and y.dtype != DTYPES[declared] else y

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -70,7 +71,7 @@ class _Reader:
         self._count += len(proto.node)
         check_size(self._count, depth)
         constants = {str(tensor.name): self._tensor(tensor) for tensor in proto.initializer}
-        self.problems += [f"sparse tensor {t.values.name!r}" for t in proto.sparse_initializer]
+        constants |= {str(t.values.name): self._sparse(t) for t in proto.sparse_initializer}
         inputs = [_port(value) for value in proto.input if value.name not in constants]
         nodes = [self._node(node, depth) for node in proto.node]
         return make_graph(inputs, list(map(_port, proto.output)), constants, nodes)
@@ -90,12 +91,33 @@ class _Reader:
             return self.graph(proto.g, depth + 1)
         if proto.type == proto.TENSOR:
             return self._tensor(proto.t)
+        if proto.type == proto.SPARSE_TENSOR:
+            return self._sparse(proto.sparse_tensor)
         if proto.type == proto.STRING:
             return proto.s.decode(errors="replace")
         if proto.type == proto.STRINGS:
             return [text.decode(errors="replace") for text in proto.strings]
         is_numeric = proto.type in (proto.INT, proto.INTS, proto.FLOAT, proto.FLOATS)
         return self._value(proto) if is_numeric else None
+
+    def _sparse(self, proto: Any) -> Array:
+        """Its indices are places in the flattened tensor, or rows of coordinates."""
+        values, indices, shape = self._tensor(proto.values), self._tensor(proto.indices), proto.dims
+        name = f"sparse tensor {proto.values.name!r}"
+        bounds = [*shape] if indices.ndim == 2 else [math.prod(shape)]
+        fits = indices.dtype.kind == "i" and indices.shape in (
+            values.shape,
+            (values.size, len(shape)),
+        )
+        if min(shape, default=0) < 0 or values.ndim != 1 or not fits:
+            raise ValueError(f"the indices of {name} do not fit its values or its shape")
+        self._read.budget.spend(math.prod(shape) * values.itemsize, name)
+        coordinates = indices.reshape(values.size, len(bounds))
+        if ((coordinates < 0) | (coordinates >= bounds)).any():
+            raise ValueError(f"{name} has an index that is out of range")
+        array = np.zeros(bounds, values.dtype)
+        array[tuple(coordinates.T)] = values
+        return array.reshape(shape)
 
     def _tensor(self, proto: Any) -> Array:
         if (name := type_name(proto.data_type)) not in _READABLE:

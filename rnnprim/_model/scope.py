@@ -1,26 +1,24 @@
-"""The interpreter. It runs once for each set of shapes, on tensors, and so builds their graph."""
+"""The interpreter. It runs once for each plan, on tensors, and so builds their graph."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, NoReturn
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._graph import Tensor, UnknownError, constant, origin
+from .._graph import Size, Tensor, UnknownError, constant, origin
+from .._runtime.checks import Array
+from .graph import DTYPES, Port
 from .limits import SMALL, Allowance, extent, settled
+from .sequences import Runs, TensorSequence
 
-# An array where the values are known, else a Tensor; or a `_Sequence` of those.
+# An array where the values are known, else a Tensor; or a TensorSequence.
 Value = Any
 # What NumPy and Python raise when an operator is given values that do not fit it.
 _FAULTS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError
-
-
-class _Sequence(tuple[Value, ...]):
-    """An ONNX sequence. NumPy would stack a plain tuple into one array, past all limits."""
-
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        raise ValueError("it is given a sequence where it takes a tensor")
 
 
 class Step(NamedTuple):
@@ -32,6 +30,7 @@ class Step(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     reads: list[str]  # with what its bodies capture
+    attributes: Mapping[str, Any]
     has_bodies: bool
 
 
@@ -39,8 +38,10 @@ class Body:
     """A graph that is ready to run: the steps and constants that its outputs need."""
 
     def __init__(
-        self, inputs: list[str], outputs: list[str], steps: list[Step], constants: dict[str, Value]
+        self, ports: tuple[list[Port], list[Port]], steps: list[Step], constants: dict[str, Value]
     ) -> None:
+        self.input_ports, self.output_ports = ports
+        inputs, outputs = ([port.name for port in each] for each in ports)
         self.inputs, self.outputs, self.reads = inputs, outputs, set(outputs)
         self.steps: list[Step] = []
         for step in reversed(steps):
@@ -51,6 +52,50 @@ class Body:
         self.constants = {name: constants[name] for name in self.reads if name in constants}
         own = {*inputs, *self.constants, *(name for step in self.steps for name in step.outputs)}
         self.captured = self.reads - own
+
+    def giving(self, outputs: list[Port]) -> Body:
+        """The part of it that these other outputs need."""
+        return Body((self.input_ports, outputs), self.steps, self.constants)
+
+    @functools.cached_property
+    def makers(self) -> dict[str, Step]:
+        return {name: step for step in self.steps for name in step.outputs}
+
+    def source(self, name: str) -> str:
+        """The value that this one is, behind any Identity nodes."""
+        while name in self.makers and self.makers[name].operator == "Identity":
+            name = self.makers[name].inputs[0]
+        return name
+
+    # A Loop's body takes (step, condition, *states), and gives (condition, *states, *outputs).
+
+    @functools.cached_property
+    def passed_through(self) -> set[int]:
+        """The numbers of the states that it gives back as they came."""
+        pairs = enumerate(zip(self.inputs[2:], self.outputs[1:], strict=False))
+        return {number for number, (old, new) in pairs if self.source(new) == old}
+
+    def empty_stacks(self, rows: Sequence[Value] = ()) -> list[Array]:
+        """Its stacked outputs after no step. As in ONNX Runtime, an open axis has no elements.
+
+        `rows` are those of a step, if one could be traced. They stand in for shape inference.
+        """
+        stacks = []
+        for port, row in itertools.zip_longest(self.output_ports[len(self.inputs) - 1 :], rows):
+            declared, dtype = port.shape, DTYPES.get(port.type, np.dtype(np.float32))
+            if row is not None:
+                fits = declared is not None and len(declared) == row.ndim
+                pairs = zip(
+                    declared if declared and fits else [None] * row.ndim, row.shape, strict=True
+                )
+                declared = [
+                    a if type(b) is Size or (type(a) is str and b < 2) else b for a, b in pairs
+                ]
+                dtype = row.dtype
+            stacks.append(
+                np.zeros([0, *(n if type(n) is int else 0 for n in declared or ())], dtype)
+            )
+        return stacks
 
 
 class Scope:
@@ -70,6 +115,13 @@ class Scope:
         for step in body.steps:
             values.update(inner.apply(step))
         return [values[name] for name in body.outputs]
+
+    def turn(self, body: Body, step: Value, states: Sequence[Value]) -> list[Value]:
+        """One step of a Loop. Its number and its condition have the rank that the body declares."""
+        given = zip((step, np.array(True)), body.input_ports, strict=False)
+        start = [x.reshape([1] * len(port.shape or ())) for x, port in given]
+        going, *results = self.run(body, [*start, *states])
+        return [truth(going), *results]
 
     def apply(self, step: Step) -> Iterable[tuple[str, Value]]:
         """The outputs of a step, by name."""
@@ -96,23 +148,27 @@ class Scope:
         else:
             results = _listed(function(*arguments))
         for index, result in enumerate(results):
-            if isinstance(result, tuple):
-                self.allowance.admit_sequence(result, next(iter(arguments), None))
-                results[index] = _Sequence(result)
-            else:
-                if type(result) is not Tensor:
-                    result = results[index] = settled(np.asarray(result))
-                self.allowance.admit(result)
+            if isinstance(result, Runs):
+                self.allowance.spend_parts(len(result.runs))
+            elif not isinstance(result, TensorSequence):
+                self.allowance.admit(result if type(result) is Tensor else np.asarray(result))
+                results[index] = settled(result if type(result) is Tensor else np.asarray(result))
         return results
+
+
+def truth(condition: Value) -> Value:
+    return condition.reshape(()).astype(np.bool_)
 
 
 def _misfit(arguments: list[Value], error: Exception) -> str:
     """Python's own words, such as "index out of range", do not say what was wrong."""
-    given = [
-        "a sequence" if isinstance(x, tuple) else "nothing" if x is None else f"{x.dtype} {x.shape}"
-        for x in arguments
-    ]
-    return f"it cannot take {', '.join(given):.200} with its attributes ({error})"
+    return f"it cannot take {', '.join(map(_form, arguments)):.200} with its attributes ({error})"
+
+
+def _form(x: Value) -> str:
+    if isinstance(x, TensorSequence):
+        return "a sequence"
+    return "nothing" if x is None else f"{x.dtype} {x.shape}"
 
 
 def _listed(results: Any) -> list[Value]:
@@ -131,5 +187,5 @@ def _may_grow(arguments: list[Value]) -> bool:
 
 
 def _is_small_and_exact(result: Value) -> bool:
-    """Integers stay in NumPy where they can, which has all 64 bits of them."""
+    """Integers stay in NumPy where they can, since operators take shapes from them."""
     return type(result) is Tensor and result.dtype.kind != "f" and extent(result.shape) <= SMALL

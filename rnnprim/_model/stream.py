@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._core.graph.carrier import Carrier
-from .._core.graph.program import dense_floats
+from .._core.graph.program import dense_array
 from .._runtime.checks import Array
 from .graph import DTYPES, Port, check_shape
 from .limits import FREE_BYTES, extent
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def _copy(port: Port, given: Mapping[str, Any]) -> Array:
     """The given value of an input as the engine reads it, or else zeros."""
     if port.name in given:
-        array = dense_floats(given[port.name], f"input {port.name!r}", DTYPES[port.type])
+        array = dense_array(given[port.name], f"input {port.name!r}", DTYPES[port.type])
         check_shape(port, array.shape)
         return array.copy()
     sizes = [size for size in port.shape or () if type(size) is int]
@@ -30,7 +30,7 @@ def _copy(port: Port, given: Mapping[str, Any]) -> Array:
         )
     if 4 * extent(sizes) > FREE_BYTES:
         raise ValueError(f"input {port.name!r} is too large to start at zero; pass a value")
-    return np.zeros(sizes, np.float32)
+    return np.zeros(sizes, DTYPES[port.type])
 
 
 class ModelStream(Carrier):
@@ -57,7 +57,7 @@ class ModelStream(Carrier):
     @property
     def state(self) -> dict[str, Array]:
         """A copy of each state, by its input's name. Assigning copies in those that it names."""
-        return self._typed(self._states())
+        return self._states()
 
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
@@ -66,11 +66,6 @@ class ModelStream(Carrier):
         if unknown := [name for name in state if name not in self._carry]:
             raise ValueError(f"the stream has no state {unknown[0]!r}; it has {list(self._carry)}")
         self._assign({name: _copy(self._ports[name], state) for name in state})
-
-    def _typed(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        return {
-            name: array.astype(DTYPES[self._ports[name].type]) for name, array in arrays.items()
-        }
 
     def reset(self) -> None:
         """Goes back to the first state."""
@@ -82,10 +77,10 @@ class ModelStream(Carrier):
         `rnnprim.api` takes its steps by that plan.
         """
         fed = [port for name, port in self._ports.items() if name not in self._first]
-        self._prepare(self._typed({port.name: _copy(port, feeds) for port in fed}) | feeds)
+        self._prepare({port.name: _copy(port, feeds) for port in fed} | feeds)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ModelStream, (self.model, self._carry, self._typed(self._first)), self.state
+        return ModelStream, (self.model, self._carry, self._first), self.state
 
     def __setstate__(self, state: Mapping[str, Any]) -> None:
         self.state = state

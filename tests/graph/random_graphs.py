@@ -26,7 +26,7 @@ def plain_loop(body, states, sequences, steps, reverse=False, conditional=False)
     totals = [np.zeros(term.shape, np.float32) for term in terms]
     for step in reversed(range(steps)) if reverse else range(steps):
         if conditional and not states[0]:
-            break
+            return states, [stack[:step] for stack in stacks], totals
         states, outputs, terms = body(states, [each[step, ...] for each in sequences])
         totals = [total + term for total, term in zip(totals, terms, strict=True)]
         for stack, output in zip(stacks, outputs, strict=True):
@@ -206,14 +206,19 @@ class Maker:
             new = [inner.shaped(state.shape) for state in own]
             new = [small(y + inner.beside(y.shape)) if inner.pick(0, 1, 1) else y for y in new]
             outputs = [inner.recent() for _ in range(inner.pick(0, 1, 3))]
+            outputs = [] if conditional and self.depth else outputs  # their count would vary
             terms = [inner.recent().astype(np.float32) for _ in range(inner.pick(0, 1, 2))]
             return [*([states[1] > 0, states[1] - 1] if conditional else []), *new], outputs, terms
 
         if conditional:
             first = [self.shaped(()) > -2, self.shaped(()), *first]
-        loop, reverse = graph.loop if self.on_tensors else plain_loop, self.pick(False, True)
+        loop, reverse = (
+            graph.loop if self.on_tensors else plain_loop,
+            self.pick(False, not conditional),
+        )
         results = loop(body, first, sequences, steps, reverse=reverse, conditional=conditional)
-        return [value for part in results for value in part]
+        stacks = [stack.reshape([*map(int, stack.shape)]) for stack in results[1]]
+        return [*results[0], *stacks, *results[2]]
 
 
 def function_of(seed, on_tensors, limit):
@@ -240,7 +245,8 @@ def check_seed(seed, limit=4000):
         while shape.prod() > limit or shape.prod(where=shape > 0) > limit:
             shape[rng.integers(len(shape))] = 1
     dtypes = [np.float32, np.float32, np.int64][: len(shapes)]
-    call = graph.Function(function_of(seed, True, limit), dict(zip("abc", dtypes, strict=False)))
+    inputs = dict(zip("abc", dtypes, strict=False))
+    call = graph.Function(function_of(seed, True, limit), inputs, is_open=lambda *_: False)
     for _ in range(2):
         inputs = [np.array(rng.integers(-2, 3, s), t) for s, t in zip(shapes, dtypes, strict=True)]
         try:

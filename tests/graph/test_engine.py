@@ -1,8 +1,6 @@
 """A function gives NumPy's results when the engine runs it, whatever it fuses or lays out."""
 
-import multiprocessing
 import threading
-import time
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import rnnprim
 from rnnprim import _graph as graph
-from rnnprim._graph import cache
 
 each = pytest.mark.parametrize
 
@@ -68,20 +65,19 @@ def test_functions_of_two_arguments_treat_special_values_as_numpy_does(name, isa
 
 
 def test_integer_arithmetic_is_exact(isa):
-    x = np.array([-(2**24) + 1, -7, -6, -1, 0, 5, 6, 2**24 - 9])[:, None]
+    x = np.array([-(2**63), -(2**24) + 1, -7, -6, -1, 0, 5, 6, 2**53 + 1, 2**63 - 1])[:, None]
     y = np.array([-3, -1, 2, 3, 7])
-    check(lambda x, y: [x // 2 // y, x % y, np.fmod(x, y), y ** np.abs(y), y.astype(bool)], x, y)
+
+    def function(x, y):
+        return [x // 2 // y, x % y, np.fmod(x, y), x ** np.abs(y), y.astype(bool), x * x - y]
+
+    for got, want in zip(run(function, x, y), function(x, y), strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
 
 
-def test_integers_past_the_limit_are_refused_and_never_rounded():
-    with pytest.raises(ValueError, match="input 'x0' holds 16777216"):
-        run(lambda x: [x], np.array([2**24]))
-    with pytest.raises(ValueError, match="computed from input 'x0' is 25000000"):
-        run(lambda x: [x * x], np.array([5000]))
-    with pytest.raises(ValueError, match="is 400; expected 0 to 255"):
-        run(lambda x: [x + x], np.uint8([200]))
-    with pytest.raises(ValueError, match="constant integer of 1099511627776"):
-        run(lambda x: [np.minimum(x, 2**40)], np.array([5]))
+def test_an_integer_is_never_divided_by_zero():
+    with pytest.raises(ValueError, match="integer from input 'x1' is divided by zero"):
+        run(lambda x, y: [x // y], np.array([1, 2]), np.array([1, 0]))
 
 
 @each("length", [1, 3, 16, 17, 40, 300])
@@ -255,44 +251,10 @@ def test_each_value_that_a_plan_relies_on_gets_a_plan_of_its_own():
     assert traced == [2, 3, 2]
 
 
-def test_plans_are_bounded_and_share_their_weights(monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 200_000)
-    weights = noise(40, 40)
-    call = compiled(lambda x: [x @ (graph.constant(weights).T * 2)], weights)
-    kept = {id(call.program([noise(n, 40)]).plan.kept[0]) for n in range(1, 200)}
-    assert len(kept) == 1
-    assert cache.FEWEST_PLANS < len(call._programs) < 100
-
-
 def test_calls_that_grow_a_little_reuse_their_memory():
     call = compiled(lambda x: [x + 1], noise(1))
     addresses = {call([np.zeros(100_000 + more, "f")])[0].ctypes.data for more in range(30)}
     assert len(addresses) <= 2
-
-
-def test_a_thousand_lengths_are_planned_once_each():
-    traced = []
-
-    def trace(x, flag):
-        traced.append(len(x))
-        return [x + 1 if graph.known(flag) else x - 1]
-
-    call = graph.Function(trace, {"x": np.float32, "flag": np.bool_})
-    for length in [*range(1, 1001)] * 2:
-        assert call([np.zeros(length, "f"), True])[0].sum() == length
-    assert traced == [*range(1, 1001)]
-
-
-@pytest.mark.parametrize("is_fed", [False, True])
-def test_a_plan_counts_its_own_constants_and_guards(monkeypatch, is_fed):
-    monkeypatch.setattr(cache, "MAX_BYTES", 1 << 20)
-    own = graph.known if is_fed else lambda x: np.ones(x.shape, "f")
-    call = compiled(lambda x: [x + own(x)], noise(1))
-    first = call.program([np.ones(20_000, "f")])
-    for length in range(20_001, 20_040):
-        assert (call([np.ones(length, "f")])[0] == 2).all()
-        assert call.program([np.ones(20_000, "f")]) is first  # in use, so it stays
-    assert len(call._programs) == cache.FEWEST_PLANS
 
 
 def test_threads_may_share_a_function():
@@ -307,21 +269,3 @@ def test_threads_may_share_a_function():
             action(thread)
     assert all(same_bits(got, [call([noise(n, 300)])] * 20) for n, got in results.items())
     assert len(results) == 4
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_child_can_plan_though_another_thread_was_in_the_cache_at_the_fork():
-    call, is_held = compiled(lambda x: [x + 1], noise(1)), threading.Event()
-
-    def hold():
-        with cache._lock:
-            is_held.set()
-            time.sleep(0.1)
-
-    (thread := threading.Thread(target=hold)).start()
-    is_held.wait()
-    child = multiprocessing.get_context("fork").Process(target=call, args=[[noise(5)]], daemon=True)
-    child.start()
-    child.join(60)
-    thread.join()
-    assert child.exitcode == 0

@@ -91,7 +91,7 @@ def test_loops_nest_and_may_have_no_steps():
 
 def halving(x, most):
     def body(states, _):
-        return [states[1] > 2, states[1] / 2], [states[1]] * (most < 100), []
+        return [states[1] > 2, states[1] / 2], [states[1]] * (most != 2**62), []
 
     finals, stacks, _ = graph.loop(body, [x > 1, x], [], most, conditional=True)
     return [finals[1], *stacks]
@@ -99,8 +99,35 @@ def halving(x, most):
 
 def test_a_conditional_loop_ends_early():
     call = compiled(lambda x: halving(x, 5), noise(1))
-    assert [each.tolist() for each in call([6.0])] == [0.75, [6, 3, 1.5, 0, 0]]
-    assert [each.tolist() for each in call([1.0])] == [1, [0] * 5]
+    assert [each.tolist() for each in call([6.0])] == [0.75, [6, 3, 1.5]]
+    assert [each.tolist() for each in call([1.0])] == [1, []]
+
+
+def test_the_outputs_of_a_conditional_loop_outgrow_their_first_room():
+    def function(count, row):
+        def body(states, _):
+            return [states[1] + 1 < count, states[1] + 1], [states[1], row * states[1]], []
+
+        return graph.loop(body, [True, np.array(0)], [], 2**61, conditional=True)[1]
+
+    call = compiled(function, np.array(0), row := noise(70))
+    for count in 5, 20_000, 3, 4096, 9000:
+        steps, rows = call([count, row])
+        assert np.array_equal(steps, np.arange(count))
+        assert np.array_equal(rows, row * steps[:, None].astype(np.float32))
+    assert call.plans_made <= 2
+
+
+def test_only_the_branch_that_is_taken_runs():
+    def function(x, places):
+        def body(states, items):
+            sides = (lambda: [np.take(x, items[0], 0)]), (lambda: [-states[0]])
+            return (new := graph.branch(items[0] < x.shape[0], *sides)), new, []
+
+        return graph.loop(body, [x[0]], [places], places.shape[0])[1]
+
+    x = noise(3, 2)
+    assert same_bits(run(function, x, np.array([2, 7, 1, 3])), np.stack([x[2], -x[2], x[1], -x[1]]))
 
 
 def test_ctrl_c_ends_an_endless_loop(request):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rnnprim import _graph as graph
-from rnnprim._graph import function, views
+from rnnprim._graph import tracing, views
 from rnnprim._graph.folding import value_of
 
 
@@ -36,12 +36,12 @@ def test_slices_and_reflections_are_numpys():
 
 @pytest.mark.parametrize(
     ("ask", "programs"),
-    [(lambda n: n[1], 1), (lambda n: n[:1] == 16000, 1), (lambda n: n[0] + n[1], 2)],
+    [(lambda n: n[1], 1), (lambda n: n[:1] == 16000, 1), (lambda n: np.argsort(n), 2)],
 )
 def test_a_guard_on_what_is_fed_needs_no_program_of_its_own(monkeypatch, ask, programs):
-    built, build = [], function.build_program
-    monkeypatch.setattr(function, "build_program", lambda *a: built.append(a) or build(*a))
+    built, build = [], tracing.build_program
+    monkeypatch.setattr(tracing, "build_program", lambda *a: built.append(a) or build(*a))
     call = graph.Function(lambda n: [graph.known(ask(n))], {"n": np.int64})
-    for fed, expected in ([16000, -3], programs), ([8000, 0], programs + 1):
+    for fed, expected in ([16000, -3], programs), ([8000, 9000], programs + 1):
         assert np.array_equal(call([fed])[0], ask(np.array(fed)))
         assert len(built) == expected

@@ -51,20 +51,18 @@ def test_an_integer_zero_has_no_sign():
     assert run(lambda x: [1 / (-x).astype(np.float32)], np.array(0)) == [np.inf]
 
 
-def test_scattered_integers_are_exact_or_refused():
-    def scattered(operation, table, *updates):
-        places, updates = [0] * len(updates), np.array(updates, table.dtype)
-        return run(lambda x, new: [graph.scatter(x, places, new, operation) * 1], table, updates)
-
-    assert scattered("add", np.array([5, 0]), -7, 1)[0].tolist() == [-1, 0]
-    assert scattered("add", np.array([True]), True) == [1]
-    for case in [
-        ("add", np.array([2**24 - 1]), 2, -3),
-        ("add", np.int8([100]), 100),
-        ("multiply", np.array([4097]), 4097),
+def test_scattered_integers_wrap_in_their_type():
+    for operation, table, updates in [
+        ("add", np.array([2**62, 0]), [-7, 2**62 + 8]),
+        ("add", np.array([True]), [True]),
+        ("add", np.int8([100]), [100]),
+        ("multiply", np.int32([70_001]), [70_001]),
+        ("maximum", np.uint64([5]), [2**63 + 1, 7]),
     ]:
-        with pytest.raises(ValueError, match="an integer computed"):
-            scattered(*case)
+        places, updates = [0] * len(updates), np.array(updates, table.dtype)
+        (got,) = run(lambda x, new: [graph.scatter(x, places, new, operation)], table, updates)  # noqa: B023
+        getattr(np, operation).at(table, places, updates)
+        np.testing.assert_array_equal(got, table, strict=True)
 
 
 def test_a_small_constant_is_not_changed_through_another_graph():
@@ -75,18 +73,18 @@ def test_a_small_constant_is_not_changed_through_another_graph():
 
 
 def test_a_constant_that_two_threads_lay_out_at_once_serves_both(monkeypatch):
-    weights, plain = graph.constant(noise(50)), planner._as_floats
+    weights, plain = graph.constant(noise(50)), planner._in_memory
     first, second = (compiled(lambda x: [x + weights], noise(50)) for _ in range(2))
 
     def overtaken(tensor):
         monkeypatch.undo()
         second([noise(50)])
-        overtaken.floats = tensor.kept["floats"]
+        overtaken.memory = tensor.kept["memory"]
         return plain(tensor)
 
-    monkeypatch.setattr(planner, "_as_floats", overtaken)
+    monkeypatch.setattr(planner, "_in_memory", overtaken)
     assert np.array_equal(first([noise(50)]), [2 * noise(50)])
-    assert weights.kept["floats"] is overtaken.floats
+    assert weights.kept["memory"] is overtaken.memory
 
 
 def nested(loop, inner_items, weights_of, x, h, w):
@@ -129,7 +127,7 @@ def test_a_conditional_loop_passes_on_only_the_rows_that_it_reached():
 
         return graph.loop(body, [True], [x], 4, conditional=True)[1]
 
-    assert run(function, np.float32([1, 2, 3, 4]))[0].tolist() == [1, 2, 0, 0]
+    assert run(function, np.float32([1, 2, 3, 4]))[0].tolist() == [1, 2]
 
 
 def test_a_product_may_have_very_many_constant_matrices():

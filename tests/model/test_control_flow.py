@@ -65,9 +65,7 @@ def loop_feeds(*counts):
 
 def test_a_counted_loop_is_native_and_checks_its_indices(isa):
     proto = loop(f"item = Gather(x, i) {STEP} more = Identity(go)")
-    model = assert_matches(proto, *loop_feeds(9, 1, 4))
-    last, y = model.run(None, *loop_feeds(0))
-    assert np.array_equal(last, noise(2, 6)) and y.shape == (0, 2, 6)
+    model = assert_matches(proto, *loop_feeds(9, 1, 4, 0))
     with pytest.raises(ValueError, match=r"index.* is 9; expected -9 to 8"):
         model.run(None, *loop_feeds(10))
 
@@ -99,7 +97,7 @@ def test_a_loop_whose_state_picks_a_branch():
         + STEP,
     ],
 )
-def test_a_loop_whose_shapes_depend_on_the_step_is_unrolled(body):
+def test_a_loop_whose_shapes_depend_on_the_step(body):
     proto = loop(f"{body} more = Identity(go)", state="float[?, 6]", zero=[0], one=[1])
     assert_matches(proto, *loop_feeds(5, 2))
 
@@ -118,10 +116,10 @@ def test_a_loop_fills_a_sequence():
     assert_matches(parse(text, true=True), {"x": noise(5, 4), "count": np.array(4)})
 
 
-def test_unrolling_has_a_limit():
+def test_a_value_cannot_grow_past_the_limit():
     proto = loop("out = Neg(first) new = Concat<axis = 0>(h, first) more = Identity(go)")
-    with pytest.raises(ValueError, match="unrolled, the model has more than 100000 nodes"):
-        rnnprim.Model(proto).run(None, *loop_feeds(10**7))
+    with pytest.raises(ValueError, match="past the limit"):
+        rnnprim.Model(proto).run(None, *loop_feeds(10**10))
 
 
 def test_a_signal_stops_a_loop_that_never_ends(tmp_path):

@@ -163,8 +163,6 @@ def test_constants_and_feeds_with_too_many_axes_are_refused_before_any_node_read
     model = rnnprim.Model(parse("(int64[] x) => (int64[] y) { y = Gather(x, x) }"))
     with pytest.raises(ValueError, match=f"'x' has {deep.ndim} axes"):
         model.run(None, {"x": deep})
-    with pytest.raises(ValueError, match="'x' holds 16777216"):
-        model.run(None, {"x": deep + 2**24})
 
 
 @each("index", [4, -5, 2**31, -(2**63)])
@@ -187,11 +185,8 @@ def test_an_index_out_of_range_names_its_input(node, index):
 
 @each("node", ["Gather(large, x)", "Mul(x, large)", "Max(x, large)"])
 def test_an_integer_that_f32_cannot_hold_is_never_rounded(node):
-    model = rnnprim.Model(
-        parse(f"(int64[1] x) => (int64[?] y) {{ y = {node} }}", large=[0, 2**24 + 1])
-    )
-    with pytest.raises(ValueError, match="must be within ±16777215"):
-        model.run(None, {"x": np.array([1])})
+    proto = parse(f"(int64[1] x) => (int64[?] y) {{ y = {node} }}", large=[0, 2**24 + 1])
+    assert assert_matches(proto).run(None, {"x": np.array([1])})[0][-1] == 2**24 + 1
 
 
 def test_a_bound_that_is_computed_in_a_run_may_be_the_largest_integer():

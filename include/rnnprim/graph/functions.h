@@ -7,6 +7,7 @@
 INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 INLINE vec with_sign_of(vec size, vec x) { return (vec)((uvec)size | ((uvec)x & 0x80000000)); }
 INLINE vec one_where(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
+INLINE vec true_where(ivec mask) { return (vec)((uvec)mask >> 31); }
 
 /* NaN in either gives NaN. */
 INLINE vec maximum(vec a, vec b) { return choose(b == b, at_least(a, b), b); }
@@ -23,39 +24,65 @@ INLINE vec integer_below(vec x) {
     return nearest - one_where(nearest > x);
 }
 
+/* Rounded towards zero. What int32 cannot hold gives its lowest value on every ISA. */
+INLINE ivec to_integer(vec x) {
+    const ivec fits = absolute(x) < 0x1p31f;
+    return __builtin_convertvector(choose(fits, x, splat(-0x1p31f)), ivec);
+}
+
+/* C's fmod, which is exact. So is x - n y in doubles, while the quotient n has 28 bits at most. */
+INLINE vec float_remainder(vec x, vec y) {
+    typedef double doubles __attribute__((vector_size(2 * sizeof(vec))));
+    const ivec is_near = (absolute(x) * 0x1p-28f < absolute(y)) & (absolute(y) < __builtin_inff());
+    const doubles a = __builtin_convertvector(choose(is_near, x, splat(0)), doubles);
+    const doubles b = __builtin_convertvector(choose(is_near, y, splat(1)), doubles);
+    const doubles n = __builtin_convertvector(__builtin_convertvector(a / b, ivec), doubles);
+    vec rest = with_sign_of(absolute(__builtin_convertvector(a - n * b, vec)), x);
+    for (int i = 0; i < LANES; i++)
+        if (!is_near[i]) rest[i] = __builtin_fmodf(x[i], y[i]);
+    return rest;
+}
+
 /* ln 2 as a sum, whose first part has so few bits that a product with an exponent is exact. */
 #define LN_2_HIGH 0x1.62ep-1f
 #define LN_2_LOW ((float)(LN_2 - LN_2_HIGH))
 
-/* e^x = 2^n e^r with |r| <= ln 2 / 2, and e^r by its series to the seventh power; 2 units. The
- * series is doubled and the power halved, so that n = 128 can still give a finite result. Results
- * under 2e-38 are 0. With `less_one` it gives e^x - 1, in which nothing cancels; 3 units. */
+/* e^x = 2^n e^r with |r| <= ln 2 / 2, and e^r by its series to the seventh power; 2 units. 2^n is
+ * two factors, so that results from the least subnormal to the greatest float are reached. With
+ * `less_one` it gives e^x - 1, in which nothing cancels; 3 units. */
 INLINE vec natural_exponential(vec x, bool less_one) {
-    x = at_most(at_least(x, splat(-87.5f)), splat(89.0f)); /* n stays from -126 to 128 */
-    vec rounder = splat(ROUNDER + 126), rounded = multiply_add(x, splat(LOG2_E), rounder);
-    vec minus_n = rounder - rounded, half_power = (vec)((uvec)rounded << 23);
+    const ivec vanishes = x < -104.0f; /* as a mask does; an underflow is slow on some CPUs */
+    x = at_most(at_least(x, splat(less_one ? -87.5f : -104.0f)), splat(89.0f));
+    vec rounder = splat(ROUNDER + (less_one ? 126 : 254));
+    vec rounded = multiply_add(x, splat(LOG2_E), rounder), minus_n = rounder - rounded;
     vec r = multiply_add(minus_n, splat(LN_2_LOW), multiply_add(minus_n, splat(LN_2_HIGH), x));
-#define PAIR(factorial, next) multiply_add(r, splat(2.0f / next), splat(2.0f / factorial))
+    const float twice = less_one ? 2 : 1; /* and the power is halved, since n may be 128 */
+#define PAIR(factorial, next) multiply_add(r, splat(twice / next), splat(twice / factorial))
     vec square = r * r, tail = multiply_add(PAIR(720, 5040), square, PAIR(24, 120));
     vec head = less_one ? r + r : PAIR(1, 1);
     vec series = multiply_add(multiply_add(tail, square, PAIR(2, 6)), square, head);
 #undef PAIR
-    if (!less_one) return series * half_power;
-    vec rest = half_power - 0.5f;
-    return multiply_add(series, half_power, rest) + rest;
+    if (less_one) {
+        vec half_power = (vec)((uvec)rounded << 23), rest = half_power - 0.5f;
+        return multiply_add(series, half_power, rest) + rest;
+    }
+    const uvec first = (uvec)rounded >> 1 << 23, second = ((uvec)rounded << 23) - first;
+    return series * (vec)first * (vec)(second & (uvec)~vanishes);
 }
 
 /* x = 2^n m with m from √½ to √2, and ln m = 2 atanh s with s = (m - 1) / (m + 1); 3 units. */
 INLINE vec natural_logarithm(vec x) {
-    ivec exponent = ((ivec)x - (ivec)splat(0.70710678f)) >> 23;
-    vec m = (vec)((uvec)x - ((uvec)exponent << 23)), n = to_float(exponent);
+    const ivec is_tiny = x < 0x1p-126f;
+    const vec normal = choose(is_tiny, x * 0x1p24f, x);
+    ivec exponent = ((ivec)normal - (ivec)splat(0.70710678f)) >> 23;
+    vec m = (vec)((uvec)normal - ((uvec)exponent << 23)), n = to_float(exponent - (is_tiny & 24));
     vec s = (m - 1) / (m + 1), square = s * s, series = splat(2.0f / 9);
     UNROLL
     for (int power = 7; power > 0; power -= 2)
         series = multiply_add(series, square, splat(2.0f / power));
     vec result = multiply_add(n, splat(LN_2_HIGH), multiply_add(s, series, n * LN_2_LOW));
     vec special = choose(x < 0, splat(__builtin_nanf("")), splat(-__builtin_inff()));
-    return choose(x < 0x1p-126f, special, choose(x < __builtin_inff(), result, x));
+    return choose(x <= 0, special, choose(x < __builtin_inff(), result, x));
 }
 
 /* Near zero by its series, and from 1/2 on by formula 7.1.26 of Abramowitz and Stegun. The

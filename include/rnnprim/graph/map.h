@@ -5,13 +5,8 @@
 #pragma once
 
 #include "functions.h"
+#include "integers.h"
 #include "steps.h"
-
-/* Bytes from one vector to the next, and from one row to the next. Either may be 0. */
-typedef struct {
-    char *data;
-    ptrdiff_t step, pitch;
-} operand;
 
 INLINE float first_of(const char *p) {
     float value;
@@ -65,12 +60,19 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(subtract, a - b);
         EACH_VECTOR(multiply, a * b);
         EACH_VECTOR(divide, a / b);
+        EACH_VECTOR(fmod, float_remainder(a, b));
         EACH_VECTOR(maximum, maximum(a, b));
         EACH_VECTOR(minimum, minimum(a, b));
-        EACH_VECTOR(less, one_where(a < b));
-        EACH_VECTOR(less_equal, one_where(a <= b));
-        EACH_VECTOR(equal, one_where(a == b));
-        EACH_VECTOR(where, choose(a == 0, c, b));
+        EACH_VECTOR(less, true_where(a < b));
+        EACH_VECTOR(less_equal, true_where(a <= b));
+        EACH_VECTOR(equal, true_where(a == b));
+        EACH_VECTOR(not_equal, true_where(a != b));
+        EACH_VECTOR(where, choose((ivec)a == 0, c, b));
+        EACH_VECTOR(bitwise_and, (vec)((ivec)a & (ivec)b));
+        EACH_VECTOR(bitwise_or, (vec)((ivec)a | (ivec)b));
+        EACH_VECTOR(bitwise_xor, (vec)((ivec)a ^ (ivec)b));
+        EACH_VECTOR(to_float, to_float((ivec)a));
+        EACH_VECTOR(to_integer, (vec)to_integer(a));
         EACH_VECTOR(absolute, absolute(a));
         EACH_VECTOR(floor, integer_below(a));
         EACH_VECTOR(rint, nearest_integer(a));
@@ -92,6 +94,11 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(subtract_subtract, a - b - c);
         EACH_VECTOR(maximum_minimum, minimum(maximum(a, b), c));
     }
+}
+
+OUTLINE void compute_words(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand out, operand x,
+                           operand y, operand z) {
+    compute(operation, rows, vectors, out, x, y, z);
 }
 
 typedef struct {
@@ -130,11 +137,34 @@ INLINE void move_tile(const tile *t, operand to, operand from) {
     move(t, to.data, to.step, to.pitch, from.data, from.step, from.pitch);
 }
 
+/* An instruction whose elements are not plain words. These always pass through their register. */
+OUTLINE operand run_typed(const rp_instruction *i, const tile *t, const rp_walk *walk, operand own,
+                          ptrdiff_t rows, ptrdiff_t vectors, const operand args[3]) {
+    const int held = size_of(i->type) == 8 ? RP_AS_int64 : RP_AS_int32, words = size_of(held) / 4;
+    own.step *= words, own.pitch *= words;
+    operand from = {own.data, size_of(held), own.pitch};
+    int type = held;
+    if (i->operation == RP_DO_load) {
+        const operand source = part_of(t, rp_place_of(walk, i->a), walk->rank);
+        if (i->store < 0) move_elements(t->rows, t->columns, from, held, source, i->type);
+        from = source, type = i->type;
+    } else if (i->given == RP_IN_WORDS) {
+        compute_words(i->operation, rows, vectors, own, args[0], args[1], args[2]);
+    } else {
+        compute_integers(i, rows, vectors, own, args[0], args[1], args[2]);
+    }
+    if (i->store >= 0) {
+        const operand to = part_of(t, rp_place_of(walk, i->store), walk->rank);
+        move_elements(t->rows, t->columns, to, i->type, from, type);
+    }
+    return own;
+}
+
 INLINE void run_tile(const rp_map *m, const tile *t, char *registers, ptrdiff_t rank) {
     const rp_walk walk = {rank, NULL, m->walk.places};
     const bool is_narrow = t->columns < LANES, is_row = t->rows == 1;
     const ptrdiff_t rows = is_narrow ? 1 : t->rows, floats = t->columns * (is_narrow ? t->rows : 1);
-    const ptrdiff_t vectors = (size_t)(floats + LANES - 1) / LANES, room = 4 * m->register_floats;
+    const ptrdiff_t vectors = (size_t)(floats + LANES - 1) / LANES, room = m->register_bytes;
     const ptrdiff_t pitch = is_narrow ? 4 * t->columns : vectors * (ptrdiff_t)sizeof(vec);
     const bool is_whole = floats % LANES == 0, any_pitch = is_row || !is_narrow;
     /* What each register holds. In one array of structs, the compiler would copy them by loads that
@@ -145,13 +175,18 @@ INLINE void run_tile(const rp_map *m, const tile *t, char *registers, ptrdiff_t 
     for (const rp_instruction *i = m->code, *end = i + m->length; i < end; i++) {
         operand own = {registers + i->out * room, sizeof(vec), pitch};
         const operand elements = {own.data, 4, pitch};
-        if (i->operation == RP_DO_load) {
+        if (i->type > RP_AS_uint32 || i->given != RP_IN_WORDS) {
+            const bool loads = i->operation == RP_DO_load;
+            const operand args[] = {loads ? own : HELD(i->a), loads ? own : HELD(i->b),
+                                    loads ? own : HELD(i->c)};
+            own = run_typed(i, t, &m->walk, own, rows, vectors, args);
+        } else if (i->operation == RP_DO_load) {
             const rp_place *place = rp_place_of(&walk, i->a);
             const operand from = part_of(t, place, rank);
             if (i->store >= 0) {
                 move_tile(t, part_of(t, rp_place_of(&walk, i->store), rank), from);
             } else if (from.step == 4 && (any_pitch || from.pitch == pitch) &&
-                       (is_whole || place->roomy)) {
+                       (is_whole || place->padded)) {
                 own.data = from.data, own.pitch = from.pitch;
             } else if (from.step == 0 && (is_row || from.pitch == 0)) {
                 own.step = own.pitch = 0;

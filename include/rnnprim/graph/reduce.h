@@ -5,6 +5,7 @@
 #pragma once
 
 #include "functions.h"
+#include "integers.h"
 #include "steps.h"
 
 INLINE vec fold(int operation, vec a, vec b) {
@@ -101,7 +102,12 @@ INLINE void reduce_as(int operation, float *to, rp_view v) {
     }
 }
 
-static void reduce(int operation, float *to, const rp_view *from) {
+static void reduce(int operation, int type, char *results, const rp_view *from) {
+    float *to = (float *)results;
+    if (type != RP_AS_float32) {
+        reduce_integers(operation, type, results, *from);
+        return;
+    }
     switch (operation) {
     case RP_DO_add: reduce_as(RP_DO_add, to, *from); break;
     case RP_DO_multiply: reduce_as(RP_DO_multiply, to, *from); break;

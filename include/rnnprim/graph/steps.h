@@ -3,15 +3,24 @@
 
 #include "../kernels.h"
 
-/* The operations of a vector program, under NumPy's names where it has them. A comparison gives 0
- * or 1. FIRST_SECOND is (a first b) second c, and rounds twice, so that joining two operations into
- * one changes no bit. */
+/* The operations of a vector program, under NumPy's names where it has them. A comparison gives a
+ * boolean. FIRST_SECOND is (a first b) second c, and rounds twice, so that joining two operations
+ * into one changes no bit. The last row is for integers alone. */
 /* clang-format off */
 #define RP_OPERATIONS(X) \
-    X(load) X(copy) X(add) X(subtract) X(multiply) X(divide) X(maximum) X(minimum) X(less) \
-    X(less_equal) X(equal) X(where) X(absolute) X(floor) X(rint) X(sqrt) X(exp) X(expm1) X(log) \
-    X(tanh) X(logistic) X(erf) X(add_add) X(add_multiply) X(subtract_multiply) X(multiply_add) \
-    X(multiply_subtract) X(multiply_from) X(multiply_multiply) X(subtract_subtract) X(maximum_minimum)
+    X(load) X(copy) X(add) X(subtract) X(multiply) X(divide) X(fmod) X(maximum) X(minimum) X(less) \
+    X(less_equal) X(equal) X(not_equal) X(where) X(absolute) X(floor) X(rint) X(sqrt) X(exp) \
+    X(expm1) X(log) X(tanh) X(logistic) X(erf) X(add_add) X(add_multiply) X(subtract_multiply) \
+    X(multiply_add) X(multiply_subtract) X(multiply_from) X(multiply_multiply) \
+    X(subtract_subtract) X(maximum_minimum) X(bitwise_and) X(bitwise_or) X(bitwise_xor) \
+    X(to_float) X(to_integer) \
+    X(convert) X(truncate_divide) X(power) X(real_power)
+/* The types of elements. Those of one word come first, and a boolean is a uint8 of 0 or 1. */
+#define RP_ELEMENTS(X) \
+    X(float32) X(int32) X(uint32) X(int64) X(uint64) X(int8) X(uint8) X(int16) X(uint16)
+#define RP_ELEMENT_NUMBER(name) RP_AS_##name,
+enum { RP_IN_WORDS = -1, RP_ELEMENTS(RP_ELEMENT_NUMBER) };
+#define RP_ELEMENT_NAMES RP_ELEMENTS(RP_OPERATION_NAME)
 #define RP_OPERATION_NUMBER(name) RP_DO_##name,
 #define RP_OPERATION_NAME(name) #name " "
 enum { RP_OPERATIONS(RP_OPERATION_NUMBER) };
@@ -24,11 +33,11 @@ enum {
     RP_REGISTER_FLOATS = 16384, /* in all of them together */
 };
 
-/* Where an f32 array is. A run has a table of bases: the arena, the inputs and outputs, and the
- * current step of each loop's sequences. */
+/* Where an array is. A run has a table of bases: the inputs and outputs, the slots of the arena,
+ * and the current step of each loop's sequences. */
 typedef struct {
     ptrdiff_t base, offset;
-    ptrdiff_t roomy;     /* a vector may be read from any element on, even the last */
+    ptrdiff_t padded;    /* a vector may be read from any element on, even the last */
     ptrdiff_t strides[]; /* bytes, for each axis of the walk */
 } rp_place;
 
@@ -39,16 +48,20 @@ typedef struct {
 } rp_walk;
 
 /* register[out] = operation(register[a], ...), which also goes to the place `store` unless that is
- * -1. A load reads the place `a`, and one that stores has no register. */
+ * -1. A load reads the place `a`, and one that stores has no register.
+ *
+ * A register has a word for each element, extended by its sign if it has one, or else two words.
+ * The result is of `type`. Operands of the type `given` are widened to 64 bits; RP_IN_WORDS takes
+ * the words as they are. */
 typedef struct {
-    int32_t operation, out, a, b, c, store;
+    int32_t operation, out, a, b, c, store, type, given;
 } rp_instruction;
 
 /* A vector program, run over tiles of the walk's matrices. */
 typedef struct {
     rp_walk walk;
     const rp_instruction *code;
-    ptrdiff_t length, tile_rows, tile_columns, register_floats;
+    ptrdiff_t length, tile_rows, tile_columns, register_bytes;
 } rp_map;
 
 /* A filter for each channel. */
@@ -62,8 +75,9 @@ typedef struct rp_graph_kernels {
     /* Tiles first to last, counted along the columns, then the rows, then the other axes. */
     void (*map)(const rp_map *, const rp_kernels *, const uintptr_t *bases, ptrdiff_t first,
                 ptrdiff_t last);
-    /* Folds each row of `from`, whose rows or columns are dense, into one of the floats at `to`. */
-    void (*reduce)(int operation, float *to, const rp_view *from);
+    /* Folds each row of `from`, whose rows or columns are dense, into one of the elements at `to`.
+     * The type is float32, int32 or int64. */
+    void (*reduce)(int operation, int type, char *to, const rp_view *from);
     /* `from` has the windows' first elements. Rows are dense, of RP_PANEL channels or more. */
     void (*depthwise)(const rp_view *to, const rp_view *from, const rp_filters *);
 } rp_graph_kernels;

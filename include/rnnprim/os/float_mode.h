@@ -1,5 +1,6 @@
 /* The floating-point mode that kernels run in: round to nearest, no traps, and subnormals flushed
- * to zero where the CPU can, since they may cost a hundred cycles each. Baseline code only. */
+ * to zero where the CPU can, since they may cost a hundred cycles each. The gradual mode keeps
+ * subnormals, for the steps of a graph that need them. Baseline code only. */
 #pragma once
 
 #include <stdint.h>
@@ -9,6 +10,7 @@
 
 /* MXCSR: all exceptions masked, denormals are zero, flush to zero. */
 #define RP_FLUSHING_MODE 0x9fc0
+#define RP_GRADUAL_MODE 0x1f80
 #define RP_STATUS_FLAGS 0x3f /* which exceptions have occurred */
 static inline uint64_t rp_get_float_mode(void) { return _mm_getcsr(); }
 static inline void rp_set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode); }
@@ -17,6 +19,7 @@ static inline void rp_set_float_mode(uint64_t mode) { _mm_setcsr((unsigned)mode)
 
 /* FPCR: bit 24 flushes. */
 #define RP_FLUSHING_MODE (1 << 24)
+#define RP_GRADUAL_MODE 0
 static inline uint64_t rp_get_float_mode(void) {
     uint64_t mode;
     __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
@@ -30,6 +33,7 @@ static inline void rp_set_float_mode(uint64_t mode) {
 #include <fenv.h>
 
 #define RP_FLUSHING_MODE FE_TONEAREST
+#define RP_GRADUAL_MODE FE_TONEAREST
 static inline uint64_t rp_get_float_mode(void) { return (uint64_t)fegetround(); }
 static inline void rp_set_float_mode(uint64_t mode) { fesetround((int)mode); }
 

@@ -8,6 +8,7 @@ cpdef cnp.ndarray as_array(object value, str name)
 cdef int view_of(cnp.ndarray array, rp_view* view) except -1
 cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* shape, cnp.dtype dtype)
 cdef cnp.ndarray borrowed_floats(int ndim, cnp.npy_intp* shape)
+cdef cnp.ndarray borrowed_array(int ndim, cnp.npy_intp* shape, cnp.dtype dtype)
 cdef int check_apart(cnp.ndarray out, str name, cnp.ndarray array, str other) except -1
 cpdef check_output(object out, str name, tuple shape, dict inputs)
 

@@ -84,12 +84,16 @@ cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* shape, cnp.dtype dtype):
     return PyArray_Empty(ndim, shape, dtype, False)
 
 
-cdef cnp.ndarray borrowed_floats(int ndim, cnp.npy_intp* shape):
-    """An f32 array from the scratch cache: aligned, paged in, and with old contents."""
-    cdef Block block = new_block(4.0 * cnp.PyArray_MultiplyList(shape, ndim), True)
-    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(ndim, shape, cnp.NPY_FLOAT32, block.data)
+cdef cnp.ndarray borrowed_array(int ndim, cnp.npy_intp* shape, cnp.dtype dtype):
+    """An array from the scratch cache: aligned, paged in, and with old contents."""
+    cdef Block block = new_block(<double>dtype.itemsize * cnp.PyArray_MultiplyList(shape, ndim), True)
+    cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(ndim, shape, dtype.type_num, block.data)
     cnp.set_array_base(array, block)
     return array
+
+
+cdef cnp.ndarray borrowed_floats(int ndim, cnp.npy_intp* shape):
+    return borrowed_array(ndim, shape, cnp.PyArray_DescrFromType(cnp.NPY_FLOAT32))
 
 
 cdef bint overlaps_itself(cnp.ndarray array) except -1:

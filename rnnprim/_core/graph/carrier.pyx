@@ -3,32 +3,20 @@
 import numpy as np
 
 cimport numpy as cnp
-from libc.math cimport rintf
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
 from rnnprim._core.base.claims cimport claim_stream, release
 from rnnprim._core.base.memory cimport new_block
-from rnnprim._core.graph.program cimport dense_floats, integer_bounds, ports
-from rnnprim._core.graph.steps cimport FINISHED, OUT_OF_RANGE, Run
+from rnnprim._core.graph.floats cimport fits_floats, fits_port, read_port, write_port
+from rnnprim._core.graph.program cimport dense_array
+from rnnprim._core.graph.steps cimport FINISHED, OTHER_PLAN, REFUSED, Run
 
 cnp.import_array()
 
 
-cdef float* floats_of(cnp.ndarray array):
-    return <float*>array.data
-
-
-cdef bint is_valid(const Slot* slot, const float* values) noexcept nogil:
-    cdef Py_ssize_t index
-    for index in range(slot.size if slot.high else 0):
-        if not (slot.low <= values[index] <= slot.high and rintf(values[index]) == values[index]):
-            return False
-    return True
-
-
 cdef class Carrier:
-    """`first` has a dense f32 array for each input that is kept between steps, by name, and
+    """`first` has a dense array for each input that is kept between steps, by name, and
     `sources` the number of the output that feeds each of those that are states."""
 
     def __init__(self, function, dict first, dict sources, Py_ssize_t outputs):
@@ -55,7 +43,7 @@ cdef class Carrier:
         for index in self.fed:
             if self.names[index] in feeds:
                 value = feeds[self.names[index]]
-                arrays[index] = dense_floats(value, self.labels[index], self.dtypes[index])
+                arrays[index] = dense_array(value, self.labels[index], self.dtypes[index])
                 found += 1
         if found != len(feeds) or found != len(self.fed):
             wanted = [self.names[index] for index in self.fed]
@@ -63,10 +51,10 @@ cdef class Carrier:
         return arrays
 
     cdef int keep(self, Py_ssize_t index, array) except -1:
-        """Copies a dense f32 array into a state, which stays where it is if it keeps its shape."""
+        """Copies a dense array into a state, which stays where it is if it keeps its shape."""
         cdef cnp.ndarray old = self.arrays[index]
         if cnp.PyArray_SAMESHAPE(old, array):
-            memcpy(old.data, floats_of(array), cnp.PyArray_NBYTES(old))
+            memcpy(old.data, cnp.PyArray_DATA(array), cnp.PyArray_NBYTES(old))
         else:
             self.arrays[index], self.is_prepared = array.copy(), False
         return 0
@@ -76,8 +64,8 @@ cdef class Carrier:
         cdef list results, states
         self.claim()
         try:
-            results = self.function._run(self.gather(feeds))[0]
-            states = [dense_floats(results[source], self.labels[index], self.dtypes[index])
+            results = self.function.run(self.gather(feeds), [], False)
+            states = [dense_array(results[source], self.labels[index], self.dtypes[index])
                       for index, source in self.carried]
             for number, (index, _) in enumerate(self.carried):
                 self.keep(index, states[number])
@@ -105,82 +93,128 @@ cdef class Carrier:
         try:
             self.is_prepared = False
             arrays = self.gather(feeds)
-            self.program = self.function._run(arrays)[1]
-            self.outputs = [np.zeros(shape, np.float32) for shape, _ in self.program.outputs]
+            self.program, seen = self.function._own_program(arrays)
+            self.program.admits(seen)
+            outputs = self.program.call(arrays, seen, NULL)  # its arenas stay, for `advance`
+            if outputs is None:
+                raise ValueError("the inputs keep changing while they are read")
             for index, source in self.carried:
+                if outputs[source].dtype != self.dtypes[index]:
+                    raise ValueError(f"{self.labels[index]} is fed an output of another type")
                 shapes = [each.shape for each in
-                          (self.firsts[index], arrays[index], self.outputs[source])]
+                          (self.firsts[index], arrays[index], outputs[source])]
                 if len(set(shapes)) > 1:
                     raise ValueError(f"{self.labels[index]} changes its shape, from {shapes[0]} to "
                                      f"{shapes[2]}, so no one plan serves every step")
-            lay_out(self, arrays)
+            lay_out(self, arrays, outputs)
             self.is_prepared = True
         finally:
             release(&self.busy)
 
     cdef Outcome advance(self, const float* x, float* y) noexcept nogil:
-        cdef uintptr_t* places = ports(self.arena.data)
         cdef Py_ssize_t index
-        cdef Slot* slot
-        cdef Run run
+        cdef Port* port
         for index in range(self.inputs):
-            slot = &self.slots[index]
-            places[index] = <uintptr_t>slot.data if slot.data else <uintptr_t>x
-            if not is_valid(slot, <float*>places[index]):
-                return OUT_OF_RANGE
-            x += 0 if slot.data else slot.size
-        memset(&run, 0, sizeof(run))
-        run.serial = True
-        if self.program.execute(self.arena.data, &run) != FINISHED:
-            return run.outcome
-        places += self.inputs
-        for index in range(self.inputs):
-            slot = &self.slots[index]
-            if slot.source >= 0:
-                memcpy(slot.data, <float*>places[slot.source], 4 * slot.size)
-        for index in range(self.spans.shape[0] if y else 0):
-            memcpy(y, <float*>places[self.spans[index, 0]], 4 * self.spans[index, 1])
-            y += self.spans[index, 1]
+            port = &self.ports[index]
+            self.program.bases[1 + index] = <uintptr_t>port.data
+            if port.is_open:
+                if port.kind == b"f":
+                    self.program.bases[1 + index] = <uintptr_t>x
+                elif fits_port(port, x):
+                    write_port(port, x)
+                else:
+                    return REFUSED
+                x += port.size
+        cdef Outcome outcome = self.run_stages()
+        if outcome != FINISHED:
+            return outcome
+        for index in range(self.inputs, self.count if y else 0):
+            if self.ports[index].is_open and not fits_floats(&self.ports[index]):
+                return REFUSED
+        for index in range(self.count):
+            port = &self.ports[index]
+            if port.source >= 0:
+                memcpy(port.data, self.ports[port.source].data, port.itemsize * port.size)
+            elif index >= self.inputs and port.is_open and y:
+                read_port(port, y)
+                y += port.size
         return FINISHED
 
-    cdef void copy_state(self, float* state, bint into) noexcept nogil:
+    cdef Outcome run_stages(self) noexcept nogil:
+        """The first one has accepted the prepared shapes. The outputs must keep theirs too."""
+        cdef Py_ssize_t stage, axis
+        cdef Outcome outcome = FINISHED
+        cdef Run run
+        memset(&run, 0, sizeof(run))
+        run.serial = True
+        for stage in range(self.program.count):
+            if stage and not self.program.accepts(stage, run.report, run.report_bytes):
+                return OTHER_PLAN
+            for axis in range(self.axes if stage == self.program.count - 1 else 0):
+                if self.program.registers[self.shapes[2 * axis]] != self.shapes[2 * axis + 1]:
+                    return OTHER_PLAN
+            outcome = self.program.execute(stage, &run)
+            if outcome != FINISHED:
+                break
+        return outcome
+
+    cdef bint get_state(self, float* state) noexcept nogil:
         cdef Py_ssize_t index
-        cdef Slot* slot
         for index in range(self.inputs):
-            slot = &self.slots[index]
-            if slot.source >= 0:
-                memcpy(slot.data if into else state, state if into else slot.data, 4 * slot.size)
-                state += slot.size
+            if self.ports[index].source >= 0 and not fits_floats(&self.ports[index]):
+                return False
+        for index in range(self.inputs):
+            if self.ports[index].source >= 0:
+                read_port(&self.ports[index], state)
+                state += self.ports[index].size
+        return True
+
+    cdef bint set_state(self, const float* state) noexcept nogil:
+        cdef const float* values = state
+        cdef Py_ssize_t index
+        for index in range(self.inputs):
+            if self.ports[index].source >= 0:
+                if not fits_port(&self.ports[index], values):
+                    return False
+                values += self.ports[index].size
+        for index in range(self.inputs):
+            if self.ports[index].source >= 0:
+                write_port(&self.ports[index], state)
+                state += self.ports[index].size
+        return True
 
     cdef void restart(self) noexcept nogil:
         cdef Py_ssize_t index
+        cdef Port* port
         for index in range(self.inputs):
-            if self.slots[index].source >= 0:
-                memcpy(self.slots[index].data, self.slots[index].first, 4 * self.slots[index].size)
+            port = &self.ports[index]
+            if port.source >= 0:
+                memcpy(port.data, port.first, port.itemsize * port.size)
 
 
-cdef int lay_out(Carrier carrier, list arrays) except -1:
-    """Gives a carrier its own arena and outputs, so that a failed step writes nothing else."""
-    cdef Slot* slot
-    cdef Py_ssize_t index
-    carrier.arena = new_block(carrier.program.arena_bytes, False)
-    carrier.inputs, carrier.fed_size, carrier.state_size = len(arrays), 0, 0
-    carrier.table = new_block((1 + len(arrays)) * sizeof(Slot), False)
-    carrier.slots = <Slot*>carrier.table.data
-    sources = dict(carrier.carried)
-    for index, dtype in enumerate(carrier.dtypes):
-        slot = &carrier.slots[index]
-        slot[0] = Slot(NULL, NULL, arrays[index].size, sources.get(index, -1), 0, 0)
-        if dtype.kind in "biu":
-            slot.low, slot.high = integer_bounds(dtype)
-        if carrier.firsts[index] is None:
-            carrier.fed_size += slot.size
-        else:
-            slot.data, slot.first = floats_of(arrays[index]), floats_of(carrier.firsts[index])
-            carrier.state_size += slot.size * (slot.source >= 0)
-    for index, array in enumerate(carrier.outputs):
-        ports(carrier.arena.data)[carrier.inputs + index] = <uintptr_t>floats_of(array)
-    spans = [(index, carrier.outputs[index].size) for index in carrier.shown]
-    carrier.spans = np.array(spans, np.intp).reshape(-1, 2)
-    carrier.shown_size = sum([size for _, size in spans])
+cdef int lay_out(Carrier carrier, list arrays, list outputs) except -1:
+    """Gives a carrier arrays of its own for all ports, so that a failed step writes nothing else."""
+    cdef Py_ssize_t index, inputs = len(arrays)
+    cdef cnp.ndarray array
+    cdef Port* port
+    for index in carrier.fed:
+        arrays[index] = np.zeros_like(arrays[index])
+    shapes = [pair for (_, registers), y in zip(carrier.program.outputs, outputs, strict=True)
+              for pair in zip(registers, y.shape, strict=True)]
+    carrier.room = [*arrays, *outputs, array := np.array(shapes, np.int64)]
+    carrier.shapes, carrier.axes = <int64_t*>array.data, len(shapes)
+    carrier.inputs, carrier.count = inputs, inputs + len(outputs)
+    carrier.table = new_block((1 + carrier.count) * sizeof(Port), False)
+    carrier.ports = <Port*>carrier.table.data
+    sources = {index: inputs + source for index, source in carrier.carried}
+    opened = {*carrier.fed, *[inputs + index for index in carrier.shown]}
+    for index in range(carrier.count):
+        array, port = carrier.room[index], &carrier.ports[index]
+        port[0] = Port(array.data, array.size, array.itemsize, array.descr.kind, NULL,
+                       sources.get(index, -1), index in opened)
+        if port.source >= 0:
+            port.first = <char*>cnp.PyArray_DATA(carrier.firsts[index])
+    carrier.fed_size = sum([arrays[index].size for index in carrier.fed])
+    carrier.shown_size = sum([outputs[index].size for index in carrier.shown])
+    carrier.state_size = sum([arrays[index].size for index in sources])
     return 0

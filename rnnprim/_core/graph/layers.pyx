@@ -1,19 +1,22 @@
-"""The steps that hand work to the GEMM and to the recurrent layers."""
+"""The steps that hand work to the products and to the recurrent layers."""
 
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F32, RP_PANEL, divide_up, operand_of, rows_at, rp_block, rp_dots, rp_gemm, rp_matrix,
-    rp_offset, rp_operand, rp_round_up, rp_rows, rp_view,
+    RP_DOT_F32, RP_PANEL, divide_up, rp_block, rp_kernels, rp_matrix, rp_round_up, rp_view,
 )
-from rnnprim._core.base.memory cimport Arena, arena_at, take_operand
+from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back
 from rnnprim._core.base.targets cimport Target
-from rnnprim._core.base.team cimport DONE, INTERRUPTED, Status
+from rnnprim._core.base.team cimport DONE, INTERRUPTED, Status, threads_for
 from rnnprim._core.graph.steps cimport (
-    FINISHED, RP_MAX_AXES, SHORT_OF_MEMORY, STOPPED, Outcome, Run, Step, rp_matrix_at, rp_unravel,
+    FINISHED, RP_MAX_AXES, SHORT_OF_MEMORY, STOPPED, WATCHED_WORK, Outcome, Run, Step,
+    rp_matrix_at, rp_place, rp_place_of, rp_unravel,
 )
+from rnnprim._core.product.blocking cimport Blocking, choose_blocking
+from rnnprim._core.product.blocking cimport Product as MatrixProduct
 from rnnprim._core.product.matrix cimport Matrix, take_matrix
+from rnnprim._core.product.product cimport multiply_block, scratch_size
 from rnnprim._core.rnn.forward cimport forward, scratch_for
 from rnnprim._core.rnn.network cimport Network
 from rnnprim._core.rnn.scan cimport Call
@@ -21,215 +24,204 @@ from rnnprim._core.rnn.schedule cimport STREAMING_ROWS, work_of
 from rnnprim._core.rnn.sequence cimport Sequence, sort_rows
 
 cdef enum:
-    SHARED_ROWS = 24  # threads that get fewer rows than this split the columns instead
-    BAND_ROWS = 96  # of a, narrowed at a time
-    MOST_BANDS = 16  # threads that have room for a band
+    ANY_LINE = 64  # stands for an address that is not known yet, and starts a cache line
 
 
 def granule_of(Target target):
     return target.kernels.granule
 
 
-cdef rp_matrix packed_form(Py_ssize_t depth, Py_ssize_t columns, double* size) noexcept:
+cdef rp_matrix packed_form(const rp_kernels* kernels, Py_ssize_t depth,
+                           Py_ssize_t columns) noexcept nogil:
     cdef Arena arena = arena_at(NULL)
-    cdef rp_matrix matrix = take_matrix(&arena, RP_DOT_F32, depth, columns)
-    size[0] = arena.size
-    return matrix
-
-
-def packed_floats(depth, columns):
-    """The room that `Pack` needs for one matrix."""
-    cdef double size
-    packed_form(depth, columns, &size)
-    return int(size) // 4
-
-
-def band_floats(rows, depth):
-    """The room that a `Product` needs to narrow its left operand."""
-    cdef Arena arena = arena_at(NULL)
-    take_operand(&arena, min(rows, BAND_ROWS), depth)
-    return int(arena.size) // 4 * MOST_BANDS
+    return take_matrix(&arena, RP_DOT_F32, depth, rp_round_up(columns, kernels.granule))
 
 
 cdef class Pack(Step):
     """Packs each matrix of the first place into the second, in f32."""
 
-    cdef rp_matrix form
-
-    def __cinit__(self, number, rank, table, Py_ssize_t columns):
-        cdef double size
-        self.form = packed_form(self.walk.shape[rank - 2], columns, &size)
-
     cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
         cdef Py_ssize_t[RP_MAX_AXES] index
-        cdef Py_ssize_t matrix, panels = divide_up(self.form.columns, RP_PANEL)
+        cdef Py_ssize_t matrix, columns = self.walk.shape[self.walk.rank - 1]
+        cdef Py_ssize_t panels = divide_up(columns, RP_PANEL)
         cdef Py_ssize_t first = panels * share // shares * RP_PANEL
-        cdef Py_ssize_t last = min(panels * (share + 1) // shares * RP_PANEL,
-                                   self.walk.shape[self.walk.rank - 1])
-        cdef rp_matrix to = self.form
+        cdef Py_ssize_t last = min(panels * (share + 1) // shares * RP_PANEL, columns)
+        cdef rp_matrix to = packed_form(self.kernels, self.walk.shape[self.walk.rank - 2], columns)
         cdef rp_view source
         for matrix in range(self.matrices if first < last else 0):
             rp_unravel(&self.walk, matrix, index)
             source = rp_matrix_at(&self.walk, 0, run.bases, index)
             source = rp_block(&source, 0, first, source.rows, last - first)
             to.data = rp_matrix_at(&self.walk, 1, run.bases, index).data
-            run.kernels.pack(&to, 0, first, &source, NULL)
+            self.kernels.pack(&to, 0, first, &source, NULL)
 
 
-cdef inline rp_rows rows_of(rp_view view) noexcept nogil:
-    return rows_at(<float*>view.data, view.row_stride // 4)
+cdef enum:  # the places of a product, and its numbers
+    A, B, C, START
 
-
-cdef enum:  # the places of a product
-    A, B, C, START, BANDS
+cdef enum:
+    DEPTH, B_ROW_STRIDE
 
 
 cdef class Product(Step):
-    """c = start + a · b. The walk has c's shape, padded to whole granules.
-
-    With `weights`, a list of packed constants, the address of the place b is four times the number
-    of one of them. Otherwise b is what `Pack` made or, with a `row_stride`, dense rows.
+    """c = start + a · b for each matrix of the walk, which has c's shape, by the driver of `Linear`
+    and `matmul`. A b that `is_packed` is what `Pack` made; or, with a list of `weights`, its address
+    is four times the number of one of those.
     """
 
     cdef list weights
     cdef rp_matrix* forms
     cdef bint has_weights, has_start
+    cdef MatrixProduct product
+    cdef Blocking cuts
 
-    def __cinit__(self, number, rank, table, Py_ssize_t depth, list weights, Py_ssize_t row_stride,
+    # While threads share it.
+    cdef Blocking shared_cuts
+    cdef char* shared_scratch
+    cdef Py_ssize_t scratch_of_each
+
+    def __cinit__(self, target, form, table, list weights, bint is_packed, bint has_dots,
                   bint has_start):
-        cdef Py_ssize_t rows = self.walk.shape[rank - 2], columns = self.walk.shape[rank - 1]
-        cdef double size
         self.weights, self.has_weights, self.has_start = weights, bool(weights), has_start
         self.forms = <rp_matrix*>malloc((len(weights) + 1) * sizeof(rp_matrix))
         if self.forms == NULL:
             raise MemoryError
-        self.forms[0] = packed_form(depth, columns, &size)
-        if row_stride:
-            self.forms[0].panel_stride, self.forms[0].group_stride = 4 * RP_PANEL, 4 * row_stride
         for index, matrix in enumerate(weights):
             self.forms[index] = (<Matrix?>matrix).packed
-        self.work = 2.0 * self.matrices * max(rows, <Py_ssize_t>STREAMING_ROWS) * columns * depth
+        self.product.kernels, self.product.keeps_order = self.kernels, not has_dots
+        self.product.packed = self.forms if is_packed else NULL
+        self.product.precision = self.forms[0].precision if weights else RP_DOT_F32
 
     def __dealloc__(self):
         free(self.forms)
 
-    cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
-        cdef Py_ssize_t rows = self.walk.shape[self.walk.rank - 2], panels
-        cdef Py_ssize_t first = 0, last = self.matrices * rows, matrix = 0
-        cdef rp_gemm g
-        memset(&g, 0, sizeof(g))
-        g.last, g.last_first = self.forms[0].columns, run.turn
-        if shares > 1:
-            if rp_dots[<int>self.forms[0].precision].narrows:
-                shares = min(shares, <Py_ssize_t>MOST_BANDS)
-            if share >= shares:
-                return
-            panels = divide_up(g.last, RP_PANEL)
-            if rows < SHARED_ROWS * shares and self.matrices < shares <= panels:
-                g.first = panels * share // shares * RP_PANEL
-                g.last = min(panels * (share + 1) // shares * RP_PANEL, g.last)
-            else:
-                first, last = last * share // shares, last * (share + 1) // shares
-                matrix = first // rows
-                first, last = first - matrix * rows, last - matrix * rows
-        while first < last:
-            self.multiply(run, &g, matrix, first, min(last, rows), share)
-            matrix, first, last = matrix + 1, 0, last - rows
+    cdef rp_view form_of(self, Py_ssize_t number, Py_ssize_t rows,
+                         Py_ssize_t columns) noexcept nogil:
+        cdef const rp_place* place = rp_place_of(&self.walk, number)
+        cdef const Py_ssize_t* strides = place.strides + self.walk.rank - 2
+        cdef rp_view view = self.product.c
+        view.data, view.rows, view.columns = <char*>(ANY_LINE + place.offset % ANY_LINE), rows, columns
+        view.row_stride, view.column_stride, view.format.multiplier = strides[0], strides[1], 1
+        return view
 
-    cdef void multiply(self, Run* run, rp_gemm* g, Py_ssize_t matrix, Py_ssize_t first,
-                       Py_ssize_t last, Py_ssize_t share) noexcept nogil:
-        """Rows first to last of one matrix of the walk."""
-        cdef Py_ssize_t[RP_MAX_AXES] index
-        rp_unravel(&self.walk, matrix, index)
-        cdef rp_view a = rp_matrix_at(&self.walk, A, run.bases, index)
-        cdef char* address = rp_matrix_at(&self.walk, B, run.bases, index).data
-        cdef rp_matrix b
-        if self.has_weights:
-            g.b = &self.forms[<size_t>address // 4]
+    cdef void resize(self) noexcept nogil:
+        Step.resize(self)
+        cdef Py_ssize_t rows = self.walk.shape[self.walk.rank - 2], depth = self.numbers[<int>DEPTH]
+        cdef Py_ssize_t columns = self.walk.shape[self.walk.rank - 1]
+        cdef MatrixProduct* p = &self.product
+        p.a, p.c = self.form_of(A, rows, depth), self.form_of(C, rows, columns)
+        if self.has_start:
+            p.bias = self.form_of(START, rows, columns)
+        if p.packed == NULL:
+            p.b = self.form_of(B, depth, columns)
+            p.b.row_stride = self.numbers[<int>B_ROW_STRIDE]
+        elif not self.has_weights:
+            self.forms[0] = packed_form(self.kernels, depth, columns)
+        choose_blocking(&self.cuts, p, 1)
+        self.scratch = scratch_size(&self.cuts, p)
+        self.work = 2.0 * self.matrices * max(rows, <Py_ssize_t>STREAMING_ROWS) * columns * depth
+
+    cdef Outcome run(self, Run* run) noexcept nogil:
+        cdef int threads = 1 if run.serial or self.work < WATCHED_WORK else threads_for(self.work)
+        self.product.last_first = run.turn
+        self.product.watch = run.watch if self.work > 100 * WATCHED_WORK else NULL
+        if threads == 1:
+            self.multiply(run, &self.product, &self.cuts, run.scratch, 0,
+                          self.matrices * self.cuts.count)
         else:
-            b, g.b = self.forms[0], &b
-            b.data = address
-        cdef Py_ssize_t band = last - first
-        cdef rp_operand narrowed
-        cdef Arena arena
-        memset(&narrowed, 0, sizeof(narrowed))
-        if rp_dots[<int>g.b.precision].narrows:
-            band, arena = min(a.rows, <Py_ssize_t>BAND_ROWS), arena_at(self.view(run, BANDS).data)
-            for _ in range(share + 1):
-                narrowed = take_operand(&arena, band, g.b.depth)
-        g.a_step = 0 if a.column_stride == 4 else a.column_stride
+            choose_blocking(&self.shared_cuts, &self.product,
+                            1 if self.matrices >= 4 * threads else threads)
+            self.scratch_of_each = scratch_size(&self.shared_cuts, &self.product)
+            self.shared_scratch = <char*>borrow(<double>threads * self.scratch_of_each)
+            if self.shared_scratch == NULL:
+                return SHORT_OF_MEMORY
+            self.share_among(run, threads)
+            give_back(self.shared_scratch)
+        return STOPPED if run.watch and run.watch.stopped else FINISHED
+
+    cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
+        cdef MatrixProduct own = self.product
+        cdef Py_ssize_t blocks = self.matrices * self.shared_cuts.count
+        self.multiply(run, &own, &self.shared_cuts,
+                      self.shared_scratch + share * self.scratch_of_each,
+                      blocks * share // shares, blocks * (share + 1) // shares)
+
+    cdef inline void multiply(self, Run* run, MatrixProduct* p, const Blocking* cuts, char* scratch,
+                              Py_ssize_t first, Py_ssize_t last) noexcept nogil:
+        """Some blocks, counted through all the matrices."""
+        cdef Py_ssize_t[RP_MAX_AXES] index
+        cdef Py_ssize_t matrix = first // cuts.count if first else 0, block, end
+        cdef const rp_matrix* packed = p.packed
+        cdef rp_matrix made
+        first, last = first - matrix * cuts.count, last - matrix * cuts.count
         while first < last:
-            g.rows = min(band, last - first)
-            g.a = operand_of(run.kernels, narrowed, rp_block(&a, first, 0, g.rows, g.b.depth),
-                             g.b.precision, NULL)
-            g.c = rp_offset(rows_of(rp_matrix_at(&self.walk, C, run.bases, index)), first, 0)
+            rp_unravel(&self.walk, matrix, index)
+            p.a.data = rp_matrix_at(&self.walk, A, run.bases, index).data
+            p.b.data = rp_matrix_at(&self.walk, B, run.bases, index).data
+            p.c.data = rp_matrix_at(&self.walk, C, run.bases, index).data
             if self.has_start:
-                g.start = rp_offset(rows_of(rp_matrix_at(&self.walk, START, run.bases, index)),
-                                    first, 0)
-            run.kernels.gemm(g)
-            first += g.rows
+                p.bias.data = rp_matrix_at(&self.walk, START, run.bases, index).data
+            if self.has_weights:
+                p.packed = &self.forms[<size_t>p.b.data // 4]
+            elif packed:
+                made, p.packed = self.forms[0], &made
+                made.data = p.b.data
+            end = min(last, cuts.count)
+            for block in range(first, end):
+                multiply_block(cuts, p, first + end - 1 - block if p.last_first else block, scratch, 0)
+            matrix, first, last = matrix + 1, 0, last - cuts.count
+        p.packed = packed
 
 
 cdef enum:  # the places of a recurrent layer
-    X, Y, FIRST_H, LAST_H, FIRST_C, LAST_C, LENGTHS, SCRATCH
-
-
-cdef Call call_of(Network network, Py_ssize_t steps, Py_ssize_t rows) noexcept:
-    cdef Call call
-    memset(&call, 0, sizeof(call))
-    call.stack, call.batch.steps, call.batch.rows, call.serial = &network.stack, steps, rows, True
-    return call
+    X, Y, FIRST_H, LAST_H, FIRST_C, LAST_C, LENGTHS
 
 
 cdef inline Py_ssize_t table_bytes(Py_ssize_t rows) noexcept nogil:
-    """For the lengths as integers, and what `sort_rows` makes of them."""
-    return rp_round_up((4 * rows + 1) * sizeof(Py_ssize_t), 64)
-
-
-def scratch_floats(Network network, steps, rows):
-    """The room that a `Recurrent` step needs on one thread. More threads borrow their own."""
-    cdef Call call = call_of(network, steps, rows)
-    call.y.view.data = <char*>&call  # any address: there is a y
-    return (int(scratch_for(&call)) + table_bytes(rows)) // 4
+    """For what `sort_rows` makes of the lengths."""
+    return rp_round_up((3 * rows + 1) * sizeof(Py_ssize_t), 64)
 
 
 cdef class Recurrent(Step):
     """A network's call. The walk's axes are steps (or layers), rows and channels.
 
-    `widths` has the channels of each place, and 0 for one that is absent.
+    Its numbers are the channels of each place, and 0 for one that is absent.
     """
 
     cdef Network network
     cdef Call call
-    cdef Py_ssize_t[SCRATCH + 1] widths
 
-    def __cinit__(self, number, rank, table, Network network, widths):
-        self.network, self.widths = network, widths
-        self.call = call_of(network, self.walk.shape[0], self.walk.shape[1])
-        self.work = work_of(&network.stack, &self.call.batch)
+    def __cinit__(self, target, form, table, Network network not None):
+        self.network = network
+
+    cdef void resize(self) noexcept nogil:
+        """The scratch is for one thread. More threads borrow their own."""
+        cdef Call* call = &self.call
+        memset(call, 0, sizeof(Call))
+        call.stack = &self.network.stack
+        call.batch.steps, call.batch.rows = self.walk.shape[0], self.walk.shape[1]
+        call.y.view.data = <char*>ANY_LINE if self.numbers[<int>Y] else NULL
+        call.scratch_size = scratch_for(call)
+        self.scratch = table_bytes(call.batch.rows) + call.scratch_size
+        self.work = work_of(call.stack, &call.batch)
 
     cdef void bind(self, const Run* run, Py_ssize_t place, Sequence* sequence) noexcept nogil:
-        if self.widths[place]:
+        if self.numbers[place]:
             sequence.view = self.view(run, place)
-            sequence.view.columns = self.widths[place]
-            sequence.step_stride = self.walk.places[place * (3 + self.walk.rank) + 3]
+            sequence.view.columns = self.numbers[place]
+            sequence.step_stride = rp_place_of(&self.walk, place).strides[0]
 
     cdef Outcome run(self, Run* run) noexcept nogil:
         cdef Call call = self.call
-        cdef Py_ssize_t row, rows = call.batch.rows
-        cdef Py_ssize_t* tables = <Py_ssize_t*>self.view(run, SCRATCH).data
         self.bind(run, X, &call.x)
         self.bind(run, Y, &call.y)
         self.bind(run, FIRST_H, &call.first_h)
         self.bind(run, LAST_H, &call.last_h)
         self.bind(run, FIRST_C, &call.first_c)
         self.bind(run, LAST_C, &call.last_c)
-        if self.widths[<int>LENGTHS]:
-            for row in range(rows):
-                tables[row] = <Py_ssize_t>(<float*>self.view(run, LENGTHS).data)[row]
-            sort_rows(&call.batch, tables, tables + rows)
-        call.scratch = <char*>tables + table_bytes(rows)
-        call.scratch_size = 4 * self.widths[<int>SCRATCH] - table_bytes(rows)
+        if self.numbers[<int>LENGTHS]:
+            sort_rows(&call.batch, <Py_ssize_t*>self.view(run, LENGTHS).data, <Py_ssize_t*>run.scratch)
+        call.scratch = run.scratch + table_bytes(call.batch.rows)
         call.serial, call.watch = run.serial, run.watch
         cdef Status status = forward(&call)
         return FINISHED if status == DONE else STOPPED if status == INTERRUPTED else SHORT_OF_MEMORY

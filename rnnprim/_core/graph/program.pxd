@@ -1,31 +1,38 @@
 cimport numpy as cnp
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
-from rnnprim._core.base.targets cimport Target
-from rnnprim._core.graph.steps cimport Outcome, Run, Steps
+from rnnprim._core.graph.steps cimport Outcome, Run
 
 
 cdef class Program:
-    cdef Steps steps
-    cdef Target target
-    cdef readonly list input_shapes, outputs  # the outputs' shapes and dtypes
-    cdef readonly Py_ssize_t arena_bytes
-    cdef readonly object plan  # the planner's own notes, which keep the constants alive
-    cdef cnp.npy_intp[::1] sizes  # the rank and then the shape of each input, and then each output
+    cdef readonly object plan  # which keeps the constants alive, and makes twins
+    cdef tuple stages, holders, outputs
+    cdef object kept  # what the pointers point into
+    cdef Py_ssize_t count, checked  # stages: in all, and the first ones whose last report fitted
+    cdef int64_t* table
+    cdef int64_t* registers
+    cdef uintptr_t* bases  # 0 for constants, then each input, then each output, and then its own
+    cdef bint busy
+    cdef Program twin  # for a thread that finds it busy
 
-    # To run it: point `ports(arena)[i]` at each input and then each output, all dense f32, and
-    # call `execute` with a Run that is 0 but for its options. No output may overlap an input.
-    cdef Outcome execute(self, char* arena, Run* run) noexcept nogil
-    cdef int raise_for(self, const Run* run) except -1
-    cdef bint fits(self, list arrays) noexcept
-    cdef list new_outputs(self, uintptr_t* ports)
-    cdef object call(self, list arrays, Py_ssize_t settled, object times)
+    # To run it: point the bases at dense arrays, of which no output overlaps an input. Then for each
+    # stage, if it `accepts` the last report, `execute` it with a Run that starts as 0.
+    cdef bint accepts(self, Py_ssize_t stage, const char* report, Py_ssize_t size) noexcept nogil
+    cdef Outcome execute(self, Py_ssize_t stage, Run* run) noexcept nogil
+    cdef list new_outputs(self, Py_ssize_t inputs)
+    cdef list call(self, list arrays, list seen, int64_t* times)
+    cdef list last_reports(self, Py_ssize_t count)
+    cdef int release(self) except -1
 
 
-cdef inline uintptr_t* ports(char* arena) noexcept nogil:
-    """An arena starts with the table of bases: 0 for constants, the arena itself, then these."""
-    return <uintptr_t*>arena + 2
+cdef class Runner:
+    cdef list names, dtypes
+    cdef tuple programs  # the most recently used first
+
+    cpdef list _read(self, arrays)
+    cdef Program claim(self, list seen)
+    cdef list run(self, list arrays, list seen, bint keeps_reports)
 
 
-cdef tuple integer_bounds(object dtype)
-cpdef object dense_floats(object value, str name, object dtype)
+cdef bytes shapes_of(list arrays, bint is_careful)
+cpdef cnp.ndarray dense_array(object value, str name, cnp.dtype dtype)

@@ -3,31 +3,30 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..base.targets import Target
+from .stage import Stage
 from .steps import Step
 
 class Program:
-    input_shapes: list[tuple[int, ...]]
-    outputs: list[tuple[tuple[int, ...], Any]]
-    arena_bytes: int
     plan: Any
     def __init__(
         self,
-        target: Target,
-        steps: Sequence[Step],
-        input_shapes: list[tuple[int, ...]],
-        outputs: list[tuple[tuple[int, ...], Any]],
-        arena_bytes: int,
         plan: Any,
+        stages: Sequence[Stage],
+        steps: Sequence[Step],
+        table: NDArray[Any],
+        registers: NDArray[Any],
+        outputs: Sequence[tuple[Any, NDArray[Any]]] | None,
     ) -> None: ...
+    def admits(self, seen: list[bytes]) -> bool: ...
     def run(
-        self, arrays: list[Any], settled: int = 0, times: NDArray[Any] | None = None
-    ) -> Any: ...
+        self, arrays: list[NDArray[Any]], seen: list[bytes], times: NDArray[Any] | None = None
+    ) -> list[NDArray[Any]] | None: ...
 
-def dense_floats(value: Any, name: str, dtype: Any) -> NDArray[Any]: ...
+def dense_array(value: Any, name: str, dtype: Any) -> NDArray[Any]: ...
 
 class Runner:
+    _programs: tuple[Program, ...]
     def __init__(self, names: list[str], dtypes: list[Any]) -> None: ...
     def __call__(self, arrays: Sequence[Any]) -> list[NDArray[Any]]: ...
     def _read(self, arrays: Sequence[Any]) -> list[NDArray[Any]]: ...
-    def _run(self, arrays: list[NDArray[Any]]) -> tuple[list[NDArray[Any]], Program]: ...
+    def _own_program(self, arrays: list[NDArray[Any]]) -> tuple[Program, list[bytes]]: ...

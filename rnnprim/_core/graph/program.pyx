@@ -3,195 +3,275 @@
 import numpy as np
 
 cimport cython
-cimport numpy as cnp
-from libc.stdint cimport int64_t
+from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
+from cpython.tuple cimport PyTuple_GET_ITEM
 from libc.string cimport memset
 
-from rnnprim._core.base.arrays cimport as_array, borrowed_floats, new_array
-from rnnprim._core.base.memory cimport Block, new_block
-from rnnprim._core.base.team cimport BRIEF_WORK, Watch, share_out, start_watch
-from rnnprim._core.graph.steps cimport FINISHED, OTHER_VALUE, OUT_OF_RANGE, STOPPED, Step
+from rnnprim._core.base.arrays cimport as_array, borrowed_array, new_array
+from rnnprim._core.base.claims cimport release, try_claim
+from rnnprim._core.base.team cimport BRIEF_WORK, Watch, start_watch
+from rnnprim._core.graph.stage cimport Stage
+from rnnprim._core.graph.steps cimport DOUBTED, FINISHED, REFUSED, RP_MAX_AXES, STOPPED, Step
 
 cnp.import_array()
 
-cdef cnp.dtype F32 = np.dtype(np.float32), INT64 = np.dtype(np.int64)
+cdef extern from "Python.h":
+    void* item_of "PyTuple_GET_ITEM"(void* items, Py_ssize_t index) nogil
 
 cdef enum:
-    MAX_INTEGER = (1 << 24) - 1
-    CACHED_FLOATS = 1 << 14  # larger outputs come from the scratch cache
-
-
-cdef struct Execution:
-    void* steps
-    Run* run
-
-
-cdef void run_steps(void* context, Py_ssize_t index, int worker) noexcept nogil:
-    cdef Execution* execution = <Execution*>context
-    execution.run.outcome = (<Steps>execution.steps).run(execution.run)
+    CACHED_ELEMENTS = 1 << 14  # larger outputs come from the scratch cache
+    MOST_ATTEMPTS = 1000  # of one call; each has to learn a report more than the one before
 
 
 @cython.final
 cdef class Program:
-    def __cinit__(self, Target target, steps, list input_shapes, list outputs, arena_bytes, plan):
-        self.target, self.steps, self.arena_bytes = target, Steps(steps), arena_bytes
-        self.input_shapes, self.outputs, self.plan = input_shapes, outputs, plan
-        shapes = input_shapes + [shape for shape, _ in outputs]
-        self.sizes = np.array([n for shape in shapes for n in (len(shape), *shape)] + [0], np.intp)
+    """A plan with the sizes of its last call. `outputs` has each one's type, and the registers
+    with its shape; or it is None, and the program stops at the report of its last stage."""
 
-    cdef Outcome execute(self, char* arena, Run* run) noexcept nogil:
-        cdef Execution execution = Execution(<void*>self.steps, run)
-        run.kernels, run.bases = self.target.kernels, <uintptr_t*>arena
-        run.bases[0], run.bases[1] = 0, <uintptr_t>arena
-        share_out(run_steps, &execution, 1, 1)  # for the kernels' floating-point mode
-        return run.outcome
+    def __cinit__(self, plan, stages, steps, cnp.ndarray table, cnp.ndarray registers, outputs):
+        cdef cnp.ndarray bases = np.zeros(plan.bases, np.uintp)
+        self.plan, self.stages, self.count = plan, tuple(stages), len(stages)
+        self.holders = tuple([step for step in steps if (<Step?>step).holds])
+        self.outputs, self.kept = None if outputs is None else tuple(outputs), (table, registers, bases)
+        self.table, self.registers = <int64_t*>table.data, <int64_t*>registers.data
+        self.bases = <uintptr_t*>bases.data
 
-    cdef int raise_for(self, const Run* run) except -1:
-        """For any outcome but FINISHED and OTHER_VALUE."""
-        if run.outcome == STOPPED:
-            return -1  # the signal's handler has raised
-        if run.outcome != OUT_OF_RANGE:
-            raise MemoryError("rnnprim could not allocate working memory for arrays of this size")
-        check = <object>run.failed
-        raise ValueError(f"{check.subject()} is {run.found[0]:.10g}; expected {check.low} to "
-                         f"{check.high}")
+    cdef bint accepts(self, Py_ssize_t stage, const char* report, Py_ssize_t size) noexcept nogil:
+        """The stages before it have accepted theirs."""
+        cdef void* own = item_of(<void*>self.stages, stage)
+        if stage < self.checked and (<Stage>own).has_read(self.registers, report, size):
+            return True
+        self.checked = stage + (<Stage>own).read(self.registers, report, size)
+        return self.checked > stage
 
-    cdef bint fits(self, list arrays) noexcept:
-        cdef cnp.npy_intp* size = &self.sizes[0]
-        for array in arrays:
-            if not (size[0] == cnp.PyArray_NDIM(array)
-                    and cnp.PyArray_CompareLists(cnp.PyArray_DIMS(array), size + 1, size[0])):
-                return False
-            size += 1 + size[0]
-        return True
+    def admits(self, list seen):
+        """Whether it serves a call whose first reports are these."""
+        return admits(self, seen)
 
-    cdef list new_outputs(self, uintptr_t* ports):
-        cdef cnp.npy_intp* size = &self.sizes[0]
-        cdef Py_ssize_t index
+    cdef Outcome execute(self, Py_ssize_t stage, Run* run) noexcept nogil:
+        cdef void* own = item_of(<void*>self.stages, stage)
+        (<Stage>own).fill(self.registers, self.table)
+        run.bases = self.bases
+        return (<Stage>own).run(self.registers, run)
+
+    cdef list new_outputs(self, Py_ssize_t inputs):
+        cdef cnp.npy_intp[RP_MAX_AXES] shape
+        cdef cnp.ndarray sizes, array
+        cdef Py_ssize_t axis, rank
         cdef list arrays = []
-        for _ in range(len(self.input_shapes)):
-            size += 1 + size[0]
-        for index in range(len(self.outputs)):
-            if cnp.PyArray_MultiplyList(size + 1, size[0]) < CACHED_FLOATS:
-                array = new_array(size[0], size + 1, F32)
+        for dtype, sizes in self.outputs:
+            rank = sizes.shape[0]
+            if rank > RP_MAX_AXES:
+                raise ValueError(f"an output has {rank} axes; the limit is {RP_MAX_AXES}")
+            for axis in range(rank):
+                shape[axis] = self.registers[(<int64_t*>sizes.data)[axis]]
+            if cnp.PyArray_MultiplyList(shape, rank) < CACHED_ELEMENTS:
+                array = new_array(rank, shape, dtype)
             else:
-                array = borrowed_floats(size[0], size + 1)
-            ports[index] = <uintptr_t>cnp.PyArray_DATA(array)
+                array = borrowed_array(rank, shape, dtype)
+            self.bases[1 + inputs + len(arrays)] = <uintptr_t>array.data
             arrays.append(array)
-            size += 1 + size[0]
         return arrays
 
-    cdef object call(self, list arrays, Py_ssize_t settled, object times):
-        """The outputs; or, if a guard fails, its position and the bytes that it found."""
-        cdef Block arena = new_block(self.arena_bytes, True)
-        cdef Py_ssize_t index, inputs = len(arrays)
-        for index in range(inputs):
-            ports(arena.data)[index] = <uintptr_t>cnp.PyArray_DATA(arrays[index])
-        cdef list results = self.new_outputs(ports(arena.data) + inputs)
+    cdef list call(self, list arrays, list seen, int64_t* times):
+        """The outputs, for arrays that the first stage has accepted.
+
+        If a later one needs another plan it gives None, and leaves the reports so far in `seen`.
+        """
+        cdef Py_ssize_t index
+        cdef list results = None
+        cdef Stage stage
+        cdef Outcome outcome
         cdef Watch watch
         cdef Run run
         memset(&run, 0, sizeof(run))
-        run.settled = settled
-        if times is not None:
-            run.times = <int64_t*>cnp.PyArray_DATA(times)
-        if self.steps.work < BRIEF_WORK:
-            self.execute(arena.data, &run)
-        else:
-            watch, run.watch = start_watch(), &watch
-            with nogil:
-                self.execute(arena.data, &run)
-        if run.outcome == OTHER_VALUE:
-            return ((<object>run.failed).position,
-                    (<char*>run.found)[: 4 * (<Step>run.failed).walk.shape[0]])
-        if run.outcome != FINISHED:
-            self.raise_for(&run)
-        for index, (_, dtype) in enumerate(self.outputs):
-            if dtype is not F32:
-                results[index] = results[index].astype(dtype)
+        run.times = times
+        for index in range(len(arrays)):
+            self.bases[1 + index] = <uintptr_t>cnp.PyArray_DATA(arrays[index])
+        for index in range(self.count + (self.outputs is None)):
+            if index and (index == self.count
+                          or not self.accepts(index, run.report, run.report_bytes)):
+                seen[:] = [*self.last_reports(index), run.report[: run.report_bytes]]
+                return None
+            stage = <Stage>PyTuple_GET_ITEM(self.stages, index)
+            if index == self.count - 1 and self.outputs is not None:
+                results = self.new_outputs(len(arrays))
+            stage.fill(self.registers, self.table)
+            if stage.steps.work < BRIEF_WORK:
+                outcome = self.execute(index, &run)
+            else:
+                watch, run.watch = start_watch(), &watch
+                with nogil:
+                    outcome = self.execute(index, &run)
+                run.watch = NULL
+            if outcome == DOUBTED:
+                seen[:] = [shapes_of(arrays, True)]
+                return None
+            if outcome != FINISHED:
+                raise_for(outcome, &run)
         return results
 
-    def run(self, list arrays, Py_ssize_t settled=0, cnp.ndarray times=None):
-        """For arrays from `dense_floats` that fit. `times` has an int64 for each step."""
-        return self.call(arrays, settled, times)
+    cdef list last_reports(self, Py_ssize_t count):
+        return [(<Stage>stage).last_report(self.registers) for stage in self.stages[:count]]
+
+    cdef int release(self) except -1:
+        """Gives back what a call has borrowed."""
+        for stage in self.stages:
+            (<Stage>stage).release()
+        for step in self.holders:
+            (<Step>step).release()
+        return 0
+
+    def run(self, list arrays, list seen, cnp.ndarray times=None):
+        """As `call`, for a program that no other thread has. `times` has an int64 for each step."""
+        if not admits(self, seen[:1]):
+            raise ValueError("the size of an array is past the limit of 64 bits")
+        try:
+            return self.call(arrays, seen, NULL if times is None else <int64_t*>times.data)
+        finally:
+            self.release()
 
 
-cdef tuple integer_bounds(object dtype):
-    """The lowest and highest value that an input of this integer or boolean type may hold."""
-    if dtype is INT64:  # the usual one, without a call to Python
-        return -MAX_INTEGER, MAX_INTEGER
-    if dtype.kind == "b":
-        return 0, 1
-    return max(np.iinfo(dtype).min, -MAX_INTEGER), min(np.iinfo(dtype).max, MAX_INTEGER)
-
-
-cdef cnp.ndarray integers_as_floats(object value, str name, object dtype):
-    cdef cnp.ndarray array
-    if cnp.PyArray_CheckExact(value):
-        array = value
-    else:
-        as_array(value, name)  # for its errors
-        array = np.asarray(value)
-    if not (cnp.PyArray_ISINTEGER(array) or cnp.PyArray_ISBOOL(array) or array.size == 0):
-        raise TypeError(f"{name} has dtype {array.dtype}; expected {dtype}")
-    cdef int64_t low, high
-    low, high = integer_bounds(dtype)
-    cdef cnp.ndarray wide = array
-    if array.descr is not INT64 or not cnp.PyArray_ISCARRAY_RO(array):
-        bounded = np.minimum(array, np.uint64(2 ** 62)) if array.dtype.kind == "u" else array
-        wide = np.array(bounded, INT64, order="C")
-    cdef cnp.ndarray floats = new_array(array.ndim, array.shape, F32)
+cdef bint admits(Program program, list seen) except -1:
     cdef Py_ssize_t index
-    for index in range(cnp.PyArray_SIZE(wide)):
-        if not low <= (<int64_t*>wide.data)[index] <= high:
-            raise ValueError(f"{name} holds {array.item(index)}; expected {low} to {high}")
-        (<float*>floats.data)[index] = (<int64_t*>wide.data)[index]
-    return floats
+    if len(seen) > program.count:
+        return False
+    for index in range(len(seen)):
+        if not program.accepts(index, <bytes>seen[index], len(<bytes>seen[index])):
+            return False
+    return True
 
 
-cpdef object dense_floats(object value, str name, object dtype):
-    """An input of the type `dtype` as a program reads it, uncopied if it is that already."""
-    if dtype is not F32:
-        return integers_as_floats(value, name, dtype)
-    if (cnp.PyArray_CheckExact(value) and (<cnp.ndarray>value).descr is F32
+cdef int raise_for(Outcome outcome, const Run* run) except -1:
+    if outcome == STOPPED:
+        return -1  # the signal's handler has raised
+    if outcome == REFUSED:
+        raise (<Step>run.failed).error()
+    raise MemoryError("rnnprim could not allocate working memory for arrays of this size")
+
+
+cdef bytes shapes_of(list arrays, bint is_careful):
+    """The first report of a call: each array's rank and shape, and then the flag."""
+    cdef Py_ssize_t axis, count = 1
+    for array in arrays:
+        count += 1 + cnp.PyArray_NDIM(array)
+    cdef bytes report = PyBytes_FromStringAndSize(NULL, 8 * count)
+    cdef int64_t* size = <int64_t*>PyBytes_AS_STRING(report)
+    for array in arrays:
+        size[0] = cnp.PyArray_NDIM(array)
+        for axis in range(size[0]):
+            size[1 + axis] = cnp.PyArray_DIM(array, axis)
+        size += 1 + size[0]
+    size[0] = is_careful
+    return report
+
+
+cdef cnp.ndarray dense_integers(object value, str name, cnp.dtype dtype):
+    """From integers of any type, if the values fit."""
+    if not cnp.PyArray_CheckExact(value):
+        as_array(value, name)  # for its errors
+    array = np.asarray(value)
+    if array.dtype.kind not in "biu" and array.size:
+        raise TypeError(f"{name} has dtype {array.dtype}; expected {dtype}")
+    if array.size and not np.can_cast(array.dtype, dtype):
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        for found in int(array.min()), int(array.max()):
+            if not low <= found <= high:
+                raise ValueError(f"{name} holds {found}; expected {low} to {high}")
+    return np.require(array, dtype, "CA")
+
+
+cpdef cnp.ndarray dense_array(object value, str name, cnp.dtype dtype):
+    """An input of this type as a program reads it, uncopied if it is that already."""
+    if (cnp.PyArray_CheckExact(value) and (<cnp.ndarray>value).descr is dtype
             and cnp.PyArray_ISCARRAY_RO(value)):
         return value
-    return np.require(as_array(value, name), F32, "CA")
+    if dtype.type_num == cnp.NPY_FLOAT32:
+        return np.require(as_array(value, name), dtype, "CA")
+    return dense_integers(value, name, dtype)
 
 
 cdef class Runner:
-    """The compiled base of `Function`: a call that fits the last plan needs no Python."""
-
-    cdef list names, dtypes
-    cdef Program last  # the one that gave the last outputs
+    """The compiled base of `Function`: a call that fits one of its plans needs no Python."""
 
     def __init__(self, list names, list dtypes):
-        self.names, self.dtypes = names, dtypes
+        self.names, self.dtypes, self.programs = names, dtypes, ()
+
+    @property
+    def _programs(self):
+        with cython.critical_section(self):  # without a GIL, another thread might free it meanwhile
+            return self.programs
+
+    @_programs.setter
+    def _programs(self, tuple programs not None):
+        with cython.critical_section(self):
+            _replaced, self.programs = self.programs, programs
 
     cpdef list _read(self, arrays):
         if len(arrays) != len(self.names):
             raise TypeError(f"got {len(arrays)} inputs; expected {len(self.names)}")
-        return [dense_floats(array, self.names[index], self.dtypes[index])
+        return [dense_array(array, self.names[index], self.dtypes[index])
                 for index, array in enumerate(arrays)]
 
     def __call__(self, arrays):
-        return self._run(self._read(arrays))[0]
+        return self.run(self._read(arrays), [], False)
 
-    cpdef tuple _run(self, list arrays):
-        """The outputs, and the program that gave them."""
+    def _own_program(self, list arrays):
+        """A program for these arrays that no other thread has, and the reports of their call."""
+        cdef Program program = None
+        while program is None:  # until no other thread has displaced the plan meanwhile
+            seen = []
+            self.run(arrays, seen, True)
+            program = self.claim(seen)
+        release(&program.busy)
+        return program.plan.program(), seen
+
+    cdef Program claim(self, list seen):
+        """A program that admits the reports, claimed for this thread; or None."""
+        cdef tuple programs
+        cdef Program program, first
+        cdef Py_ssize_t index
+        with cython.critical_section(self):
+            programs = self.programs
+        for index in range(len(programs)):
+            program = first = <Program>programs[index]
+            while not try_claim(&program.busy):
+                program = twin_of(program)
+            if admits(program, seen):
+                if index:
+                    self._programs = (first, *programs[:index], *programs[index + 1 :])
+                return program
+            release(&program.busy)
+        return None
+
+    cdef list run(self, list arrays, list seen, bint keeps_reports):
+        """The outputs. `seen` starts empty, and ends with all reports if it `keeps_reports`."""
         cdef Program program
-        with cython.critical_section(self):  # without a GIL, another thread might free it meanwhile
-            program = self.last
-        cdef tuple values = ()  # of the first guards, as far as they have been seen
-        if program is None or not program.fits(arrays):
-            program = self._plan(arrays, values)
-        while True:
-            results = program.call(arrays, len(values), None)
-            if type(results) is list:
-                break
-            position, found = results
-            values = (*program.plan.values[:position], found)
-            program = self._plan(arrays, values)
-        if program is not self.last:
-            with cython.critical_section(self):
-                _replaced, self.last = self.last, program
-        return results, program
+        cdef list results
+        seen.append(shapes_of(arrays, False))
+        for _ in range(MOST_ATTEMPTS):
+            program = self.claim(seen)
+            if program is None:
+                self._plan(arrays, seen)
+                continue
+            try:
+                results = program.call(arrays, seen, NULL)
+                if keeps_reports and results is not None:
+                    seen[:] = program.last_reports(program.count)
+            finally:
+                program.release()
+                release(&program.busy)
+            if results is not None:
+                return results
+        raise ValueError("the inputs keep changing while they are read")
+
+
+cdef Program twin_of(Program program):
+    cdef Program twin
+    with cython.critical_section(program):
+        twin = program.twin
+    if twin is None:
+        twin = program.plan.program()
+        with cython.critical_section(program):
+            _replaced, program.twin = program.twin, twin
+    return twin

@@ -31,6 +31,7 @@ cdef struct Product:
     const rp_matrix* packed  # stands in for b, unless NULL
     bint add  # adds to c, in blocks of the depth that are each summed from zero; floats only
     bint last_first  # visits the last columns first: the call before left them in cache
+    bint keeps_order  # sums a single column in one chain too, since it may be one of many
     bint transposed_ops  # the operands of `post_ops` and `blending` have the shape of cᵀ
     Watch* watch
     rp_view bias  # of c's shape; NULL data is absent
@@ -45,6 +46,7 @@ cdef struct Blocking:
     bint swapped  # computes cᵀ = bᵀ · aᵀ, to which the other fields then refer
     rp_thin thin  # takes each block whole, from the operands as they lie; NULL for the GEMM
     bint reads_a, reads_b, writes_c  # the GEMM can use them where they are
+    bint is_direct  # the whole product is one call of the GEMM, with nothing around it
     bint widens_b  # to plain f32 rows, which is quicker than packing it
     bint turns_a  # it can use a where it is, although a's columns are dense and not its rows
     Py_ssize_t rows, columns  # of a task's block of c

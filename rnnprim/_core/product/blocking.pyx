@@ -203,7 +203,8 @@ cdef bint choose_thin(Blocking* cuts, const Product* p, int threads) noexcept no
             or not 0 < depth <= THIN_ELEMENTS):
         return False
     cdef rp_view c = p.c, turned_c = rp_transposed(&p.c), turned_a = rp_transposed(&p.a)
-    cdef bint is_dot = c.columns == 1 and depth >= DOT_DEPTH, suits = suits_thin(&c, &p.b)
+    cdef bint is_dot = c.columns == 1 and depth >= DOT_DEPTH and not p.keeps_order
+    cdef bint suits = suits_thin(&c, &p.b)
     cuts.swapped = (not is_dot and (not suits or c.columns == 1 < c.rows)
                     and suits_thin(&turned_c, &turned_a))
     if not (is_dot or suits or cuts.swapped):
@@ -226,11 +227,20 @@ cdef bint choose_thin(Blocking* cuts, const Product* p, int threads) noexcept no
     return True
 
 
+cdef bint is_direct(const Blocking* cuts, const Product* p) noexcept nogil:
+    return (p.packed and cuts.count == 1 and cuts.band == p.c.rows and 0 < p.a.columns <= cuts.depth
+            and cuts.reads_a and cuts.writes_c and not rp_dots[<int>p.precision].narrows
+            and not p.c.columns & (p.kernels.granule - 1)
+            and (p.bias.data == NULL or has_word_rows(&p.bias))
+            and not (p.add or p.post_op_count or p.blending))
+
+
 cdef void choose_blocking(Blocking* cuts, const Product* p, int threads) noexcept nogil:
     """c is not empty."""
     cdef Blocking other
     cdef Transposed storage
     cdef const Product* turned
+    cuts.is_direct = False
     if choose_thin(cuts, p, threads):
         return
     choose_places(cuts, p)
@@ -243,3 +253,4 @@ cdef void choose_blocking(Blocking* cuts, const Product* p, int threads) noexcep
             choose_places(cuts, p)
             cuts.swapped = True
     choose_blocks(cuts, p, threads)
+    cuts.is_direct = is_direct(cuts, p)

@@ -69,6 +69,8 @@ cdef double lay_out(Block* block, const Blocking* cuts, const Product* p,
 cdef Py_ssize_t scratch_size(const Blocking* cuts, const Product* p) noexcept nogil:
     cdef Block block
     cdef Transposed storage
+    if cuts.is_direct:
+        return 0
     if cuts.thin:
         return 0 if cuts.writes_c else 4 * cuts.rows * row_stride(cuts.columns)
     return <Py_ssize_t>lay_out(&block, cuts, transpose(&storage, p) if cuts.swapped else p, NULL)
@@ -300,8 +302,24 @@ cdef void multiply_thin(const Blocking* cuts, const Product* p, Py_ssize_t top, 
     finish_sums(p, &sums, top, &part)
 
 
+cdef inline rp_rows rows_of(const rp_view* view) noexcept nogil:
+    return rows_at(<float*>view.data, view.row_stride // 4)
+
+
+cdef inline void multiply_directly(const Blocking* cuts, const Product* p) noexcept nogil:
+    cdef rp_gemm g
+    memset(&g, 0, sizeof(g))
+    g.a.rows, g.b, g.start, g.c = rows_of(&p.a), p.packed, rows_of(&p.bias), rows_of(&p.c)
+    g.rows, g.last, g.last_first = p.c.rows, p.c.columns, p.last_first
+    g.a_step = p.a.column_stride if cuts.turns_a else 0
+    p.kernels.gemm(&g)
+
+
 cdef void multiply_block(const Blocking* cuts, const Product* p, Py_ssize_t index, char* scratch,
                          int worker) noexcept nogil:
+    if cuts.is_direct:
+        multiply_directly(cuts, p)
+        return
     cdef Transposed storage
     if cuts.swapped:
         p = transpose(&storage, p)

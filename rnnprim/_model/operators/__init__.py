@@ -1,6 +1,16 @@
 """ONNX's operators, each a small function in NumPy's terms. table.py says how one is written."""
 
-from . import control, elementwise, indexing, products, recurrent, reductions, shapes, windows
+from . import (
+    control,
+    elementwise,
+    indexing,
+    products,
+    recurrent,
+    reductions,
+    sequences,
+    shapes,
+    windows,
+)
 from .table import OPERATORS
 
 __all__ = [
@@ -11,6 +21,7 @@ __all__ = [
     "products",
     "recurrent",
     "reductions",
+    "sequences",
     "shapes",
     "windows",
 ]

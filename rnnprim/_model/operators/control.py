@@ -5,127 +5,185 @@ from typing import Any
 
 import numpy as np
 
-from ..._graph import MAX_INTEGER, Tensor, UnknownError, constant, full, known, loop
-from ..limits import positions
-from ..scope import Body, Scope, Value
+from ..._graph import (
+    FOR_EVER,
+    Tensor,
+    UnknownError,
+    ancestors,
+    branch,
+    constant,
+    known,
+    largest,
+    loop,
+    placeholder,
+    positions,
+    smallest,
+    steps_until_false,
+    substitute,
+)
+from ..graph import Port
+from ..scope import Body, Scope, Step, Value, truth
+from ..sequences import TensorSequence, rows_joined
+from ..stepping import run_by_steps
 from .table import ANY_NUMBER, Ints, define, integer
-
-_TRUE = np.array(True)
-_FOR_EVER = 2**62
-_ROOM_STEPS = 4096  # a loop that may stop early has room for this many outputs, or counts first
-
-
-class _Varies(Exception):
-    """A loop's state changes its shape, so the loop cannot be one native step."""
-
-
-def _form(value: Value) -> Any:
-    return None if isinstance(value, tuple) else value.shape
-
-
-def _truth(condition: Value) -> Value:
-    return condition.reshape(()).astype(np.bool_)
 
 
 @define(outputs=ANY_NUMBER)
 def If(condition: Value, /, *, then_branch: Body, else_branch: Body, scope: Scope) -> list[Value]:
-    """A plan holds one branch. Only if a loop's state decides do both run."""
-    condition = _truth(condition)
+    """A plan holds one branch; or both, with a native choice, if a loop's state decides."""
     try:
-        branch = then_branch if known(condition) else else_branch
+        taken = then_branch if known(truth(condition)) else else_branch
     except UnknownError as unknown:
+        read = [scope.values[name] for name in then_branch.captured | else_branch.captured]
+        given = [part for x in read for part in getattr(x, "runs", [x]) if type(part) is Tensor]
+        sides = (lambda: scope.run(then_branch)), (lambda: scope.run(else_branch))
         try:
-            pairs = list(zip(scope.run(then_branch), scope.run(else_branch), strict=True))
-        except ValueError as error:  # unrolling will tell whether that branch is ever taken
+            return list(branch(condition, *sides, given))
+        except ValueError as error:  # step by step it will show whether that branch is ever taken
             raise unknown from error
-        if any(_form(yes) is None or _form(yes) != _form(no) for yes, no in pairs):
-            raise
-        return [np.where(condition, yes, no) for yes, no in pairs]
-    return scope.run(branch)
+    return scope.run(taken)
 
 
 @define(outputs=ANY_NUMBER)
 def Loop(
-    count: Value = None, condition: Value = None, /, *states: Value, body: Body, scope: Scope
+    count: Value = None,
+    condition: Value = None,
+    /,
+    *states: Value,
+    body: Body,
+    scope: Scope,
+    cache: dict[Any, Any],
 ) -> list[Value]:
     """The body takes (step, condition, *states), and gives (condition, *states, *outputs)."""
-    if len(body.outputs) <= len(states):
-        raise ValueError(f"its body gives {len(body.outputs)} outputs for {len(states)} states")
-    steps = _FOR_EVER if count is None else min(max(integer(count), 0), _FOR_EVER)
-    going = np.array(True) if condition is None else _truth(condition)
-    if all(not isinstance(state, tuple) for state in states):
+    if len(body.inputs) != 2 + len(states) or len(body.outputs) <= len(states):
+        takes = f"takes {len(body.inputs)} inputs and gives {len(body.outputs)} outputs"
+        raise ValueError(f"its body {takes}, for {len(states)} states")
+    count = np.array(FOR_EVER) if count is None else count.reshape(())
+    going = np.array(True) if condition is None else truth(condition)
+    try:
+        return _NativeLoop(scope, body, states).run(count, going)
+    except UnknownError:
+        return run_by_steps(scope, body, [count, going], states, cache)
+
+
+class _NativeLoop:
+    """A Loop as one native step. It carries only the states that need it.
+
+    One that the body passes through is a constant, and one that it adds a constant to is a function
+    of the step. What it only appends to a state is an output like the others.
+    """
+
+    def __init__(self, scope: Scope, body: Body, states: Sequence[Value]) -> None:
+        self.scope, self.whole, self.states = scope, body, states
+        numbers = [k for k in range(len(states)) if k not in body.passed_through]
+        self.increments = {k: n for k in numbers if (n := self._increment(k)) is not None}
+        self.appends = {k: step for k in numbers if (step := self._append(k)) is not None}
+        while True:  # until no state that is to be appended to is read
+            ports = list(body.output_ports)
+            for k, step in self.appends.items():
+                ports[1 + k] = Port(step.inputs[1], "", None)
+            self.body = body.giving(ports)
+            if not (read := [k for k in self.appends if body.inputs[2 + k] in self.body.reads]):
+                break
+            del self.appends[read[0]]
+        self.carried = [k for k in numbers if k not in self.increments and k not in self.appends]
+
+    def _update(self, number: int, *operators: str) -> Step | None:
+        """The node that gives a state its new value, if it is one of these with two inputs."""
+        step = self.whole.makers.get(self.whole.source(self.whole.outputs[1 + number]))
+        return step if step and step.operator in operators and len(step.inputs) == 2 else None
+
+    def _increment(self, number: int) -> int | None:
+        body, first, step = self.whole, self.states[number], self._update(number, "Add", "Sub")
+        if step is None or isinstance(first, TensorSequence) or first.dtype.kind != "i":
+            return None
+        names = [*map(body.source, step.inputs)]
+        for old, other in (names, names[::-1]) if step.operator == "Add" else [names]:
+            value = body.constants.get(other)
+            is_one = type(value) is np.ndarray and value.size == 1 and value.ndim <= first.ndim
+            if old == body.inputs[2 + number] and is_one and value is not None:
+                return int(value.item()) * (1 if step.operator == "Add" else -1)
+        return None
+
+    def _append(self, number: int) -> Step | None:
+        step = self._update(number, "Concat", "SequenceInsert")
+        is_own = step and self.whole.source(step.inputs[0]) == self.whole.inputs[2 + number]
+        return step if is_own else None
+
+    def _counters(self, step: Value) -> dict[int, Value]:
+        steps = constant(step)
+        return {
+            k: self.states[k] + (steps * increment).astype(self.states[k].dtype)
+            for k, increment in self.increments.items()
+        }
+
+    def _trace(self) -> tuple[Tensor, list[Tensor], list[Tensor]]:
+        """On placeholders for the step and the carried states: the condition, and the results.
+
+        Those are the new states, what is appended, and the outputs.
+        """
+        if any(isinstance(self.states[k], TensorSequence) for k in self.carried):
+            raise UnknownError("a sequence changes in a loop")
+        step = placeholder("", (), np.int64)
+        old = {k: placeholder("", self.states[k].shape, self.states[k].dtype) for k in self.carried}
+        given = dict(enumerate(self.states)) | self._counters(step) | old
+        going, *found = self.scope.turn(self.body, step, list(given.values()))
+        results = [*(found[k] for k in [*old, *self.appends]), *found[len(self.states) :]]
+        results = [*map(constant, results)]
+        if any(new.shape != each.shape for new, each in zip(results, old.values(), strict=False)):
+            raise UnknownError("a state changes its shape in a loop")
+        return constant(going), [step, *old.values()], results
+
+    def _no_step(self) -> list[Value]:
         try:
-            return _native_loop(scope, body, steps, going, states)
-        except (UnknownError, _Varies):
-            pass
-    return _unrolled_loop(scope, body, steps, going, states)
+            rows = self._trace()[2][len(self.carried) + len(self.appends) :]
+        except ValueError:  # a body that never runs need not make sense
+            rows = []
+        return [*self.states, *self.whole.empty_stacks(rows)]
+
+    def run(self, count: Value, starts: Value) -> list[Value]:
+        try:
+            most, is_certain = smallest(largest(integer(count), 0), FOR_EVER), True
+            if not (most and known(starts)):
+                return self._no_step()
+        except UnknownError:  # the state of a loop around it decides
+            most, is_certain, starts = FOR_EVER, False, starts & (count > 0)
+        going, inputs, results = self._trace()
+        first, cut = [self.states[k] for k in self.carried], len(self.carried)
+        steps = steps_until_false(going, inputs[0], inputs[1:]) if is_certain else None
+        if steps is not None:
+            done = smallest(steps, most)
+            reads_step = inputs[0] in set(ancestors(results, lambda x: x.serial < inputs[0].serial))
+
+            def counted(old: list[Tensor], items: list[Tensor]) -> Any:
+                given = dict(zip(inputs[::-1], (items + old)[::-1], strict=False))
+                found = substitute(results, given)
+                return found[:cut], found[cut:], []
+
+            finals, stacks, _ = loop(counted, first, [positions(done)] if reads_step else [], done)
+        else:
+            going = going if is_certain else going & (inputs[0] + 1 < count)
+
+            def conditional(old: list[Tensor], _: list[Tensor]) -> Any:
+                more, *found = substitute(
+                    [going, *results], dict(zip(inputs, old[1:], strict=True))
+                )
+                return [more, old[1] + 1, *found[:cut]], found[cut:], []
+
+            first = [True if is_certain else starts, np.array(0, np.int64), *first]
+            (_, done, *finals), stacks, _ = loop(conditional, first, [], most, conditional=True)
+        last = dict(enumerate(self.states)) | self._counters(done)
+        last |= zip(self.carried, finals, strict=True)
+        for (k, step), rows in zip(self.appends.items(), stacks, strict=False):
+            last[k] = _appended(self.states[k], rows, step)
+        return [*last.values(), *stacks[len(self.appends) :]]
 
 
-def _turn(scope: Scope, body: Body, step: Value, states: Sequence[Value]) -> Any:
-    """One run of a loop's body: the condition, the new states, and the outputs."""
-    going, *results = scope.run(body, [step, _TRUE, *states])
-    return (
-        going if going is _TRUE else _truth(going),
-        results[: len(states)],
-        results[len(states) :],
-    )
-
-
-def _native_loop(
-    scope: Scope, body: Body, steps: int, going: Value, states: Sequence[Value]
-) -> list[Value]:
-    has_outputs, reads_step = len(body.outputs) > 1 + len(states), body.inputs[0] in body.reads
-
-    def turn(step: Value, old: Sequence[Value]) -> Any:
-        going, new, outputs = _turn(scope, body, step, old)
-        if list(map(_form, new)) != list(map(_form, old)):
-            raise _Varies
-        return going, new, outputs
-
-    def counted(old: list[Value], items: list[Value]) -> Any:
-        going, new, outputs = turn(items[0] if items else np.array(0), old)
-        if type(going) is Tensor or not going:
-            raise StopIteration
-        return new, outputs, []
-
-    most = MAX_INTEGER if reads_step else _FOR_EVER - 1
-    if type(going) is not Tensor and going and steps <= most:
-        try:  # as a plain count, the engine can take the steps' own work out of the loop
-            finals, stacked, _ = loop(counted, states, [positions(steps)] * reads_step, steps)
-            return [*finals, *stacked]
-        except StopIteration:
-            pass
-
-    def run(steps: int, keeps_outputs: bool) -> Any:
-        def conditional(old: list[Value], _: list[Value]) -> Any:
-            going, new, outputs = turn(old[1], old[2:])
-            step = old[1] + 1 if has_outputs or reads_step else old[1]
-            return [going, step, *new], outputs * keeps_outputs, []
-
-        first = [going, np.array(0, np.int64), *states]
-        (_, done, *finals), stacked, _ = loop(conditional, first, [], steps, conditional=True)
-        return done, finals, stacked
-
-    if has_outputs and steps > _ROOM_STEPS:
-        steps = integer(run(steps, False)[0])
-    done, finals, stacked = run(steps, True)
-    return [*finals, *(rows[: integer(done)] for rows in stacked)]
-
-
-def _unrolled_loop(
-    scope: Scope, body: Body, steps: int, going: Value, states: Sequence[Value]
-) -> list[Value]:
-    rows: list[list[Value]] = []
-    while len(rows) < steps and known(going):
-        going, states, outputs = _turn(scope, body, np.array(len(rows), np.int64), states)
-        rows.append(list(map(constant, outputs)))
-        if type(going) is Tensor:  # to know it, all steps so far run again
-            scope.allowance.spend_nodes(len(rows) * len(body.steps))
-        elif going is _TRUE:  # the body only passes it on, so every step will come
-            scope.allowance.check_nodes((steps - len(rows)) * len(body.steps))
-    if not rows:
-        return [*states, *[full((0,), 0)] * (len(body.outputs) - 1 - len(states))]
-    return [*states, *map(np.stack, zip(*rows, strict=True))]
+def _appended(first: Value, rows: Tensor, step: Step) -> Value:
+    if isinstance(first, TensorSequence):
+        return first.inserted(rows, first.length)
+    axis = step.attributes["axis"]
+    return np.concatenate([first, rows_joined(rows, axis)], axis)
 
 
 @define(outputs=ANY_NUMBER, since=9)
@@ -159,8 +217,9 @@ def Scan(
 
     given = each(sequences, scan_input_axes, scan_input_directions)
     sequences = [np.moveaxis(x, axis, 0)[::way] for x, axis, way in given]
-    if len(lengths := {len(x) for x in sequences}) > 1:
-        raise ValueError(f"its sequences have the lengths {sorted(lengths)}")
-    finals, stacked, _ = loop(turn, states, sequences, len(sequences[0]))
+    lengths = [x.shape[0] for x in sequences]
+    if lengths.count(lengths[0]) < len(lengths):
+        raise ValueError(f"its sequences have the lengths {lengths}")
+    finals, stacked, _ = loop(turn, states, sequences, lengths[0])
     made = each(stacked, scan_output_axes, scan_output_directions)
     return [*finals, *(np.moveaxis(y[::way], 0, axis) for y, axis, way in made)]

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import MAX_INTEGER, Tensor, constant, erf, known, logistic
+from ..._graph import Tensor, constant, erf, full, integer_power, known, logistic, truncate_divide
 from ..._graph.composites import elu, gelu, leaky_relu, softplus
 from ..graph import type_name
 from ..scope import Value
-from .table import Flag, axis_of, define, integer, is_wide
+from .table import Flag, axis_of, define, integer
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -29,19 +29,6 @@ def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
     return apply
 
 
-def _bound(function: Callable[..., Any], sign: int) -> Callable[..., Any]:
-    """A maximum or minimum. No integer of a run is past MAX_INTEGER, so that bounds as well."""
-
-    def apply(x: Value, bound: Value) -> Value:
-        x, bound = (bound, x) if type(bound) is Tensor and is_wide(x) else (x, bound)
-        if type(x) is Tensor and is_wide(bound) and (sign > 0 or bound.dtype.kind == "i"):
-            bound = function(bound, bound.dtype.type(sign * MAX_INTEGER))
-        return function(x, bound)
-
-    return apply
-
-
-_maximum, _minimum = _bound(np.maximum, -1), _bound(np.minimum, 1)
 _UNARY: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
     "Ceil": np.ceil,
@@ -78,7 +65,7 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "Sub": np.subtract,
     "Xor": np.logical_xor,
 }
-_VARIADIC: dict[str, Callable[..., Any]] = {"Max": _maximum, "Min": _minimum, "Sum": np.add}
+_VARIADIC: dict[str, Callable[..., Any]] = {"Max": np.maximum, "Min": np.minimum, "Sum": np.add}
 for _form, _table in (_unary, _UNARY), (_binary, _BINARY), (_variadic, _VARIADIC):
     for _name, _function in _table.items():
         define(_name)(_form(_function))
@@ -98,7 +85,7 @@ def _divisor(b: Value) -> Value:
 @define()
 def Div(a: Value, b: Value, /) -> Value:
     """A quotient of integers is rounded towards zero."""
-    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, _divisor(b))) // b
+    return a / b if a.dtype.kind == "f" else truncate_divide(a, b)
 
 
 @define()
@@ -108,8 +95,7 @@ def Mod(a: Value, b: Value, /, *, fmod: Flag = 0) -> Value:
 
 @define()
 def Pow(x: Value, y: Value, /) -> Value:
-    is_float = x.dtype.kind == "f"
-    return np.power(x, y.astype(x.dtype) if is_float else y).astype(x.dtype)
+    return np.power(x, y.astype(x.dtype)) if x.dtype.kind == "f" else integer_power(x, y)
 
 
 @define()
@@ -119,8 +105,8 @@ def Where(condition: Value, yes: Value, no: Value, /) -> Value:
 
 @define()
 def Clip(x: Value, /, min: Value = None, max: Value = None) -> Value:
-    x = x if min is None else _maximum(x, min)
-    return x if max is None else _minimum(x, max)
+    x = x if min is None else np.maximum(x, min)
+    return x if max is None else np.minimum(x, max)
 
 
 @define()
@@ -167,7 +153,7 @@ def Dropout(
 ) -> list[Value]:
     if training_mode is not None and integer(training_mode) and np.any(known(ratio)):
         raise ValueError("training_mode is true, but a model only infers")
-    return [x, np.broadcast_to(True, x.shape)]
+    return [x, full(x.shape, True, np.bool_)]
 
 
 # Activations with parameters

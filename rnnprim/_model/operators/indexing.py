@@ -6,7 +6,17 @@ from typing import Literal
 
 import numpy as np
 
-from ..._graph import Tensor, checked, constant, known, scatter
+from ..._graph import (
+    Tensor,
+    checked,
+    constant,
+    from_sizes,
+    is_fixed,
+    known,
+    nonzero,
+    scatter,
+    uniform,
+)
 from ..._graph.composites import along
 from ..._runtime.checks import Array
 from ..limits import growing, positions
@@ -28,7 +38,7 @@ def _from_start(indices: Value, size: int) -> Value:
     return np.where(indices < 0, indices + size, indices)
 
 
-def _counting(size: int, axis: int, rank: int) -> Array:
+def _counting(size: int, axis: int, rank: int) -> Value:
     """Each element's own place along an axis."""
     return positions(size).reshape(size, *[1] * (rank - axis - 1))
 
@@ -63,6 +73,8 @@ def _rows(x: Value, indices: Value, batch: int) -> tuple[Value, Value]:
 @define()
 def Gather(x: Value, indices: Value, /, *, axis: int = 0) -> Value:
     is_lazy = type(indices) is Tensor
+    if is_lazy and not indices.ndim and indices.dtype.kind == "i" and (size := from_sizes(indices)):
+        return along(constant(x), axis_of(axis, x.ndim), size[0])
     return np.take(constant(x) if is_lazy else x, _indices(indices), axis_of(axis, x.ndim))
 
 
@@ -95,8 +107,9 @@ def ScatterND(
     table, rows = _rows(x, indices, 0)
     if updates.shape != rows.shape + table.shape[1:]:
         raise ValueError(f"updates have shape {updates.shape}, but indices {indices.shape}")
-    is_fixed = reduction == "none" and type(rows) is not Tensor and rows.size
-    if is_fixed and (box := _box(rows.ravel(), x.shape[: indices.shape[-1]])):
+    lead = x.shape[: indices.shape[-1]]
+    is_known = reduction == "none" and type(rows) is not Tensor and rows.size and is_fixed(lead)
+    if is_known and (box := _box(rows.ravel(), lead)):
         sizes = [span.stop - span.start for span in box]
         return _paste(x, box, updates.reshape(*sizes, *table.shape[1:]), 0)
     updates = updates.reshape(rows.size, *table.shape[1:])
@@ -125,12 +138,14 @@ def TopK(x: Value, /, k: Value, *, axis: int = -1, largest: Flag = 1, sorted: Fl
     axis, count = axis_of(axis, x.ndim), integer(k)
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k is {count}, but the axis has {x.shape[axis]} elements")
-    if count == 1:
-        ways = (np.max, np.argmax) if largest else (np.min, np.argmin)
-        return [way(x, axis, keepdims=True) for way in ways]
-    keys = x if x.dtype.kind == "f" else x.astype(np.int64)
-    order = np.argsort(-keys if largest else keys, axis, kind="stable")
-    order = along(order, axis, slice(count))
+    if count == 1 and largest:
+        return [way(x, axis, keepdims=True) for way in (np.max, np.argmax)]
+    x = constant(x)
+    if largest:  # NaN is the largest of all, and of equal values the first comes first
+        order = np.flip(np.argsort(np.flip(x, axis), axis, kind="stable"), axis)
+        order = x.shape[axis] - 1 - along(order, axis, slice(count))
+    else:
+        order = along(np.argsort(x, axis, kind="stable"), axis, slice(count))
     return [GatherElements(x, order, axis=axis), order]
 
 
@@ -149,7 +164,29 @@ def ReverseSequence(
 ) -> Value:
     x = np.moveaxis(x, (time_axis, batch_axis), (0, 1))
     steps, rows, *rest = x.shape
+    if lengths.shape == (rows,) and (length := uniform(lengths)) is not None and length == steps:
+        return np.moveaxis(x[::-1], 0, time_axis)
     lengths = checked(lengths.reshape(rows), 0, steps, "a sequence's length")
     times = growing(positions(steps)[:, None], [steps, rows])
     places = np.where(times < lengths, lengths - 1 - times, times) * rows + positions(rows)
     return np.moveaxis(Gather(x.reshape(steps * rows, *rest), places), 0, time_axis)
+
+
+@define()
+def NonZero(x: Value, /) -> Value:
+    """As in ONNX Runtime, a scalar counts as a vector."""
+    places: Value = nonzero(x)
+    coordinates = []
+    for size in x.shape[:0:-1]:
+        whole = places // (size or 1)
+        coordinates.append(places - whole * size)
+        places = whole
+    return np.stack([places, *coordinates[::-1]])
+
+
+@define()
+def Compress(x: Value, condition: Value, /, *, axis: int | None = None) -> Value:
+    if condition.ndim != 1:
+        raise ValueError(f"its condition has shape {condition.shape}; expected one axis")
+    x, axis = (x.reshape(x.size), 0) if axis is None else (x, axis_of(axis, x.ndim))
+    return np.take(constant(x), nonzero(constant(condition)[: x.shape[axis]]), axis)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..._graph import constant, matmul
+from ..._graph.views import broadcast
 from ..scope import Value
 from .table import Flag, define
 
@@ -81,7 +82,12 @@ def Einsum(a: Value, b: Value = None, /, *, equation: str, precision: str) -> Va
     depth = "".join(letter for letter in left if letter in right and letter not in result)
     a = arranged(operands[0], left, batch, rows, depth)
     b = arranged(operands[1], right, batch, depth, columns)
-    n = len(batch)
+    n, depths = (
+        len(batch),
+        broadcast(a.shape[a.ndim - len(depth) :], b.shape[len(batch) :][: len(depth)]),
+    )
+    a = np.broadcast_to(a, (*a.shape[: n + len(rows)], *depths))
+    b = np.broadcast_to(b, (*b.shape[:n], *depths, *b.shape[n + len(depth) :]))
     tall, wide = a.shape[n : n + len(rows)], b.shape[n + len(depth) :]
     a = a.reshape(*a.shape[:n], math.prod(tall), math.prod(a.shape[n + len(rows) :]))
     b = b.reshape(*b.shape[:n], math.prod(b.shape[n : n + len(depth)]), math.prod(wide))

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import Tensor, constant, full, known, recurrent
+from ..._graph import Tensor, constant, full, known, recurrent, uniform
 from ..._network.rnn import RNN
 from ..scope import Value
 from .table import Flag, define
@@ -78,9 +78,13 @@ def _layer(operator: str) -> Callable[..., list[Value]]:
         steps, rows, _ = x.shape
         zeros = full((len(w), rows, net.hidden_size), 0)
         state = [zeros if part is None else part for part in (h, c)[: 1 + (operator == "LSTM")]]
-        if type(lengths) is np.ndarray and lengths.shape == (rows,) and (lengths == steps).all():
+        if lengths is not None and lengths.shape == (rows,) and uniform(lengths) == steps:
             lengths = None
         y, *last = recurrent(net, x, state, lengths)
+        if not steps:  # as in ONNX Runtime, a row that has no step ends in zeros
+            last = [zeros] * len(last)
+        elif lengths is not None and (h is not None or c is not None):
+            last = [np.where(constant(lengths)[:, None] > 0, part, 0) for part in last]
         y = y.reshape(steps, rows, len(w), net.hidden_size)
         if layout:
             return [y.swapaxes(0, 1), *(part.swapaxes(0, 1) for part in last)]

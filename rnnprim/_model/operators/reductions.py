@@ -171,7 +171,7 @@ def GroupNormalization(
     epsilon: float = 1e-5,
     stash_type: Literal[1] = 1,
 ) -> Value:
-    groups = constant(x).reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    groups = constant(x).reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
     normal = normalize(groups, _from(2, groups), epsilon)[0].reshape(x.shape)
     return normal * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
 

@@ -7,12 +7,17 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import MAX_INTEGER, Tensor, constant, known
+from ..._graph import Tensor, constant, from_sizes, is_fixed, largest, listed, sizes_of, smallest
 from ..._graph.composites import along
 from ..._graph.indexing import with_ones
 from ..limits import MAX_NODES, growing, positions
 from ..scope import Value
-from .table import ANY_NUMBER, Flag, Ints, axis_of, define, integer, integers, is_wide
+from .table import ANY_NUMBER, Flag, Ints, axis_of, define, integer, integers
+
+
+def _lazy_beside(x: Value, numbers: Sequence[Any]) -> Value:
+    """x as a tensor if any of these may vary, since NumPy would pin it."""
+    return x if is_fixed(numbers) else constant(x)
 
 
 def _has_one_value(attributes: Mapping[str, Any]) -> None:
@@ -24,6 +29,7 @@ def _has_one_value(attributes: Mapping[str, Any]) -> None:
 def Constant(
     *,
     value: np.ndarray[Any, Any] | None = None,
+    sparse_value: np.ndarray[Any, Any] | None = None,
     value_float: float | None = None,
     value_floats: Sequence[float] | None = None,
     value_int: int | None = None,
@@ -32,6 +38,7 @@ def Constant(
     for dtype, given in ("f4", value_float), ("f4", value_floats), ("i8", value_int):
         if given is not None:
             return np.array(given, dtype)
+    value = sparse_value if value is None else value
     return np.array(value_ints, np.int64) if value is None else value
 
 
@@ -42,27 +49,35 @@ def ConstantOfShape(shape: Value, /, *, value: np.ndarray[Any, Any] | None = Non
 
 @define()
 def Range(start: Value, limit: Value, delta: Value, /, *, stash_type: int = 1) -> Value:
-    first, end, step = (known(x.reshape(())).item() for x in (start, limit, delta))
-    count = math.ceil((end - first) / step) if type(step) is float else -((first - end) // step)
-    return (first + positions(max(count, 0)) * step).astype(start.dtype)
+    given = start, limit, delta = [x.reshape(()) for x in (start, limit, delta)]
+    if start.dtype.kind != "f" or all(from_sizes(x) for x in given):
+        first, end, step = (sizes_of(x)[0] for x in given)
+        if not step:
+            raise ValueError("its delta is 0")
+        return (positions(largest(-((first - end) // step), 0)) * step + first).astype(start.dtype)
+    if any(type(x) is Tensor for x in given):
+        count = integer(np.ceil((limit - start) / delta).astype(np.int64))
+        return positions(largest(count, 0)).astype(np.float32) * delta + start
+    first, end, step = (x.item() for x in given)
+    return (first + positions(max(math.ceil((end - first) / step), 0)) * step).astype(start.dtype)
 
 
 @define()
 def Shape(x: Value, /, *, start: int = 0, end: int | None = None) -> Value:
-    return np.array(x.shape[start:end], np.int64)
+    return listed(sizes := x.shape[start:end], (len(sizes),))
 
 
 @define()
 def Size(x: Value, /) -> Value:
-    return np.array(x.size, np.int64)
+    return listed((x.size,), ())
 
 
 @define(since=5)
 def Reshape(x: Value, shape: Value, /, *, allowzero: Flag = 0) -> Value:
     sizes = [size if size or allowzero else x.shape[i] for i, size in enumerate(integers(shape))]
-    if min(sizes, default=0) < -1:
+    if any(size < -1 for size in sizes):
         raise ValueError(f"the shape {sizes} has a negative size")
-    return x.reshape(sizes)
+    return _lazy_beside(x, sizes).reshape(sizes)
 
 
 @define()
@@ -88,7 +103,11 @@ def Transpose(x: Value, /, *, perm: Ints | None = None) -> Value:
 
 @define()
 def Expand(x: Value, shape: Value, /) -> Value:
-    pairs = itertools.zip_longest(x.shape[::-1], integers(shape)[::-1], fillvalue=1)
+    return _expanded(x, integers(shape))
+
+
+def _expanded(x: Value, shape: Sequence[Any]) -> Value:
+    pairs = itertools.zip_longest(x.shape[::-1], shape[::-1], fillvalue=1)
     sizes = [old if new == 1 else new for old, new in pairs][::-1]
     return np.broadcast_to(growing(x, sizes), sizes)
 
@@ -97,17 +116,14 @@ def Expand(x: Value, shape: Value, /) -> Value:
 def Tile(x: Value, repeats: Value, /) -> Value:
     for axis, count in zip(range(x.ndim), integers(repeats), strict=True):
         before, (size, *after) = x.shape[:axis], x.shape[axis:]
-        copies = np.array([*before, count, size, *after])
-        x = Expand(np.expand_dims(x, axis), copies).reshape(*before, count * size, *after)
+        copies = _expanded(np.expand_dims(x, axis), [*before, count, size, *after])
+        x = copies.reshape(*before, count * size, *after)
     return x
 
 
 @define()
 def Concat(first: Value, /, *rest: Value, axis: int) -> Value:
-    parts = [first, *rest]
-    if any(type(x) is Tensor for x in parts) and any(map(is_wide, parts)):
-        parts = [np.array(integers(x), x.dtype).reshape(x.shape) for x in parts]
-    return np.concatenate(parts, axis)
+    return np.concatenate([first, *rest], axis)
 
 
 @define(outputs=ANY_NUMBER)
@@ -119,10 +135,10 @@ def Split(
     if not sizes and 0 < count <= MAX_NODES:  # equal parts, of which the last may be shorter
         size = -(-length // count)
         sizes = [size] * (count - 1) + [length - size * (count - 1)]
-    if sum(sizes) != length or min(sizes) < 0:
+    if sum(sizes) != length or any(size < 0 for size in sizes):
         raise ValueError(f"an axis of {length} cannot be split into parts of {sizes!s:.80}")
     bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [along(x, axis, slice(*pair)) for pair in bounds]
+    return [along(_lazy_beside(x, sizes), axis, slice(*pair)) for pair in bounds]
 
 
 def _axes(given: Value, count: int, rank: int) -> list[int]:
@@ -141,7 +157,7 @@ def Slice(
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         # A start before the first element is that element, also when going backwards.
         index[axis] = slice(max(start, -x.shape[axis]), end, step)
-    return x[tuple(index)]
+    return _lazy_beside(x, [*starts, *ends, *steps])[tuple(index)]
 
 
 @define(since=2)
@@ -155,11 +171,14 @@ def Pad(
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Value:
     pads, widths = integers(pads), [(0, 0)] * x.ndim
-    axes = _axes(axes, x.ndim if axes is None else axes.size, x.ndim)
+    x, axes = _lazy_beside(x, pads), _axes(axes, x.ndim if axes is None else axes.size, x.ndim)
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         size = x.shape[axis]
-        if size + before + after < 0 or max(before, after) > MAX_INTEGER:
+        if size + before + after < 0:
             raise ValueError(f"an axis of {size} cannot be padded by {before} and {after}")
+        if before >= 0 and after >= 0:
+            widths[axis] = before, after
+            continue
         x = along(x, axis, slice(max(-before, 0), max(size + min(after, 0), 0)))
         ahead = min(max(before, 0), size + before + after)
         widths[axis] = ahead, size + before + after - ahead - x.shape[axis]
@@ -175,60 +194,7 @@ def Pad(
 @define()
 def Trilu(x: Value, k: Value = None, /, *, upper: Flag = 1) -> Value:
     rows, columns = x.shape[-2:]
-    diagonal = min(max(0 if k is None else integer(k), -rows), columns)
+    diagonal = smallest(largest(0 if k is None else integer(k), -rows), columns)
     edge = growing(positions(rows)[:, None] + diagonal, x.shape)
     kept = edge <= positions(columns) if upper else edge >= positions(columns)
     return np.where(kept, x, np.zeros((), x.dtype))
-
-
-# Sequences are tuples, so a loop that changes one is unrolled.
-
-
-@define()
-def SequenceEmpty(*, dtype: int = 1) -> Value:
-    return ()
-
-
-@define()
-def SequenceConstruct(first: Value, /, *rest: Value) -> Value:
-    return first, *rest
-
-
-@define()
-def SequenceLength(sequence: Value, /) -> Value:
-    return np.array(len(sequence), np.int64)
-
-
-@define()
-def SequenceAt(sequence: Value, position: Value, /) -> Value:
-    return sequence[integer(position)]
-
-
-@define()
-def SequenceInsert(sequence: Value, x: Value, position: Value = None, /) -> Value:
-    place = len(sequence) if position is None else integer(position)
-    if not isinstance(sequence, tuple) or abs(place) > len(sequence):
-        raise ValueError(f"position {place} is not in a sequence of {len(sequence)}")
-    return *sequence[:place], x, *sequence[place:]
-
-
-@define()
-def SplitToSequence(
-    x: Value, split: Value = None, /, *, axis: int = 0, keepdims: Flag = 1
-) -> Value:
-    if split is not None and split.ndim:
-        return tuple(Split(x, split, axis=axis, outputs=0))
-    axis, size = axis_of(axis, x.ndim), 1 if split is None else integer(split)
-    if size < 1 or x.shape[axis] > size * MAX_NODES:
-        raise ValueError(f"an axis of {x.shape[axis]} cannot be split into parts of {size}")
-    keeps = keepdims or split is not None
-    starts = range(0, x.shape[axis], size)
-    return tuple(along(x, axis, slice(i, i + size) if keeps else i) for i in starts)
-
-
-@define()
-def ConcatFromSequence(sequence: Value, /, *, axis: int, new_axis: Flag = 0) -> Value:
-    if not isinstance(sequence, tuple):
-        raise ValueError("its input is not a sequence")
-    first = growing(sequence[0], [sum(x.size for x in sequence)])
-    return (np.stack if new_axis else np.concatenate)([first, *sequence[1:]], axis)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._graph import known, loop, matmul, sealed
+from ..._graph import is_careful, known, loop, matmul, roughly, sealed, trusted
 from ..._graph.composites import along
 from ..scope import Value
 
@@ -44,7 +44,9 @@ def mirror_of(w: Value) -> Mirror | None:
     skipped, evens = w.kept["mirror"]
     half, has_middle = divmod(w.shape[3] - skipped, 2)
     shares = np.array([1] * half + [0.5] * has_middle, np.float32)  # the middle meets itself
-    halves = (w[0, :, 0, skipped : skipped + len(shares)] * shares).T
+    taps = w[0, :, 0, skipped:]
+    head, tail = taps[:, : len(shares)], taps[:, ::-1][:, : len(shares)]
+    halves = np.where(tail == 0, 0, head * shares).T  # a tap of zero passes nothing
     return Mirror(skipped, sealed(halves[:, :evens]), sealed(halves[:, evens:]))
 
 
@@ -71,20 +73,28 @@ def by_halves(windows: Value, mirror: Mirror, precision: str) -> Value:
         pairs = (head + tail, mirror.even), (head - tail, mirror.odd)
         return [matmul(a, b, precision) for a, b in pairs if b.size]
 
-    if windows.size <= _NEAR_FLOATS:
+    if roughly(windows.size) <= _NEAR_FLOATS:
         return np.concatenate(products(windows), -1)
-    axis = int(windows.shape[1] > len(windows))  # a loop goes in chunks that stay in cache
+    # A loop goes in chunks that stay in cache.
+    axis = 1 if roughly(windows.shape[1]) > roughly(windows.shape[0]) else 0
     rows = windows.swapaxes(0, axis)
-    parts = loop(lambda _, items: ([], products(*items), []), [], [rows], len(rows))[1]
+    parts = loop(lambda _, items: ([], products(*items), []), [], [rows], rows.shape[0])[1]
     return np.concatenate([np.swapaxes(part, 0, axis) for part in parts], -1)
 
 
 def has_tiles(x: Value, w: Value) -> bool:
-    """Whether `by_tiles` gains, for three taps along each axis with a stride and padding of 1."""
+    """Whether `by_tiles` gains, for three taps along each axis with a stride and padding of 1.
+
+    Its roundings would let an input through a tap of zero, so it takes no filter that has one.
+    """
     fewest = _FEWEST_CHANNELS.get(x.ndim - 2)
     if not (fewest and w.is_constant and x.size) or len(w) > 1 or min(w.shape[1:3]) < fewest:
         return False
-    return math.prod(size // 2 for size in x.shape[1:-1]) >= _FEWEST_TILES
+    if "is_masked" not in w.kept:
+        zeros = (known(w) == 0).reshape(*w.shape[:3], -1)
+        w.kept["is_masked"] = (zeros.any(-1) & ~zeros.all(-1)).any()
+    tiles = math.prod(size // 2 for size in x.shape[1:-1])
+    return not w.kept["is_masked"] and tiles >= _FEWEST_TILES
 
 
 def by_tiles(x: Value, w: Value) -> Value:
@@ -93,12 +103,18 @@ def by_tiles(x: Value, w: Value) -> Value:
     With m = (d0 - d2, d1 + d2, d2 - d1, d1 - d3) (g0, (g0 + g1 + g2) / 2, (g0 - g1 + g2) / 2, g2),
     they are m0 + m1 + m2 and m1 - m2 - m3, so each reads only its own window. Its rounding depends
     on its place, which no stream can see: a convolution that pads its end cannot be cut into calls.
+
+    An infinite input meets itself with both signs, and gives NaN. So a careful plan has to mend the
+    outputs that are not finite.
     """
     sizes, rank = x.shape[1:-1], x.ndim - 2
-    x = np.pad(x, [(0, 0), *((1, 1 + size % 2) for size in sizes), (0, 0)])
+    x = np.pad(
+        x, [(0, 0), *((1, 1 + size % 2 if type(size) is int else 2) for size in sizes), (0, 0)]
+    )
     w = np.moveaxis(w[0], (1, 0), (-2, -1))
+    counts = [(size + 1) // 2 for size in sizes]
     for axis in range(-2, -2 - rank, -1):  # each round puts its four in front
-        end = x.shape[axis] - 3
+        end = 2 * counts[axis + 1] - 1
         d0, d1, d2, d3 = (along(x, x.ndim + axis, slice(k, end + k, 2)) for k in range(4))
         g0, g1, g2 = (along(w, rank - 1, k) for k in range(3))
         x = np.stack([d0 - d2, d1 + d2, d2 - d1, d1 - d3])
@@ -106,5 +122,5 @@ def by_tiles(x: Value, w: Value) -> Value:
     y = matmul(x.reshape(*x.shape[:rank], -1, x.shape[-1]), w).reshape(*x.shape[:-1], -1)
     for axis in range(-1 - rank, -1):  # each pair of outputs follows the axis of its tiles
         y = np.stack([y[0] + y[1] + y[2], y[1] - y[2] - y[3]], axis)
-    y = y.reshape(len(y), *(size + size % 2 for size in sizes), -1)
-    return y[(slice(None), *map(slice, sizes))]
+    y = y.reshape(y.shape[0], *(2 * count for count in counts), -1)
+    return (y if is_careful() else trusted(y))[(slice(None), *map(slice, sizes))]

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ..._graph import MAX_INTEGER, Tensor, known
+from ..._graph import Tensor, sizes_of
 from ..scope import Value
 
 Ints = Sequence[int]
@@ -75,34 +75,26 @@ def define(
     return register
 
 
-def integers(value: Value, most: int = 64) -> list[int]:
-    """Sizes, axes or bounds, from an input or an attribute. A plan holds for these values only."""
+def integers(value: Value, most: int = 64) -> list[Any]:
+    """Sizes, axes or bounds, from an input or an attribute. Those that may vary are `Size`s."""
     if value is None:
         return []
-    if type(value) is list:
-        value = np.array(value, np.int64)
-    array = known(value) if type(value) is Tensor and value.size <= most else value
-    if getattr(array, "size", 1) > most:
-        raise ValueError(f"it is given {array.size} integers where it takes {most} at most")
-    if (array := np.asarray(array)).dtype.kind not in "biu":
-        raise ValueError(f"it is given {array.dtype} where it takes integers")
-    return list(array.ravel().tolist())
+    if type(value) is not Tensor:
+        value = np.asarray(value, np.int64 if type(value) is list else None)
+    if value.size > most:
+        raise ValueError(f"it is given {value.size} integers where it takes {most} at most")
+    if value.dtype.kind not in "biu":
+        raise ValueError(f"it is given {value.dtype} where it takes integers")
+    return sizes_of(value) if type(value) is Tensor else list(value.ravel().tolist())
 
 
-def integer(value: Value) -> int:
+def integer(value: Value) -> Any:
     (number,) = integers(value, 1)
     return number
 
 
-def is_wide(x: Value) -> bool:
-    """Whether it has integers that a run cannot hold, such as "up to the end" in a bound."""
-    if type(x) is not np.ndarray or x.dtype.kind not in "iu":
-        return False
-    return bool(((x > MAX_INTEGER) | (x < -MAX_INTEGER)).any())
-
-
 def axis_of(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
+    if not -rank <= (axis := int(axis)) < rank:
         raise ValueError(f"axis {axis} does not fit an array of {rank} axes")
     return axis % rank
 

@@ -3,14 +3,15 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from ..._graph import constant, depthwise, full, matmul
+from ..._graph import constant, depthwise, full, is_careful, is_fixed, largest, matmul, smallest
 from ..._graph.composites import along
+from ..._graph.indexing import windows
 from ..._runtime.checks import Array
 from ..limits import SMALL, positions
 from ..scope import Value
@@ -25,14 +26,18 @@ _MOST_PHASES = 256  # of a transposed convolution that has both a stride and a d
 
 
 class Axis(NamedTuple):
-    """Tap k of output i reads position i * stride + k * dilation - before."""
+    """Tap k of output i reads position i * stride + k * dilation - before.
+
+    `margins` bound the padding that the windows meet at each end, whatever the axis's length.
+    """
 
     taps: int
     stride: int
     dilation: int
-    before: int = 0
-    after: int = 0
-    outputs: int = 0
+    before: Any = 0
+    after: Any = 0
+    outputs: Any = 0
+    margins: tuple[int, int] = (0, 0)
 
     @property
     def span(self) -> int:
@@ -61,43 +66,52 @@ def _halves(padding: int, auto_pad: AutoPad) -> tuple[int, int]:
     return before, padding - before
 
 
-def _placed(axis: Axis, size: int, auto_pad: AutoPad, ceil_mode: int = 0) -> Axis:
-    """The axis with its padding and its number of outputs."""
-    before, after = (axis.before, axis.after) if auto_pad == "NOTSET" else (0, 0)
+def _placed(axis: Axis, size: Any, auto_pad: AutoPad, ceil_mode: int = 0) -> Axis:
+    """The axis with its padding and its number of outputs, which may be none."""
+    margins = before, after = (axis.before, axis.after) if auto_pad == "NOTSET" else (0, 0)
     if auto_pad.startswith("SAME"):
-        reach = (size - 1) // axis.stride * axis.stride + axis.span
-        before, after = _halves(max(reach - size, 0), auto_pad)
-    outputs, rest = divmod(size + before + after - axis.span + axis.stride, axis.stride)
-    if ceil_mode and rest and outputs * axis.stride < size + before:  # it starts before the end
-        outputs += 1
-    if outputs < 1:
+        outputs = (size - 1) // axis.stride + 1
+        padding = largest((outputs - 1) * axis.stride + axis.span - size, 0)
+        (before, after), margins = _halves(padding, auto_pad), _halves(axis.span - 1, auto_pad)
+    elif (spare := size + before + after - axis.span) < 0 and not ceil_mode:
+        outputs = 1 - -spare // axis.stride  # ONNX Runtime rounds towards zero
+    elif ceil_mode:  # a last window may reach past the end, but starts before it
+        reach = smallest(spare + axis.stride - 1, largest(spare, size + before - 1))
+        outputs, margins = reach // axis.stride + 1, (before, after + axis.stride - 1)
+    else:
+        outputs = spare // axis.stride + 1
+    if outputs < 0:
         raise ValueError(f"a window of {axis.span} does not fit an axis of {size}")
-    return axis._replace(before=before, after=after, outputs=outputs)
+    return axis._replace(before=before, after=after, outputs=outputs, margins=margins)
 
 
 def _padded(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[slice]]:
     """The part of an x (N, *sizes, C) that the windows cover, and which of their taps are kept.
 
-    Taps at either end that meet only padding, at every output, are left out.
+    Taps at either end that meet only padding, at every output, are left out. An end whose padding
+    depends on the axis's length gets its margin, so that one plan serves all lengths.
     """
-    kept, widths = [], [(0, 0)] * x.ndim
-    for index, (taps, stride, dilation, before, _, outputs) in enumerate(axes, 1):
+    kept, widths, spans = [], [(0, 0)] * x.ndim, [slice(None)] * x.ndim
+    for index, (taps, stride, dilation, before, _, outputs, margins) in enumerate(axes, 1):
         size, travel = x.shape[index], (outputs - 1) * stride
-        first = min(max(-((travel - before) // dilation), 0), taps - 1)
-        last = max(min((size - 1 + before) // dilation, taps - 1), first)
+        first = int(min(max(0, -((travel - before) // dilation)), taps - 1))
+        last = int(max(first, min(taps - 1, (size - 1 + before) // dilation)))
         low, high = first * dilation - before, last * dilation - before + travel + 1
-        x = along(x, index, slice(max(low, 0), max(high, 0)))
-        ahead = min(max(-low, 0), high - low)
-        widths[index] = ahead, high - low - ahead - x.shape[index]
+        if is_fixed([low, high - size]):
+            x = along(x, index, slice(max(low, 0), max(high, 0)))
+            ahead = min(max(-low, 0), high - low)
+            widths[index] = ahead, high - low - ahead - x.shape[index]
+        else:
+            widths[index] = margins[0], max(margins[1], high - size)
+            spans[index] = slice(margins[0] + low, margins[0] + high)
         kept.append(slice(first, last + 1))
-    return np.pad(x, widths, constant_values=filler), kept
+    return np.pad(x, widths, constant_values=filler)[tuple(spans)], kept
 
 
 def _windows(x: Value, kept: Sequence[slice], axes: Sequence[Axis]) -> Value:
     """(N, *outputs, C, *taps) of what `_padded` gave."""
     for index, (axis, live) in enumerate(zip(axes, kept, strict=True), 1):
-        x = sliding_window_view(x, (live.stop - live.start - 1) * axis.dilation + 1, index)
-        x = along(x, index, slice(None, None, axis.stride))[..., :: axis.dilation]
+        x = windows(x, index, axis.outputs, live.stop - live.start, (axis.stride, axis.dilation))
     return x
 
 
@@ -110,11 +124,19 @@ def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: 
 
     The result is (N, *outputs, groups * filters).
     """
+    first_bias = None if bias is None else bias[0]
+    if precision == "f32" and all(axis[:5] == (3, 1, 1, 1, 1) for axis in axes) and has_tiles(x, w):
+        y = by_tiles(x, w)
+        if not is_careful():
+            return plus(y, first_bias)
+        return plus(np.where(np.abs(y) < np.inf, y, _directly(x, w, None, axes, "f32")), first_bias)
+    return _directly(x, w, bias, axes, precision)
+
+
+def _directly(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
     rank, (groups, filters, channels) = len(axes), w.shape[:3]
     first_bias = None if bias is None else bias[0]
     folds = x.is_constant and w.is_constant  # which a loop or the depthwise step would prevent
-    if precision == "f32" and all(axis[:5] == (3, 1, 1, 1, 1) for axis in axes) and has_tiles(x, w):
-        return plus(by_tiles(x, w), first_bias)
     x, kept = _padded(x, axes, 0)
     w = w[(..., *kept)]
     is_depthwise, taps = groups > 1 and channels == filters == 1, math.prod(w.shape[3:])
@@ -169,6 +191,9 @@ def Conv(
     _check_weights(x, w, w.shape[1] * group, group, kernel_shape)
     axes = _unplaced(x, w.shape[2:], strides, dilations, pads)
     axes = [_placed(axis, size, auto_pad) for axis, size in zip(axes, x.shape[2:], strict=True)]
+    for axis, size in zip(axes, x.shape[2:], strict=True):
+        if size + axis.before + axis.after < axis.span:
+            raise ValueError(f"a window of {axis.span} does not fit an axis of {size}")
     w = constant(w).reshape(group, len(w) // group, *w.shape[1:])
     bias = None if bias is None else constant(bias).reshape(w.shape[:2])
     return np.moveaxis(_convolve(_channels_last(x), w, bias, axes, precision), -1, 1)
@@ -181,11 +206,11 @@ def _phases(axis: Axis) -> Iterator[tuple[Array, Axis]]:
     stride. Neighbouring phases that read the same inputs make one convolution. For each, this gives
     the taps (for each input, for each phase), and its axis over the whole strides that are kept.
     """
-    taps, stride, dilation, before, _, outputs = axis
+    taps, stride, dilation, before, _, outputs, _ = axis
     if stride > (SMALL if dilation == 1 else _MOST_PHASES):
         raise ValueError(f"a stride of {stride} with a dilation of {dilation} is past the limit")
     bounds = sorted({0, taps % stride, stride}) if dilation == 1 else range(stride + 1)
-    common, skipped = math.gcd(stride, dilation), before // stride
+    common, skipped = math.gcd(stride, dilation), int(before // stride)
     count = -(-(before + outputs) // stride) - skipped
     for phase, end in itertools.pairwise(bounds):
         first = next((k for k in range(min(taps, stride)) if k * dilation % stride == phase), taps)
@@ -210,7 +235,7 @@ def _spread(
         ]
         return np.concatenate(parts, 2 + 2 * rank)
     (groups, filters), phases = w.shape[:2], w.shape[4::2]
-    lead, inner = (len(x), *(axis.outputs for axis in done)), (groups, *phases, filters)
+    lead, inner = (x.shape[0], *(axis.outputs for axis in done)), (groups, *phases, filters)
     if bias is not None:
         bias = np.broadcast_to(bias.reshape(groups, *[1] * rank, filters), inner)
     if all(axis.taps for axis in done):
@@ -255,8 +280,8 @@ def ConvTranspose(
     w = constant(w).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
     bias = None if bias is None else constant(bias)
     y = _spread(_channels_last(x), w, bias, axes, [], precision)
-    sizes = map(int.__mul__, y.shape[1:-2:2], y.shape[2:-2:2])
-    y = y.reshape(len(x), *sizes, group * w.shape[1])
+    sizes = map(operator.mul, y.shape[1:-2:2], y.shape[2:-2:2])
+    y = y.reshape(x.shape[0], *sizes, group * w.shape[1])
     for index, axis in enumerate(axes, 1):
         y = along(y, index, slice(start := axis.before % axis.stride, start + axis.outputs))
     return np.moveaxis(y, -1, 1)
@@ -265,12 +290,14 @@ def ConvTranspose(
 def _pool(
     x: Value, axes: list[Axis], filler: float, join: Callable[..., Any], fold: Callable[..., Any]
 ) -> Value:
-    windows, rank = _windows(*_padded(_channels_last(x), axes, filler), axes), len(axes)
-    if math.prod(windows.shape[-rank:]) <= _FUSED_TAPS:
-        return functools.reduce(join, _each_tap(windows, rank))
+    if not all(axis.outputs for axis in axes):
+        return full((x.shape[0], *(axis.outputs for axis in axes), x.shape[1]), 0, x.dtype)
+    x, rank = _windows(*_padded(_channels_last(x), axes, filler), axes), len(axes)
+    if math.prod(x.shape[-rank:]) <= _FUSED_TAPS:
+        return functools.reduce(join, _each_tap(x, rank))
     for _ in axes:
-        windows = fold(windows, -1)
-    return windows
+        x = fold(x, -1)
+    return x
 
 
 @define()

@@ -48,8 +48,13 @@ class Plans:
         groups = {"x": body.x, "state": body.state, "cell": body.held, "masks": body.masks}
         self.inputs = {f"{k}[{i}]": t.dtype for k, ts in groups.items() for i, t in enumerate(ts)}
         self.inputs |= {"longest": np.dtype(int), "first": np.dtype(int)} if ragged else {}
-        self.forward = Function(self._forward, self.inputs, self.target)
+        self.forward = Function(self._forward, self.inputs, self.target, self.is_open)
         self._backwards: dict[tuple[bool, ...], Backward] = {}
+
+    def is_open(self, index: int, axis: int) -> bool:
+        """Time alone: that of x and of the masks."""
+        name = list(self.inputs)[index]
+        return (name[0], axis) in (("x", int(self.batch_first)), ("m", 0))
 
     def turned(self, sequences: Sequence[Tensor]) -> Tensors:
         return [each.swapaxes(0, 1) if self.batch_first else each for each in sequences]
@@ -81,7 +86,7 @@ class Plans:
             given = fixed | dict(zip([*states, *sequences], old + items, strict=True))
             return _cut(substitute([t for group in results for t in group], given), *results[:2])
 
-        steps = len(next(iter(sequences.values())))
+        steps = next(iter(sequences.values())).shape[0]
         return loop(step, [*states.values()], [*sequences.values()], steps, reverse=reverse)
 
     def _forward(self, *inputs: Tensor) -> Tensors:
@@ -123,7 +128,16 @@ class Backward:
 
         more_inputs = [*plans.stored, *(body.y[place] for place in plans.kept_y), *self.present]
         types = {f"saved[{index}]": tensor.dtype for index, tensor in enumerate(more_inputs)}
-        self.function = Function(self._trace, plans.inputs | types, plans.target)
+        self.function = Function(self._trace, plans.inputs | types, plans.target, self.is_open)
+
+    def is_open(self, index: int, axis: int) -> bool:
+        plans = self.plans
+        if (index := index - len(plans.inputs)) < 0:
+            return plans.is_open(index, axis)
+        if index < len(plans.stored):
+            return axis == 0
+        count = len(plans.stored) + len(plans.kept_y) + len(set(self.present) - set(self.carried))
+        return index < count and axis == plans.batch_first
 
     def _trace(self, *inputs: Tensor) -> Tensors:
         plans, body = self.plans, self.plans.body

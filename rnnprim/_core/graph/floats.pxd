@@ -1,0 +1,70 @@
+# Arrays of any type to and from the floats that the Cython interface has for all of them.
+from libc.math cimport ldexp, rintf
+from libc.stdint cimport (
+    int8_t, int16_t, int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t,
+)
+from libc.string cimport memcpy
+
+from rnnprim._core.graph.carrier cimport Port
+
+
+cdef inline bint fits_port(const Port* port, const float* values) noexcept nogil:
+    """Whether each float is a value of the port's type."""
+    cdef double past = 2 if port.kind == b"b" else ldexp(1, 8 * port.itemsize - (port.kind == b"i"))
+    cdef double low = -past if port.kind == b"i" else 0
+    cdef Py_ssize_t i
+    for i in range(0 if port.kind == b"f" else port.size):
+        if not (low <= values[i] < past and rintf(values[i]) == values[i]):
+            return False
+    return True
+
+
+cdef inline void write_port(const Port* port, const float* values) noexcept nogil:
+    cdef Py_ssize_t i
+    cdef uint64_t value
+    if port.kind == b"f":
+        if port.size:
+            memcpy(port.data, values, 4 * port.size)
+        return
+    for i in range(port.size):
+        value = <uint64_t><int64_t>values[i] if values[i] < 0 else <uint64_t>values[i]
+        if port.itemsize == 1:
+            (<uint8_t*>port.data)[i] = <uint8_t>value
+        elif port.itemsize == 2:
+            (<uint16_t*>port.data)[i] = <uint16_t>value
+        elif port.itemsize == 4:
+            (<uint32_t*>port.data)[i] = <uint32_t>value
+        else:
+            (<uint64_t*>port.data)[i] = value
+
+
+cdef inline int64_t integer_at(const Port* port, Py_ssize_t i) noexcept nogil:
+    cdef bint has_sign = port.kind == b"i"
+    if port.itemsize == 1:
+        return (<int8_t*>port.data)[i] if has_sign else <int64_t>(<uint8_t*>port.data)[i]
+    if port.itemsize == 2:
+        return (<int16_t*>port.data)[i] if has_sign else <int64_t>(<uint16_t*>port.data)[i]
+    if port.itemsize == 4:
+        return (<int32_t*>port.data)[i] if has_sign else <int64_t>(<uint32_t*>port.data)[i]
+    return (<int64_t*>port.data)[i]
+
+
+cdef inline bint fits_floats(const Port* port) noexcept nogil:
+    """Whether floats hold all of its values exactly."""
+    cdef Py_ssize_t i
+    cdef int64_t value
+    for i in range(0 if port.kind == b"f" else port.size):
+        value = integer_at(port, i)
+        if (value < 0 and port.kind != b"i" or <float>value >= ldexp(1, 63)
+                or <int64_t><float>value != value):
+            return False
+    return True
+
+
+cdef inline void read_port(const Port* port, float* values) noexcept nogil:
+    cdef Py_ssize_t i
+    if port.kind != b"f":
+        for i in range(port.size):
+            values[i] = <float>integer_at(port, i)
+    elif port.size:
+        memcpy(values, port.data, 4 * port.size)

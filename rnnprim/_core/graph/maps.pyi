@@ -1,0 +1,9 @@
+from .steps import Step
+
+OPERATIONS: dict[str, int]
+TYPES: dict[str, int]
+REGISTERS: int
+
+class Map(Step): ...
+class Reduce(Step): ...
+class Depthwise(Step): ...
