@@ -145,7 +145,7 @@ def _power(x: Any, y: Any) -> Any:
 
 
 def integer_power(x: Any, y: Any) -> Any:
-    """x ** y in the type of the integers x, rounded towards zero. A whole power is exact, or wraps."""
+    """x ** y in the type of the integers x, rounded towards zero. A whole power is exact."""
     x, y = constant(x), constant(y)
     whole = elementwise("power", INT64, _astype(x, INT64), _astype(y, INT64))
     if y.dtype is F32:

@@ -9,10 +9,11 @@ import numpy as np
 
 from .arithmetic import erf
 from .primitives import full
+from .sizes import Integer
 from .tensor import constant
 
 
-def along(x: Any, axis: int, index: slice | int) -> Any:
+def along(x: Any, axis: int, index: slice | Integer) -> Any:
     """x[index] on an axis, which is counted from the first."""
     return x[(slice(None),) * axis + (index,)]
 

@@ -35,7 +35,8 @@ def steps_until_false(going: Tensor, step: Tensor, states: Sequence[Tensor]) -> 
     for (slope, offset), dtype in counter.lines:  # nothing on the way may round or wrap
         if exact([offset, slope * last + offset], dtype) is None:
             return None
-    return smallest(last + 1, FOR_EVER)
+    steps: Integer = smallest(last + 1, FOR_EVER)
+    return steps
 
 
 class _Counter:

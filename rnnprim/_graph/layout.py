@@ -9,7 +9,7 @@ import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from .sizes import Integer, Shape, divides, largest, present, roughly, same
+from .sizes import Integer, Shape, divides, largest, present, roughly, same, same_shape
 from .tensor import Tensor
 
 # The first bases of a run's table: 0, for addresses; then the inputs and the outputs. The slots and
@@ -88,7 +88,7 @@ class Place:
         return Place(self.buffer, self.offset, shape, tuple([self.strides[a] for a in order]))
 
     def expanded(self, shape: Shape) -> Place:
-        if shape == self.shape:
+        if same_shape(shape, self.shape):
             return self
         own = [0 if n == 1 else step for n, step in zip(self.shape, self.strides, strict=True)]
         return Place(self.buffer, self.offset, shape, (0,) * (len(shape) - len(own)) + tuple(own))
@@ -149,15 +149,13 @@ def merged(
 
 
 def _continues(strides: Sequence[Sequence[Any]], outer: int, inner: int, size: Integer) -> bool:
-    return all([same(each[outer], each[inner] * size) for each in strides])
+    return all(same(each[outer], each[inner] * size) for each in strides)
 
 
 def order_of(place: Place) -> list[int]:
     """The axes from the outermost in memory to the innermost. Those that repeat come first."""
-    reaches = [
-        -abs(present(stride)) if stride and size > 1 else -math.inf
-        for size, stride in zip(place.shape, place.strides, strict=True)
-    ]
+    axes = zip(map(present, place.shape), map(present, place.strides), strict=True)
+    reaches = [-abs(stride) if stride and size > 1 else -math.inf for size, stride in axes]
     return sorted(range(len(reaches)), key=reaches.__getitem__)
 
 

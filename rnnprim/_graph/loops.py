@@ -19,7 +19,7 @@ from .folding import is_zero
 from .primitives import elementwise, full, outputs_of, product, reduce, unpacked
 from .rewrite import simplify
 from .shapes import sizes_of
-from .sizes import Integer, largest, smallest
+from .sizes import Integer, largest, present, smallest
 from .tensor import (
     F32,
     INT64,
@@ -259,7 +259,12 @@ class _Step:
         wanted = largest(_CHUNK_FLOATS // floats, (_CHUNK_ROWS - 1) // largest(rows, 1) + 1)
         # With two chunks or more, of two steps or more, and such a rest, no count is ever special.
         wanted = largest(wanted, 2)
-        return (1, steps) if steps < 2 * wanted + 2 else ((steps - 2) // wanted, wanted)
+        # Unless sums have to keep their bits, one chunk and several each serve lengths well past
+        # the one at which the other is chosen, so that a program seldom needs both plans.
+        is_short = not self.summands and present(steps) < 4 * present(wanted)
+        if steps < (16 * wanted if is_short else 2 * wanted + 2):
+            return 1, steps
+        return (steps - 2) // wanted, wanted
 
     def run(
         self, states: Tensors, sequences: Tensors, steps: Any, reverse: bool

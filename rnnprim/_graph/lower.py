@@ -43,6 +43,7 @@ def build_program(
     given, wanted = dict(ports[: len(inputs)]), [[each] for each in reporters]
     order = schedule(wanted if results is None else [*wanted, list(results)], given)
     scope, parts = Scope(planner, given, order), []
+    scope.results = set(results or ())
     for scope.stage, groups in enumerate(order.groups):
         scope.drafts, planner.buffers = [], []
         _lower_groups(scope, groups, ports[len(inputs) :] if scope.stage == len(wanted) else [])
@@ -98,7 +99,7 @@ def _map(scope: Scope, group: list[Tensor]) -> None:
     for tensor in group:
         homes = [scope.fill(home) for home in scope.homes(tensor, like)]
         suited = [home for home in homes if home.inner_axis == like.inner_axis]
-        is_wanted = not inside.issuperset(scope.readers.get(tensor, ()))
+        is_wanted = tensor in scope.results or not inside.issuperset(scope.readers.get(tensor, ()))
         if is_wanted and not suited and (not homes or scope.is_read(tensor, inside)):
             homes.append(scope.planner.room_for(tensor, order))
         stores[tensor] = homes

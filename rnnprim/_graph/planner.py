@@ -84,6 +84,7 @@ class Scope:
         self.planner, self.places, self.flushes = planner, dict(given), flushes
         self.readers, self._stages, self.stage = schedule.readers, schedule.stages, 0
         self.targets: Mapping[Tensor, list[Place]] = {}  # which only the last stage has
+        self.results: Container[Tensor] = ()  # of the program, which any stage may compute
         self.drafts: list[Draft] = []
         self.origins: tuple[str, ...] = ()
         self._joined: dict[Tensor, Place] = {}  # concatenations, from their first part on

@@ -97,7 +97,7 @@ def unpacked(b: Tensor) -> Tensor:
 
 
 def describe(x: Tensor, what: str) -> str:
-    """`what`, with the inputs that x comes from. A name that starts with "#" means nothing to users."""
+    """`what`, with the inputs that x comes from. Users do not know those named "#..."."""
     names = [each.params for each in ancestors([x]) if each.kind == "input"]
     names = [name for name in names if name and not name.startswith("#")]
     return f"{what} from input {', '.join(map(repr, dict.fromkeys(names)))}" if names else what

@@ -43,7 +43,7 @@ class Sizes:
         self.reads: list[list[Size]] = []  # the values that each stage of a call starts from
         self.bounded: dict[Size, None] = {}  # those whose bounds are conditions
         self.excluded: dict[tuple[Size, int], None] = {}  # values that they must not have
-        self.results: dict[tuple[Any, ...], Any] = {}  # of arithmetic, by operation and operands
+        self.results: dict[tuple[Any, ...], Any] = {}  # quotients and extremes, by their operands
         self.untuned: list[Size] = []  # axes on whose length no choice has relied yet
         self._sums: dict[frozenset[tuple[tuple[int, ...], int]], Size] = {}
         self._open: dict[int, Size] = {}  # by their value
@@ -74,30 +74,34 @@ class Sizes:
     def atom(
         self, operation: str, operands: Shape, value: int, bounds: tuple[int, int], stage: int = 0
     ) -> Size:
-        terms = {(len(self.atoms),): 1}
+        terms: _Terms = {(len(self.atoms),): 1}
         stage = max([stage, *(each.stage for each in operands if type(each) is Size)])
         size = self._sums[frozenset(terms.items())] = Size(self, terms, value, *bounds, stage)
         self.atoms.append(Atom(operation, operands, size))
         return size
 
-    def sum(self, terms: _Terms) -> Integer:
-        terms = {atoms: factor for atoms, factor in terms.items() if factor}
+    def sum(self, terms: _Terms) -> Any:
+        if 0 in terms.values():
+            terms = {atoms: factor for atoms, factor in terms.items() if factor}
         if not any(terms):
             return terms.get((), 0)
         if (found := self._sums.get(key := frozenset(terms.items()))) is not None:
             return found
-        for atoms, factor in terms.items():
-            if len(atoms) == 1 and (atom := self.atoms[atoms[0]]).operation == "sum":
-                return self.sum(terms | {atoms: 0}) + atom.size * factor
         value = low = high = stage = 0
         for atoms, factor in terms.items():
-            least = most = factor
+            least = most = product = 1
             for number in atoms:
-                each = self.atoms[number].size
-                ends = least * each.low, least * each.high, most * each.low, most * each.high
-                least, most = min(ends), max(ends)
-                factor, stage = factor * each.value, max(stage, each.stage)
-            value, low, high = value + factor, low + least, high + most
+                operation, _, each = self.atoms[number]
+                if operation == "sum" and len(atoms) == 1:
+                    return self.sum(terms | {atoms: 0}) + each * factor
+                if least >= 0 and each.low >= 0:
+                    least, most = least * each.low, most * each.high
+                else:
+                    ends = least * each.low, least * each.high, most * each.low, most * each.high
+                    least, most = min(ends), max(ends)
+                product, stage = product * each.value, each.stage if each.stage > stage else stage
+            least, most = (least, most) if factor > 0 else (most, least)
+            value, low, high = value + factor * product, low + factor * least, high + factor * most
         if low == high:
             return value
         if abs(value) > LARGEST or max(map(abs, terms.values())) > LARGEST:
@@ -112,7 +116,6 @@ class Sizes:
 class Size:
     """An integer that each call computes anew. It hashes by identity."""
 
-    __slots__ = "_core", "_product", "high", "low", "sizes", "stage", "terms", "value"
     __hash__ = object.__hash__
     __array_ufunc__: Callable[..., Any]  # beside an array it is a scalar tensor: see arithmetic.py
 
@@ -121,6 +124,10 @@ class Size:
     ) -> None:
         self.sizes, self.terms, self.value, self.stage = sizes, terms, value, stage
         self.low, self.high = low, high  # in every call that meets the conditions so far
+        self._sums: dict[
+            Integer, Integer
+        ] = {}  # with other sizes, as far as they have been asked for
+        self._products: dict[Integer, Integer] = {}
         self._core: tuple[int, Size, int] | None = None
         self._product: tuple[tuple[int, ...], int] | None = None
 
@@ -162,7 +169,7 @@ class Size:
 
     def __ge__(self, other: Any) -> bool:
         if type(other) is not int:
-            return _beside(operator.ge, self, other)
+            return _compared(operator.ge, self, other)
         if self.value >= other:
             if self.low < other:
                 self._keep_within(other, self.high)
@@ -172,17 +179,17 @@ class Size:
         return False
 
     def __gt__(self, other: Any) -> bool:
-        return self >= other + 1 if type(other) is int else _beside(operator.gt, self, other)
+        return self >= other + 1 if type(other) is int else _compared(operator.gt, self, other)
 
     def __lt__(self, other: Any) -> bool:
-        return not self >= other if type(other) is int else _beside(operator.lt, self, other)
+        return not self >= other if type(other) is int else _compared(operator.lt, self, other)
 
     def __le__(self, other: Any) -> bool:
-        return not self >= other + 1 if type(other) is int else _beside(operator.le, self, other)
+        return not self >= other + 1 if type(other) is int else _compared(operator.le, self, other)
 
     def __eq__(self, other: Any) -> bool:
         if type(other) is not int:
-            return self is other or _beside(operator.eq, self, other)
+            return self is other or _compared(operator.eq, self, other)
         if other < self.low or other > self.high:
             return False
         if other == self.value:
@@ -195,8 +202,14 @@ class Size:
             self.sizes.excluded[core, avoided] = None
         return False
 
+    def __ne__(self, other: Any) -> bool:
+        if type(other) is int and other < self.low:
+            return True
+        is_equal = self.__eq__(other)
+        return is_equal if is_equal is NotImplemented else not is_equal
+
     def __bool__(self) -> bool:
-        return self.low > 0 or not self == 0
+        return self != 0
 
     # Arithmetic
 
@@ -206,13 +219,15 @@ class Size:
                 return self
         elif type(other) is not Size:
             return _beside(operator.add, self, other)
-        results = self.sizes.results
-        if (key := ("add", self, other)) not in results:
-            terms = dict(self.terms)
-            for atoms, factor in _terms_of(other).items():
-                terms[atoms] = terms.get(atoms, 0) + factor
-            results[key] = self.sizes.sum(terms)
-        return results[key]
+        if (found := self._sums.get(other)) is None:
+            found = self._sums[other] = self._plus(other, 1)
+        return found
+
+    def _plus(self, other: Integer, sign: int) -> Any:
+        terms = dict(self.terms)
+        for atoms, factor in _terms_of(other).items():
+            terms[atoms] = terms.get(atoms, 0) + sign * factor
+        return self.sizes.sum(terms)
 
     def __mul__(self, other: Any) -> Any:
         if type(other) is int:
@@ -220,14 +235,13 @@ class Size:
                 return self if other else 0
         elif type(other) is not Size:
             return _beside(operator.mul, self, other)
-        results = self.sizes.results
-        if (found := results.get(key := ("multiply", self, other))) is None:
-            found = results[key] = self._times(other)
+        if (found := self._products.get(other)) is None:
+            found = self._products[other] = self._times(other)
         return found
 
     __radd__, __rmul__ = __add__, __mul__
 
-    def _times(self, other: Integer) -> Integer:
+    def _times(self, other: Integer) -> Any:
         if isinstance(other, int):
             return self.sizes.sum({atoms: factor * other for atoms, factor in self.terms.items()})
         (atoms, factor), (more, other_factor) = self._as_product(), other._as_product()
@@ -264,7 +278,9 @@ class Size:
         return largest(self, -self)
 
     def __sub__(self, other: Any) -> Any:
-        return self + -other if type(other) in (int, Size) else _beside(operator.sub, self, other)
+        if type(other) is Size:
+            return 0 if other is self else self._plus(other, -1)
+        return self + -other if type(other) is int else _beside(operator.sub, self, other)
 
     def __rsub__(self, other: Any) -> Any:
         return -self + other
@@ -290,11 +306,15 @@ class Size:
 
 def _beside(function: Callable[[Any, Any], Any], size: Size, other: Any) -> Any:
     """An operator whose other operand is no plain int."""
-    if type(other) is Size:  # a comparison
-        return function(size - other, 0)
     if isinstance(other, int | np.integer):
         return function(size, int(other))
     return function(int(size), other) if isinstance(other, float | np.floating) else NotImplemented
+
+
+def _compared(function: Callable[[Any, Any], Any], size: Size, other: Any) -> bool:
+    is_size = type(other) is Size
+    answer: bool = function(size - other, 0) if is_size else _beside(function, size, other)
+    return answer
 
 
 def _terms_of(x: Integer) -> _Terms:
@@ -306,8 +326,8 @@ def _common_factor(terms: _Terms) -> int:
     return math.gcd(*terms.values()) * (1 if terms[max(terms)] > 0 else -1)
 
 
-def _exact_quotient(a: Integer, b: Size) -> Integer | None:
-    """If b is a factor of a, or of each of its terms."""
+def _exact_quotient(a: Integer, b: Size) -> Any:
+    """None unless b is a factor of a, or of each of its terms."""
     divisors, divisor = b._as_product()
     for terms in _terms_of(a), *([dict([a._as_product()])] if isinstance(a, Size) else []):
         quotient: _Terms = {}

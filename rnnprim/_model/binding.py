@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -41,8 +41,15 @@ class Binder:
         self._opset, self._given, self._allowance, self._watch = opset, precisions, allowance, watch
         self.precisions: dict[str, Any] = {}  # of each node that multiplies by constant weights
 
-    def body(self, graph: Graph, outer: Mapping[str, Value] | None = None) -> Body:
-        constants = {name: outer[name] for name in graph.captured if outer and name in outer}
+    def body(
+        self, graph: Graph, outer: Mapping[str, Value] | None = None, states: Sequence[str] = ()
+    ) -> Body:
+        """`outer` has the constants around it, and `states` the names of a Loop's first states."""
+        names = {name: name for name in graph.captured}
+        names |= {
+            graph.inputs[2 + k].name: states[k] for k in graph.passed_through() if k < len(states)
+        }
+        constants = {own: outer[name] for own, name in names.items() if outer and name in outer}
         constants |= {name: settled(array) for name, array in graph.constants.items()}
         scope, steps = Scope(self._allowance, constants), []
         for node in graph.nodes:
@@ -52,7 +59,7 @@ class Binder:
                 has_weights = any(name in constants for name in node.inputs[:2])
                 if has_weights and "precision" in OPERATORS[node.operator].context:
                     self.precisions[node.name] = self._precision(node)
-        return Body((graph.inputs, graph.outputs), steps, constants)
+        return Body(graph, steps, constants)
 
     def _precision(self, node: Node) -> Any:
         given = self._given.get(node.name, "f32")
@@ -65,7 +72,8 @@ class Binder:
         keywords, reads = dict(node.attributes), list(filter(None, node.inputs))
         for name, value in node.attributes.items():
             if isinstance(value, Graph):
-                keywords[name] = body = self.body(value, constants)
+                states = node.inputs[2:] if node.operator == "Loop" else []
+                keywords[name] = body = self.body(value, constants, states)
                 reads += body.captured
         if operator.context:
             facts = {"opset": self._opset, "outputs": len(node.outputs), "cache": {}}

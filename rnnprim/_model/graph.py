@@ -76,6 +76,24 @@ class Graph(NamedTuple):
     nodes: list[Node]  # each after those that it reads
     captured: list[str]  # the values that it reads from the graphs around it
 
+    def sources(self) -> dict[str, str]:
+        """For the output of each Identity node, the value that it is, behind any others."""
+        found: dict[str, str] = {}
+        for node in self.nodes:
+            if node.operator == "Identity" and node.outputs:
+                found[node.outputs[0]] = found.get(node.inputs[0], node.inputs[0])
+        return found
+
+    def passed_through(self) -> set[int]:
+        """The numbers of the states that it gives back as they came, as the body of a Loop.
+
+        That takes (step, condition, *states), and gives (condition, *states, *outputs).
+        """
+        sources, pairs = self.sources(), zip(self.inputs[2:], self.outputs[1:], strict=False)
+        return {
+            k for k, (old, new) in enumerate(pairs) if sources.get(new.name, new.name) == old.name
+        }
+
     def walk(self) -> Iterator[Node]:
         """Its nodes, and those of all graphs inside it."""
         for node in self.nodes:

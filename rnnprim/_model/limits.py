@@ -49,8 +49,9 @@ def settled(value: Any) -> Any:
 
 def positions(count: Integer) -> Any:
     """0, 1, ... count - 1, as an array if they are few and fixed."""
-    is_small = isinstance(count, int) and count <= SMALL
-    return np.arange(count, dtype=np.int64) if is_small else arange(count)
+    if isinstance(count, int) and count <= SMALL:
+        return np.arange(count, dtype=np.int64)
+    return arange(count)
 
 
 class Allowance:

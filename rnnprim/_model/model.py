@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import numpy as np
 
 from .._core.base import targets
+from .._core.graph.named import NamedRunner
 from .._graph import Function, Tensor, present
 from .._network.settings import PRECISIONS
 from .._runtime.checks import Array, choice
@@ -38,7 +39,7 @@ _BLOCK = 1 << 20  # bytes of a file that are read at a time
 _MOST_CHOICES = 16  # of outputs, whose plans are kept
 
 
-class Model:
+class Model(NamedRunner):
     """An ONNX model, to use in place of `onnxruntime.InferenceSession`.
 
     `source` is a path, the bytes of a file, or an `onnx.ModelProto`. A file that `save` wrote does
@@ -120,16 +121,6 @@ class Model:
         """As `get_inputs`. The shapes are those that the file declares, and are not enforced."""
         return [port._replace(shape=list(port.shape or ())) for port in self._graph.outputs]
 
-    def run(self, output_names: Sequence[str] | None, feeds: Feeds) -> list[Array]:
-        """New arrays for these outputs, or with None for all, from an array for each input."""
-        function = self._whole if output_names is None else self._choose(output_names)
-        try:  # the usual call pays for no other checks
-            arrays = [feeds[name] for name in self._names]
-            fits = len(feeds) == len(arrays)
-        except (LookupError, TypeError):
-            fits = False
-        return function(arrays if fits else self._ordered(feeds))
-
     def _choose(self, names: Sequence[str]) -> Function:
         if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
             raise TypeError(f"output_names must be a list of names, or None; got {names!r:.80}")
@@ -159,7 +150,10 @@ class Model:
         """Each native step of a call, the nodes that it covers, and its share of the time."""
         rows = self._whole.profile(self._ordered(feeds))
         total = sum(seconds for _, _, seconds in rows)
-        return Profile(Row(*row, row[2] / total if total else 1 / len(rows)) for row in rows)
+        return Profile(
+            Row(step, nodes, seconds, seconds / total if total else 1 / len(rows))
+            for step, nodes, seconds in rows
+        )
 
     @property
     def isa(self) -> str:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._graph import Size, Tensor, UnknownError, constant, origin
 from .._runtime.checks import Array
-from .graph import DTYPES, Port
+from .graph import DTYPES, Graph, Port
 from .limits import SMALL, Allowance, extent, settled
 from .sequences import Runs, TensorSequence
 
@@ -37,11 +37,10 @@ class Step(NamedTuple):
 class Body:
     """A graph that is ready to run: the steps and constants that its outputs need."""
 
-    def __init__(
-        self, ports: tuple[list[Port], list[Port]], steps: list[Step], constants: dict[str, Value]
-    ) -> None:
-        self.input_ports, self.output_ports = ports
-        inputs, outputs = ([port.name for port in each] for each in ports)
+    def __init__(self, graph: Graph, steps: list[Step], constants: dict[str, Value]) -> None:
+        self.graph, self._sources = graph, graph.sources()
+        self.passed_through = graph.passed_through()
+        inputs, outputs = ([port.name for port in ports] for ports in (graph.inputs, graph.outputs))
         self.inputs, self.outputs, self.reads = inputs, outputs, set(outputs)
         self.steps: list[Step] = []
         for step in reversed(steps):
@@ -55,33 +54,22 @@ class Body:
 
     def giving(self, outputs: list[Port]) -> Body:
         """The part of it that these other outputs need."""
-        return Body((self.input_ports, outputs), self.steps, self.constants)
+        return Body(self.graph._replace(outputs=outputs), self.steps, self.constants)
 
     @functools.cached_property
     def makers(self) -> dict[str, Step]:
         return {name: step for step in self.steps for name in step.outputs}
 
     def source(self, name: str) -> str:
-        """The value that this one is, behind any Identity nodes."""
-        while name in self.makers and self.makers[name].operator == "Identity":
-            name = self.makers[name].inputs[0]
-        return name
-
-    # A Loop's body takes (step, condition, *states), and gives (condition, *states, *outputs).
-
-    @functools.cached_property
-    def passed_through(self) -> set[int]:
-        """The numbers of the states that it gives back as they came."""
-        pairs = enumerate(zip(self.inputs[2:], self.outputs[1:], strict=False))
-        return {number for number, (old, new) in pairs if self.source(new) == old}
+        return self._sources.get(name, name)
 
     def empty_stacks(self, rows: Sequence[Value] = ()) -> list[Array]:
-        """Its stacked outputs after no step. As in ONNX Runtime, an open axis has no elements.
+        """A Loop's stacked outputs after no step. As in ONNX Runtime, an open axis has no elements.
 
         `rows` are those of a step, if one could be traced. They stand in for shape inference.
         """
         stacks = []
-        for port, row in itertools.zip_longest(self.output_ports[len(self.inputs) - 1 :], rows):
+        for port, row in itertools.zip_longest(self.graph.outputs[len(self.inputs) - 1 :], rows):
             declared, dtype = port.shape, DTYPES.get(port.type, np.dtype(np.float32))
             if row is not None:
                 fits = declared is not None and len(declared) == row.ndim
@@ -118,7 +106,7 @@ class Scope:
 
     def turn(self, body: Body, step: Value, states: Sequence[Value]) -> list[Value]:
         """One step of a Loop. Its number and its condition have the rank that the body declares."""
-        given = zip((step, np.array(True)), body.input_ports, strict=False)
+        given = zip((step, np.array(True)), body.graph.inputs, strict=False)
         start = [x.reshape([1] * len(port.shape or ())) for x, port in given]
         going, *results = self.run(body, [*start, *states])
         return [truth(going), *results]

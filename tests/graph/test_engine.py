@@ -269,3 +269,49 @@ def test_threads_may_share_a_function():
             action(thread)
     assert all(same_bits(got, [call([noise(n, 300)])] * 20) for n, got in results.items())
     assert len(results) == 4
+
+
+def test_a_product_of_rows_from_a_small_table_becomes_a_table_itself():
+    def function(ids):
+        table = noise(9, 20) if isinstance(ids, np.ndarray) else graph.constant(noise(9, 20))
+        rows = (np.take(table, ids, 0) * np.float32(1)).transpose(1, 0, 2)[::-1]
+        return [np.take(rows, ids[0] % 2, 0) @ noise(20, 6), rows[..., ::-1] @ noise(20, 6)]
+
+    check(function, ids := np.array([[1, -2, 8], [0, 3, 3]]))
+    assert steps(function, ids).count("product") == 1
+
+
+@each("rows", [1, 5, 70])
+def test_a_single_column_has_the_bits_of_matmul(rows, isa):
+    x, column = noise(rows, 300), noise(300, 1)
+    want = rnnprim.matmul(x, column)
+    assert same_bits(run(lambda x: [x @ column], x), want)
+    assert same_bits(run(lambda x, y: [x @ y], x, column[:, 0]), want[:, 0])
+
+
+def test_a_column_that_is_one_row_of_a_batch_keeps_its_bits(isa):
+    weights, batch = noise(7, 300), noise(4, 300)
+    whole, alone = (run(lambda w, x: [w @ x.T], weights, x)[0] for x in (batch, batch[:1]))
+    assert same_bits(whole[:, :1], alone)
+
+
+def test_a_constant_that_is_repeated_for_each_row_has_one_rows_bits(isa):
+    def function(x):
+        first = np.broadcast_to(graph.constant(noise(1, 40)), (x.shape[0], 40))
+        return [x + np.tanh(np.exp(first) @ noise(40, 40))]
+
+    assert same_bits(run(function, noise(6, 40))[0][:1], run(function, noise(6, 40)[:1]))
+
+
+def test_subnormals_reach_a_logarithm_through_products_and_loops(isa):
+    def function(x):
+        def body(states, _):
+            return [new := states[0] @ np.eye(4, dtype="f") * 0.5], [np.log(new)], []
+
+        last = graph.loop(lambda s, _: ([s[0] * 0.5], [], []), [np.exp(x)], [], 3)[0][0]
+        return [graph.loop(body, [np.exp(x)], [], 3)[1][0][-1], np.log(last), np.exp(x)]
+
+    x = np.float32([[-86, -88, -90, -92]])
+    *logs, plain = run(function, x)
+    np.testing.assert_allclose(logs, [x - 3 * np.log(2)] * 2, 1e-5)
+    np.testing.assert_allclose(plain, np.exp(np.float64(x)), 1e-4)

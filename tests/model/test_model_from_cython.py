@@ -85,6 +85,31 @@ def test_a_handle_needs_a_plan_and_loses_it_with_the_shape_of_the_state(api):
     assert api.step(handle, FEEDS["x"], None) == api.reset(handle) == api.NOT_PLANNED
 
 
+def test_a_stream_is_prepared_for_a_new_size_by_its_old_plan(api):
+    model = rnnprim.Model(parse("(float[T] x, float sum) => (float[T] y, float next) {"
+                                "y = Add(x, sum) next = ReduceSum<keepdims = 0>(y) }"))  # fmt: skip
+    stream, twin = (model.stream({"sum": "next"}) for _ in range(2))
+    for length in 5, 9, 3, 30:
+        stream.prepare(x=noise(length))
+        assert api.step(stream, noise(length), y := np.empty(length, np.float32)) == api.OK
+        assert same_bits(y, twin.step(x=noise(length)))
+    assert model._whole.plans_made == 1
+
+
+def test_integers_pass_as_floats_only_where_those_hold_them(api):
+    text = "(uint8[2] x, int64 total) => (int32[2] y, int64 next) {"
+    text += "y = Cast<to = 6>(x) sum = ReduceSum<keepdims = 0>(y) wide = Cast<to = 7>(sum)"
+    stream = rnnprim.Model(parse(text + "next = Add(total, wide) }")).stream({"total": "next"})
+    y, state = np.zeros(2, np.float32), np.float32([2**24])
+    assert api.step(stream, np.float32([256, 0]), y) == api.BAD_VALUE
+    assert api.set_state(stream, np.float32([0.5])) == api.BAD_VALUE
+    assert api.set_state(stream, state) == api.step(stream, np.float32([255, 0]), y) == api.OK
+    assert (y.tolist(), stream.state["total"]) == ([255, 0], 2**24 + 255)
+    assert api.get_state(stream, state) == api.BAD_VALUE
+    assert api.step(stream, np.float32([1, 0]), y) == api.get_state(stream, state) == api.OK
+    assert state == 2**24 + 256
+
+
 COUNTING = """
 from cases import PRECISIONS
 from onnx_models import detector

@@ -86,7 +86,8 @@ cdef cnp.ndarray new_array(int ndim, cnp.npy_intp* shape, cnp.dtype dtype):
 
 cdef cnp.ndarray borrowed_array(int ndim, cnp.npy_intp* shape, cnp.dtype dtype):
     """An array from the scratch cache: aligned, paged in, and with old contents."""
-    cdef Block block = new_block(<double>dtype.itemsize * cnp.PyArray_MultiplyList(shape, ndim), True)
+    cdef double size = <double>dtype.itemsize * cnp.PyArray_MultiplyList(shape, ndim)
+    cdef Block block = new_block(size, True)
     cdef cnp.ndarray array = cnp.PyArray_SimpleNewFromData(ndim, shape, dtype.type_num, block.data)
     cnp.set_array_base(array, block)
     return array

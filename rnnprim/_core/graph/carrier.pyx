@@ -9,7 +9,7 @@ from libc.string cimport memcpy, memset
 from rnnprim._core.base.claims cimport claim_stream, release
 from rnnprim._core.base.memory cimport new_block
 from rnnprim._core.graph.floats cimport fits_floats, fits_port, read_port, write_port
-from rnnprim._core.graph.program cimport dense_array
+from rnnprim._core.graph.program cimport dense_array, shapes_of
 from rnnprim._core.graph.steps cimport FINISHED, OTHER_PLAN, REFUSED, Run
 
 cnp.import_array()
@@ -93,11 +93,12 @@ cdef class Carrier:
         try:
             self.is_prepared = False
             arrays = self.gather(feeds)
-            self.program, seen = self.function._own_program(arrays)
-            self.program.admits(seen)
-            outputs = self.program.call(arrays, seen, NULL)  # its arenas stay, for `advance`
-            if outputs is None:
-                raise ValueError("the inputs keep changing while they are read")
+            outputs, seen = None, [shapes_of(arrays, False)]
+            while outputs is None:
+                if self.program is None or not self.program.admits(seen):
+                    self.program, seen = self.function._own_program(arrays)
+                else:
+                    outputs = self.program.call(arrays, seen, NULL)  # and keeps its arenas
             for index, source in self.carried:
                 if outputs[source].dtype != self.dtypes[index]:
                     raise ValueError(f"{self.labels[index]} is fed an output of another type")
@@ -193,7 +194,7 @@ cdef class Carrier:
 
 
 cdef int lay_out(Carrier carrier, list arrays, list outputs) except -1:
-    """Gives a carrier arrays of its own for all ports, so that a failed step writes nothing else."""
+    """Gives a carrier its own array for each port, so that a failed step writes nothing else."""
     cdef Py_ssize_t index, inputs = len(arrays)
     cdef cnp.ndarray array
     cdef Port* port

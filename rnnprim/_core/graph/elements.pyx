@@ -149,7 +149,8 @@ cdef class Argsort(Step):
         cdef char* values
         cdef int64_t* order
         for row in range(source.rows * share // shares, source.rows * (share + 1) // shares):
-            values, order = source.data + row * source.row_stride, <int64_t*>to.data + row * to.columns
+            values = source.data + row * source.row_stride
+            order = <int64_t*>to.data + row * to.columns
             if self.has_floats:
                 sort_row(<float*>values, order, source.columns)
             else:
@@ -173,7 +174,7 @@ cdef class Numbers(Step):
 
 
 cdef class Nonzero(Step):
-    """Lists the places of the first place's true elements in the second, and counts in the third."""
+    """Lists where the first place is true in the second, and puts their count in the third."""
 
     cdef Outcome run(self, Run* run) noexcept nogil:
         cdef const uint8_t* mask = <uint8_t*>self.view(run, 0).data

@@ -65,8 +65,8 @@ cdef enum:
 
 cdef class Product(Step):
     """c = start + a · b for each matrix of the walk, which has c's shape, by the driver of `Linear`
-    and `matmul`. A b that `is_packed` is what `Pack` made; or, with a list of `weights`, its address
-    is four times the number of one of those.
+    and `matmul`. A b that `is_packed` is what `Pack` made; or, with a list of `weights`, its
+    address is four times the number of one of those.
     """
 
     cdef list weights
@@ -100,7 +100,8 @@ cdef class Product(Step):
         cdef const rp_place* place = rp_place_of(&self.walk, number)
         cdef const Py_ssize_t* strides = place.strides + self.walk.rank - 2
         cdef rp_view view = self.product.c
-        view.data, view.rows, view.columns = <char*>(ANY_LINE + place.offset % ANY_LINE), rows, columns
+        view.data = <char*>(ANY_LINE + (place.offset & (ANY_LINE - 1)))
+        view.rows, view.columns = rows, columns
         view.row_stride, view.column_stride, view.format.multiplier = strides[0], strides[1], 1
         return view
 
@@ -168,7 +169,8 @@ cdef class Product(Step):
                 made.data = p.b.data
             end = min(last, cuts.count)
             for block in range(first, end):
-                multiply_block(cuts, p, first + end - 1 - block if p.last_first else block, scratch, 0)
+                multiply_block(cuts, p, first + end - 1 - block if p.last_first else block, scratch,
+                               0)
             matrix, first, last = matrix + 1, 0, last - cuts.count
         p.packed = packed
 
@@ -220,7 +222,8 @@ cdef class Recurrent(Step):
         self.bind(run, FIRST_C, &call.first_c)
         self.bind(run, LAST_C, &call.last_c)
         if self.numbers[<int>LENGTHS]:
-            sort_rows(&call.batch, <Py_ssize_t*>self.view(run, LENGTHS).data, <Py_ssize_t*>run.scratch)
+            sort_rows(&call.batch, <Py_ssize_t*>self.view(run, LENGTHS).data,
+                      <Py_ssize_t*>run.scratch)
         call.scratch = run.scratch + table_bytes(call.batch.rows)
         call.serial, call.watch = run.serial, run.watch
         cdef Status status = forward(&call)

@@ -122,7 +122,8 @@ cdef class Depthwise(Step):
         cdef Py_ssize_t[RP_MAX_AXES] index
         cdef Py_ssize_t matrix, rows = self.walk.shape[self.walk.rank - 2]
         cdef Py_ssize_t first = rows * share // shares, last = rows * (share + 1) // shares
-        cdef rp_filters filters = rp_filters(self.taps, self.numbers, <float*>self.view(run, 2).data)
+        cdef const float* weights = <float*>self.view(run, 2).data
+        cdef rp_filters filters = rp_filters(self.taps, self.numbers, weights)
         cdef rp_view source, to
         for matrix in range(self.matrices):
             rp_unravel(&self.walk, matrix, index)

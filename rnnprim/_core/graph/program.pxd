@@ -15,14 +15,14 @@ cdef class Program:
     cdef bint busy
     cdef Program twin  # for a thread that finds it busy
 
-    # To run it: point the bases at dense arrays, of which no output overlaps an input. Then for each
-    # stage, if it `accepts` the last report, `execute` it with a Run that starts as 0.
+    # To run it: point the bases at dense arrays, of which no output overlaps an input. Then for
+    # each stage, if it `accepts` the last report, `execute` it with a Run that starts as 0.
     cdef bint accepts(self, Py_ssize_t stage, const char* report, Py_ssize_t size) noexcept nogil
     cdef Outcome execute(self, Py_ssize_t stage, Run* run) noexcept nogil
     cdef list new_outputs(self, Py_ssize_t inputs)
     cdef list call(self, list arrays, list seen, int64_t* times)
     cdef list last_reports(self, Py_ssize_t count)
-    cdef int release(self) except -1
+    cdef int finish(self) except -1
 
 
 cdef class Runner:

@@ -32,7 +32,8 @@ cdef class Program:
         cdef cnp.ndarray bases = np.zeros(plan.bases, np.uintp)
         self.plan, self.stages, self.count = plan, tuple(stages), len(stages)
         self.holders = tuple([step for step in steps if (<Step?>step).holds])
-        self.outputs, self.kept = None if outputs is None else tuple(outputs), (table, registers, bases)
+        self.outputs = None if outputs is None else tuple(outputs)
+        self.kept = table, registers, bases
         self.table, self.registers = <int64_t*>table.data, <int64_t*>registers.data
         self.bases = <uintptr_t*>bases.data
 
@@ -114,7 +115,7 @@ cdef class Program:
     cdef list last_reports(self, Py_ssize_t count):
         return [(<Stage>stage).last_report(self.registers) for stage in self.stages[:count]]
 
-    cdef int release(self) except -1:
+    cdef int finish(self) except -1:
         """Gives back what a call has borrowed."""
         for stage in self.stages:
             (<Stage>stage).release()
@@ -129,7 +130,7 @@ cdef class Program:
         try:
             return self.call(arrays, seen, NULL if times is None else <int64_t*>times.data)
         finally:
-            self.release()
+            self.finish()
 
 
 cdef bint admits(Program program, list seen) except -1:
@@ -259,7 +260,7 @@ cdef class Runner:
                 if keeps_reports and results is not None:
                     seen[:] = program.last_reports(program.count)
             finally:
-                program.release()
+                program.finish()
                 release(&program.busy)
             if results is not None:
                 return results

@@ -6,7 +6,7 @@ from libc.string cimport memcmp, memcpy
 
 from rnnprim._core.base.memory cimport borrow, give_back
 from rnnprim._core.graph.steps cimport (
-    KEEPS, RP_GRADUAL_MODE, SHORT_OF_MEMORY, rp_get_float_mode, rp_set_float_mode,
+    KEEPS, RP_GRADUAL_MODE, RP_STATUS_FLAGS, SHORT_OF_MEMORY, rp_get_float_mode, rp_set_float_mode,
 )
 
 cnp.import_array()
@@ -18,10 +18,8 @@ cdef extern from * nogil:
 cdef enum Instruction:
     ADD, MULTIPLY, FLOOR_DIVIDE, MINIMUM, MAXIMUM, EQUAL
 
-INSTRUCTIONS = {
-    name: number
-    for number, name in enumerate(["add", "multiply", "floor_divide", "minimum", "maximum", "equal"])
-}
+INSTRUCTIONS = {"add": ADD, "multiply": MULTIPLY, "floor_divide": FLOOR_DIVIDE, "minimum": MINIMUM,
+                "maximum": MAXIMUM, "equal": EQUAL}
 
 cdef enum:
     LINE = 64  # bytes, at which each slot starts; a vector may be read past the last one
@@ -37,7 +35,8 @@ cdef bint evaluate(Numbers code, int64_t* registers) noexcept nogil:
     cdef int64_t a, b
     cdef int64_t* result
     while instruction < code.data + code.count:
-        result, a, b = registers + instruction[1], registers[instruction[2]], registers[instruction[3]]
+        result = registers + instruction[1]
+        a, b = registers[instruction[2]], registers[instruction[3]]
         if instruction[0] == MULTIPLY:
             if multiply_overflows(a, b, result):
                 return False
@@ -142,7 +141,8 @@ cdef class Stage:
             run.bases[self.first_slot + index] = <uintptr_t>run.scratch
             run.scratch += whole_lines(registers[self.slots.data[index]])
         run.callers_mode, run.mode = rp_get_float_mode(), KEEPS
-        rp_set_float_mode(RP_GRADUAL_MODE)
+        if run.callers_mode & ~RP_STATUS_FLAGS != RP_GRADUAL_MODE:
+            rp_set_float_mode(RP_GRADUAL_MODE)
         cdef Outcome outcome = self.steps.run(run)
         rp_set_float_mode(run.callers_mode)
         return outcome

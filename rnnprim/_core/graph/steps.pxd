@@ -48,7 +48,7 @@ cdef extern from "rnnprim/graph/steps.h" nogil:
 
 
 cdef extern from "rnnprim/os/float_mode.h" nogil:
-    const uint64_t RP_FLUSHING_MODE, RP_GRADUAL_MODE
+    const uint64_t RP_FLUSHING_MODE, RP_GRADUAL_MODE, RP_STATUS_FLAGS
     uint64_t rp_get_float_mode()
     void rp_set_float_mode(uint64_t mode)
 

@@ -79,7 +79,7 @@ class _NativeLoop:
         self.increments = {k: n for k in numbers if (n := self._increment(k)) is not None}
         self.appends = {k: step for k in numbers if (step := self._append(k)) is not None}
         while True:  # until no state that is to be appended to is read
-            ports = list(body.output_ports)
+            ports = list(body.graph.outputs)
             for k, step in self.appends.items():
                 ports[1 + k] = Port(step.inputs[1], "", None)
             self.body = body.giving(ports)

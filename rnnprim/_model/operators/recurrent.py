@@ -84,7 +84,7 @@ def _layer(operator: str) -> Callable[..., list[Value]]:
         if not steps:  # as in ONNX Runtime, a row that has no step ends in zeros
             last = [zeros] * len(last)
         elif lengths is not None and (h is not None or c is not None):
-            last = [np.where(constant(lengths)[:, None] > 0, part, 0) for part in last]
+            last = [constant(np.where(constant(lengths)[:, None] > 0, part, 0)) for part in last]
         y = y.reshape(steps, rows, len(w), net.hidden_size)
         if layout:
             return [y.swapaxes(0, 1), *(part.swapaxes(0, 1) for part in last)]

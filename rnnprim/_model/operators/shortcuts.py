@@ -46,7 +46,7 @@ def mirror_of(w: Value) -> Mirror | None:
     shares = np.array([1] * half + [0.5] * has_middle, np.float32)  # the middle meets itself
     taps = w[0, :, 0, skipped:]
     head, tail = taps[:, : len(shares)], taps[:, ::-1][:, : len(shares)]
-    halves = np.where(tail == 0, 0, head * shares).T  # a tap of zero passes nothing
+    halves: Value = np.where(tail == 0, 0, head * shares).T  # a tap of zero passes nothing
     return Mirror(skipped, sealed(halves[:, :evens]), sealed(halves[:, evens:]))
 
 
@@ -90,11 +90,12 @@ def has_tiles(x: Value, w: Value) -> bool:
     fewest = _FEWEST_CHANNELS.get(x.ndim - 2)
     if not (fewest and w.is_constant and x.size) or len(w) > 1 or min(w.shape[1:3]) < fewest:
         return False
+    if math.prod(size // 2 for size in x.shape[1:-1]) < _FEWEST_TILES:
+        return False
     if "is_masked" not in w.kept:
         zeros = (known(w) == 0).reshape(*w.shape[:3], -1)
-        w.kept["is_masked"] = (zeros.any(-1) & ~zeros.all(-1)).any()
-    tiles = math.prod(size // 2 for size in x.shape[1:-1])
-    return not w.kept["is_masked"] and tiles >= _FEWEST_TILES
+        w.kept["is_masked"] = zeros.any() and (zeros.any(-1) & ~zeros.all(-1)).any()
+    return not w.kept["is_masked"]
 
 
 def by_tiles(x: Value, w: Value) -> Value:

@@ -9,7 +9,17 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..._graph import constant, depthwise, full, is_careful, is_fixed, largest, matmul, smallest
+from ..._graph import (
+    constant,
+    depthwise,
+    full,
+    is_careful,
+    is_fixed,
+    largest,
+    matmul,
+    roughly,
+    smallest,
+)
 from ..._graph.composites import along
 from ..._graph.indexing import windows
 from ..._runtime.checks import Array
@@ -140,7 +150,7 @@ def _directly(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: 
     x, kept = _padded(x, axes, 0)
     w = w[(..., *kept)]
     is_depthwise, taps = groups > 1 and channels == filters == 1, math.prod(w.shape[3:])
-    is_small = groups * math.prod(axis.outputs for axis in axes) < _DEPTHWISE_ELEMENTS
+    is_small = groups * math.prod(roughly(axis.outputs) for axis in axes) < _DEPTHWISE_ELEMENTS
     fuses = is_depthwise and taps <= _FUSED_TAPS
     has_step = is_depthwise and groups >= _DEPTHWISE_CHANNELS and not (fuses and is_small)
     if has_step and x.size and not folds:
