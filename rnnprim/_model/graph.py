@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,14 +43,19 @@ def _check_rank(name: str, rank: int) -> None:
         raise ValueError(f"{name!r} has {rank} axes, which is past the limit of {MAX_RANK} axes")
 
 
-def check_shape(port: Port, shape: tuple[int, ...]) -> None:
+def fitted(port: Port, x: Any) -> Any:
+    """A fed value, if it has the declared shape. As in ONNX Runtime, a scalar input takes any."""
+    shape = x.shape
     _check_rank(port.name, len(shape))
-    if port.shape is None:
-        return
+    if not port.shape:
+        return x
+    if port.shape == [1] and not shape:
+        return x.reshape(1)
     pairs = zip(shape, port.shape, strict=False)
     if len(shape) != len(port.shape) or any(type(b) is int and a != b for a, b in pairs):
         expected = ", ".join(str("any" if size is None else size) for size in port.shape)
         raise ValueError(f"input {port.name!r} has shape {shape}; expected ({expected})")
+    return x
 
 
 class Node(NamedTuple):
@@ -100,6 +105,36 @@ class Graph(NamedTuple):
             yield node
             for graph in node.graphs:
                 yield from graph.walk()
+
+
+class Metadata(NamedTuple):
+    """What a file says about itself, under ONNX Runtime's names."""
+
+    custom_metadata_map: dict[str, str]
+    producer_name: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    domain: str = ""
+    description: str = ""
+    version: int = 2**63 - 1  # as in ONNX Runtime, if the file gives none
+
+
+class Document(NamedTuple):
+    """All that a file holds."""
+
+    graph: Graph
+    opset: int
+    defaults: list[Port]  # the constants of the graph that a call may replace
+    metadata: Metadata
+
+    def feeding(self, names: Collection[str]) -> Document:
+        """With these defaults as plain inputs, after the others."""
+        graph = self.graph._replace(
+            inputs=self.graph.inputs + [port for port in self.defaults if port.name in names],
+            constants={k: array for k, array in self.graph.constants.items() if k not in names},
+        )
+        defaults = [port for port in self.defaults if port.name not in names]
+        return self._replace(graph=graph, defaults=defaults)
 
 
 def check_size(nodes: int, depth: int) -> None:

@@ -8,22 +8,24 @@ import os
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from .._core.base import targets
-from .._core.graph.named import NamedRunner
+from .._core.base import targets, team
+from .._core.graph.named import NamedRunner, fed_array
 from .._graph import Function, Tensor, present
 from .._network.settings import PRECISIONS
 from .._runtime.checks import Array, choice
 from .._runtime.isas import using
+from .._runtime.threads import MAX_THREADS
 from .._storage import saved
 from .._storage.files import PROTOBUF_LIMIT, StrPath, blame
 from .._storage.tensors import is_safetensors, open_safetensors
-from . import saving, support
+from . import options, saving, support
 from .binding import Binder, Watch, weight_bytes
-from .graph import DTYPES, Graph, Port, check_shape
+from .graph import DTYPES, Document, Graph, Metadata, Port, fitted
 from .limits import Allowance
 from .profile import Profile, Row
 from .scope import Body, Scope, Value
@@ -42,13 +44,23 @@ _MOST_CHOICES = 16  # of outputs, whose plans are kept
 class Model(NamedRunner):
     """An ONNX model, to use in place of `onnxruntime.InferenceSession`.
 
-    `source` is a path, the bytes of a file, or an `onnx.ModelProto`. A file that `save` wrote does
-    not need the onnx package. Whatever the model has that cannot run raises ValueError here.
+    `path_or_bytes` is an ONNX file or one that `save` wrote, or else an `onnx.ModelProto`. Whatever
+    the model has that cannot run raises ValueError here. `sess_options.intra_op_num_threads` caps
+    its threads, and `providers`, if it names any, must have the CPU's.
 
     It never changes, and any number of threads may call it at once.
     """
 
-    def __init__(self, source: StrPath | bytes | Any) -> None:
+    def __init__(
+        self,
+        path_or_bytes: StrPath | bytes | Any,
+        sess_options: Any = None,
+        providers: Sequence[Any] | None = None,
+        provider_options: Sequence[dict[Any, Any]] | None = None,
+    ) -> None:
+        self._threads = options.thread_cap(sess_options)
+        options.check_providers(providers, provider_options)
+        source = path_or_bytes
         if isinstance(source, str | os.PathLike):
             with open(source, "rb") as file, blame(source):
                 self._open(file, Path(source).parent)
@@ -63,7 +75,8 @@ class Model(NamedRunner):
                 self._read(source, None)
         else:
             raise TypeError(
-                f"source is a {type(source).__name__}; expected a path, bytes or an onnx.ModelProto"
+                f"path_or_bytes is a {type(source).__name__}; expected a path, bytes or an "
+                "onnx.ModelProto"
             )
 
     def _open(self, file: BinaryIO, folder: Path) -> None:
@@ -80,75 +93,122 @@ class Model(NamedRunner):
 
         is_live = not isinstance(source, bytes)
         model, size = (source, PROTOBUF_LIMIT) if is_live else (reading.parse(source), len(source))
-        graph, opset, problems = reading.read(model, folder, size)
-        support.check(graph, opset, problems)
-        self._bind(graph, opset, {}, targets.active())
+        document, problems = reading.read(model, folder, size)
+        support.check(document.graph, document.opset, problems)
+        self._bind(document, {}, targets.active())
 
     def _restore(self, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-        graph, opset = saving.Decoder(arrays).model(settings["graph"]), int(settings["opset"])
-        support.check(graph, opset)
-        self._bind(graph, opset, settings["precision"], targets.active())
+        document = saving.decode(settings, arrays)
+        support.check(document.graph, document.opset)
+        self._bind(document, settings["precision"], targets.active())
+        self._check_precisions(settings["precision"])
 
     def _bind(
         self,
-        graph: Graph,
-        opset: int,
+        document: Document,
         precisions: Mapping[str, Any],
         target: targets.Target,
         watch: Watch = None,
-    ) -> Model:
-        self._graph, self._opset, self._target = graph, opset, target
+    ) -> None:
+        graph = document.graph
+        self._document, self._graph, self._target = document, graph, target
         self._names = tuple(port.name for port in graph.inputs)
         size = weight_bytes(graph)
-        binder = Binder(opset, precisions, Allowance(size), watch)
+        binder = Binder(document.opset, precisions, Allowance(size), watch)
         body = binder.body(graph)
         self._precisions = binder.precisions
-        if unknown := [name for name in precisions if name not in self._precisions]:
+        make = functools.partial(_function, graph, body, size, target, self._threads)
+        self._function = functools.lru_cache(_MOST_CHOICES)(make)
+        self._whole = make(tuple(body.outputs))
+        vary = functools.partial(_variant, document, self._precisions, target, self._threads, watch)
+        self._feeding = functools.lru_cache(_MOST_CHOICES)(vary)
+
+    def _check_precisions(self, names: Iterable[str]) -> None:
+        if unknown := [name for name in names if name not in self._precisions]:
             raise ValueError(
                 f"precision names {unknown[0]!r}, which is no product with constant weights; "
                 "`model.precisions` lists those"
             )
-        make = functools.partial(_function, graph, body, size, target)
-        self._function = functools.lru_cache(_MOST_CHOICES)(make)
-        self._whole = make(tuple(body.outputs))
-        return self
 
     def get_inputs(self) -> list[Port]:
         """Each has a `name`, a `shape` and a `type`, as ONNX Runtime spells them."""
-        return [port._replace(shape=list(port.shape or ())) for port in self._graph.inputs]
+        return _shown(self._graph.inputs)
 
     def get_outputs(self) -> list[Port]:
         """As `get_inputs`. The shapes are those that the file declares, and are not enforced."""
-        return [port._replace(shape=list(port.shape or ())) for port in self._graph.outputs]
+        return _shown(self._graph.outputs)
 
-    def _choose(self, names: Sequence[str]) -> Function:
+    def get_overridable_initializers(self) -> list[Port]:
+        """As `get_inputs`, for the inputs that have a default and so may be left out."""
+        return _shown(self._document.defaults)
+
+    def get_modelmeta(self) -> Metadata:
+        """The file's `custom_metadata_map`, `producer_name`, `graph_name`, `version` and so on."""
+        metadata = self._document.metadata
+        return metadata._replace(custom_metadata_map=dict(metadata.custom_metadata_map))
+
+    def get_providers(self) -> list[str]:
+        return [options.CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {options.CPU: {}}
+
+    def _choose(self, names: Sequence[str] | None) -> Function:
+        if names is None:
+            return self._whole  # type: ignore[no-any-return]
         if not isinstance(names, list | tuple) or not all(isinstance(n, str) for n in names):
             raise TypeError(f"output_names must be a list of names, or None; got {names!r:.80}")
         return self._function(tuple(names)) if names else self._whole
 
-    def _ordered(self, feeds: Feeds) -> list[Any]:
+    def _run(self, names: Sequence[str] | None, feeds: Feeds, run_options: Any) -> list[Array]:
+        """Any call that the compiled `run` does not take itself."""
+        if run_options is not None:
+            options.check_run_options(run_options)
+        model, arrays = self._fed(feeds)
+        return model._choose(names)(arrays)
+
+    def _fed(self, feeds: Feeds) -> tuple[Model, list[Array]]:
+        """The model that takes just these inputs, and their arrays in its order."""
         if not isinstance(feeds, Mapping):
-            raise TypeError(f"feeds is a {type(feeds).__name__}; expected a dict of arrays by name")
-        _check_names(feeds, self._names, "input")
-        if missing := [name for name in self._names if name not in feeds]:
+            raise TypeError(
+                f"input_feed is a {type(feeds).__name__}; expected a dict of arrays by name"
+            )
+        # ONNX Runtime passes over None.
+        given = {name: value for name, value in feeds.items() if value is not None}
+        model = self._taking(given)
+        if missing := [name for name in model._names if name not in given]:
             raise ValueError(f"the feeds lack the input {', '.join(map(repr, missing))}")
-        return [feeds[name] for name in self._names]
+        types = model._whole.inputs.items()
+        return model, [fed_array(given[name], f"input {name!r}", dtype) for name, dtype in types]
+
+    def _taking(self, names: Collection[str]) -> Model:
+        """This model, or one in which the defaults among these names are inputs."""
+        defaults = [port.name for port in self._document.defaults]
+        _check_names(names, [*self._names, *defaults], "input")
+        replaced = frozenset(names).intersection(defaults)
+        return self._feeding(replaced) if replaced else self
 
     def stream(self, carry: Mapping[str, str], /, **held: Any) -> ModelStream:
         """A running state. `carry` maps each state input to the output that feeds it.
 
-        `held` gives first states, and inputs that never change. A state of fixed shape may be left
-        out, and starts at zero.
+        `held` gives first states, and inputs that never change. A state that is left out starts
+        at its default, or if its shape is fixed at zero.
         """
         if not isinstance(carry, Mapping):
             raise TypeError(f"carry is a {type(carry).__name__}; expected a dict of names")
-        _check_names([*carry, *held], self._names, "input")
+        model, constants = self._taking([*carry, *held]), self._graph.constants
         _check_names(carry.values(), [port.name for port in self._graph.outputs], "output")
-        return ModelStream(self, dict(carry), held)
+        defaults = {name: constants[name] for name in carry if name in constants}
+        return ModelStream(model, dict(carry), defaults | held)
 
-    def profile(self, feeds: Feeds) -> Profile:
+    def profile(self, input_feed: Feeds) -> Profile:
         """Each native step of a call, the nodes that it covers, and its share of the time."""
-        rows = self._whole.profile(self._ordered(feeds))
+        model, arrays = self._fed(input_feed)
+        limit_before = team.swap_call_limit(self._threads or MAX_THREADS)
+        try:
+            rows = model._whole.profile(arrays)
+        finally:
+            team.swap_call_limit(limit_before)
         total = sum(seconds for _, _, seconds in rows)
         return Profile(
             Row(step, nodes, seconds, seconds / total if total else 1 / len(rows))
@@ -173,7 +233,9 @@ class Model(NamedRunner):
         return self._with(chosen)
 
     def _with(self, precisions: Mapping[str, Any], watch: Watch = None) -> Model:
-        return Model.__new__(Model)._bind(self._graph, self._opset, precisions, self._target, watch)
+        model = _variant(self._document, precisions, self._target, self._threads, watch)
+        model._check_precisions(precisions)
+        return model
 
     def _calibrate(
         self, feeds: Iterable[Any], tolerance: float, prefer: str
@@ -187,12 +249,12 @@ class Model(NamedRunner):
         saved.save(path, *self._export())
 
     def _export(self) -> saved.Contents:
-        arrays: dict[str, Array] = {}
-        graph = saving.encode(self._graph, arrays)
-        return {"graph": graph, "opset": self._opset, "precision": self._precisions}, arrays
+        settings, arrays = saving.encode(self._document)
+        return settings | {"precision": self._precisions}, arrays
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (saved.dumps(*self._export()),)
+        sess_options = SimpleNamespace(intra_op_num_threads=self._threads)
+        return Model, (saved.dumps(*self._export()), sess_options)
 
     def __copy__(self) -> Model:
         return self
@@ -211,6 +273,28 @@ class Model(NamedRunner):
 Model.__module__ = "rnnprim"  # so that pickles hold only the public name
 
 
+def _variant(
+    document: Document,
+    precisions: Mapping[str, Any],
+    target: targets.Target,
+    threads: int,
+    watch: Watch,
+    replaced: Collection[str] = (),
+) -> Model:
+    """A model of the same file, in which the `replaced` defaults are inputs."""
+    if replaced:
+        document = document.feeding(replaced)
+        support.check(document.graph, document.opset)
+    model = Model.__new__(Model)
+    model._threads = threads
+    model._bind(document, precisions, target, watch)
+    return model
+
+
+def _shown(ports: Iterable[Port]) -> list[Port]:
+    return [port._replace(shape=list(port.shape or ())) for port in ports]
+
+
 def _check_names(given: Collection[Any], names: Sequence[str], role: str) -> None:
     known = set(names)
     for name in given:
@@ -220,7 +304,12 @@ def _check_names(given: Collection[Any], names: Sequence[str], role: str) -> Non
 
 
 def _function(
-    graph: Graph, whole: Body, size: int, target: targets.Target, names: tuple[str, ...]
+    graph: Graph,
+    whole: Body,
+    size: int,
+    target: targets.Target,
+    threads: int,
+    names: tuple[str, ...],
 ) -> Function:
     """The function that gives these outputs. It makes no cycle with the model."""
     ports = {port.name: port for port in graph.outputs}
@@ -229,22 +318,23 @@ def _function(
 
     def is_open(index: int, axis: int) -> bool:
         declared = graph.inputs[index].shape
-        return declared is None or axis >= len(declared) or type(declared[axis]) is not int
+        return declared is None or (axis < len(declared) and type(declared[axis]) is not int)
 
     def trace(*inputs: Tensor) -> list[Value]:
-        for port, x in zip(graph.inputs, inputs, strict=True):
-            check_shape(port, x.shape)
+        arguments = [fitted(port, x) for port, x in zip(graph.inputs, inputs, strict=True)]
         scope = Scope(Allowance(size + 4 * sum(present(x.size) for x in inputs)), {})
         try:
             with using(target), np.errstate(all="ignore"):
-                results = scope.run(body, inputs)
+                results = scope.run(body, arguments)
         except ValueError as error:
             shapes = ", ".join(f"{x.params!r} {x.shape}" for x in inputs)
             raise ValueError(f"{error}; the inputs are {shapes}" if inputs else error) from error
         return [_typed(name, ports[name].type, y) for name, y in zip(names, results, strict=True)]
 
     inputs: dict[str, Any] = {port.name: DTYPES[port.type] for port in graph.inputs}
-    return Function(trace, inputs, target, is_open)
+    function = Function(trace, inputs, target, is_open)
+    function.threads = threads
+    return function
 
 
 def _typed(name: str, declared: str, y: Value) -> Value:

@@ -11,7 +11,17 @@ import numpy as np
 from .._runtime.checks import Array
 from ..formats._guards import Budget, require
 from ..formats._onnx_graph import TensorReader
-from .graph import TYPE_NAMES, Graph, Node, Port, check_size, make_graph, type_name
+from .graph import (
+    TYPE_NAMES,
+    Document,
+    Graph,
+    Metadata,
+    Node,
+    Port,
+    check_size,
+    make_graph,
+    type_name,
+)
 
 _STANDARD = "", "ai.onnx"
 _READABLE = {*TYPE_NAMES[1:14], "bfloat16"} - {"string"}
@@ -21,8 +31,8 @@ def parse(data: bytes) -> Any:
     return require("onnx", "onnx").load_model_from_string(data)
 
 
-def read(model: Any, folder: Path | None, size: int) -> tuple[Graph, int, list[str]]:
-    """The graph, its opset, and what it holds that cannot be read. External data is in `folder`."""
+def read(model: Any, folder: Path | None, size: int) -> tuple[Document, list[str]]:
+    """The model, and what it holds that cannot be read. External data is in `folder`."""
     if not model.HasField("graph"):
         raise ValueError("it is truncated or not ONNX: it has no graph")
     opsets = {each.version for each in model.opset_import if each.domain in _STANDARD}
@@ -32,7 +42,24 @@ def read(model: Any, folder: Path | None, size: int) -> tuple[Graph, int, list[s
     local = [name for each in model.functions if (name := _qualified(each, each.name)) in used]
     if not opsets and any("." not in node.operator for node in graph.nodes):
         raise ValueError("it is truncated or damaged: it does not give its opset")
-    return graph, max(opsets, default=1), reader.problems + [f"local function {n}" for n in local]
+    # Before version 4 every initializer had to be listed as an input, so none is meant as one.
+    listed = model.graph.input if model.ir_version >= 4 else ()
+    defaults = [_port(value) for value in listed if value.name in graph.constants]
+    document = Document(graph, max(opsets, default=1), defaults, _metadata(model))
+    return document, reader.problems + [f"local function {n}" for n in local]
+
+
+def _metadata(model: Any) -> Metadata:
+    metadata = Metadata(
+        custom_metadata_map={str(entry.key): str(entry.value) for entry in model.metadata_props},
+        producer_name=str(model.producer_name),
+        graph_name=str(model.graph.name),
+        graph_description=str(model.graph.doc_string),
+        domain=str(model.domain),
+        description=str(model.doc_string),
+    )
+    has_version = model.HasField("model_version")
+    return metadata._replace(version=model.model_version) if has_version else metadata
 
 
 def _qualified(proto: Any, name: str) -> str:

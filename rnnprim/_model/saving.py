@@ -8,10 +8,35 @@ from typing import Any
 import numpy as np
 
 from .._runtime.checks import Array
-from .graph import Graph, Node, Port, check_size, make_graph
+from .graph import Document, Graph, Metadata, Node, Port, check_size, make_graph
 
 
-def encode(graph: Graph, arrays: dict[str, Array]) -> dict[str, Any]:
+def encode(document: Document) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The settings and the arrays of a file."""
+    arrays: dict[str, Array] = {}
+    settings = document._asdict()
+    settings |= {"graph": _encode(document.graph, arrays), "metadata": document.metadata._asdict()}
+    return settings, arrays
+
+
+def decode(settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Document:
+    """The inverse of `encode`, for a file that anyone may have written."""
+    graph = _Decoder(arrays).model(settings["graph"])
+    defaults = _ports(settings.get("defaults", []))
+    names = [port.name for port in defaults]
+    if len(graph.constants.keys() & names) != len(names):
+        raise ValueError("an input with a default has no constant, or is listed twice")
+    metadata = Metadata(**settings.get("metadata", {"custom_metadata_map": {}}))
+    _, *texts, version = metadata
+    if (
+        not _is_list_of([*metadata.custom_metadata_map.values(), *texts], str)
+        or type(version) is not int
+    ):
+        raise ValueError("its metadata is damaged")
+    return Document(graph, int(settings["opset"]), defaults, metadata)
+
+
+def _encode(graph: Graph, arrays: dict[str, Array]) -> dict[str, Any]:
     """The graph's JSON. Its arrays are added to `arrays`, under their own names where they can."""
 
     def stored(name: str, array: Array) -> str:
@@ -23,7 +48,7 @@ def encode(graph: Graph, arrays: dict[str, Array]) -> dict[str, Any]:
     def attribute(node: Node, value: Any) -> Any:
         if isinstance(value, np.ndarray):
             return {"tensor": stored(node.name, value)}
-        return {"graph": encode(value, arrays)} if isinstance(value, Graph) else value
+        return {"graph": _encode(value, arrays)} if isinstance(value, Graph) else value
 
     return {
         "inputs": graph.inputs,
@@ -40,9 +65,16 @@ def _is_list_of(values: Any, *kinds: type) -> bool:
     return type(values) is list and all(type(value) in kinds for value in values)
 
 
-class Decoder:
-    """The inverse of `encode`, for a file that anyone may have written."""
+def _ports(data: Any) -> list[Port]:
+    ports = [Port(*port) for port in data]
+    for name, kind, shape in ports:
+        has_shape = shape is None or _is_list_of(shape, int, str, type(None))
+        if not (has_shape and _is_list_of([name, kind], str)):
+            raise ValueError(f"the input or output {name!r:.80} is damaged")
+    return ports
 
+
+class _Decoder:
     def __init__(self, arrays: Mapping[str, Array]) -> None:
         self._unused, self._count = dict(arrays), 0
 
@@ -60,11 +92,7 @@ class Decoder:
     def _graph(self, data: Any, depth: int) -> Graph:
         self._count += len(data["nodes"])
         check_size(self._count, depth)
-        inputs, outputs = ([Port(*port) for port in data[key]] for key in ("inputs", "outputs"))
-        for name, kind, shape in inputs + outputs:
-            has_shape = shape is None or _is_list_of(shape, int, str, type(None))
-            if not (has_shape and _is_list_of([name, kind], str)):
-                raise ValueError(f"the input or output {name!r:.80} is damaged")
+        inputs, outputs = _ports(data["inputs"]), _ports(data["outputs"])
         constants = {name: self._array(key) for name, key in data["constants"].items()}
         nodes = [self._node(Node(*fields), depth) for fields in data["nodes"]]
         return make_graph(inputs, outputs, constants, nodes)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._core.graph.carrier import Carrier
-from .._core.graph.program import dense_array
+from .._core.graph.named import fed_array
 from .._runtime.checks import Array
-from .graph import DTYPES, Port, check_shape
+from .graph import DTYPES, Port, fitted
 from .limits import FREE_BYTES, extent
 
 if TYPE_CHECKING:
@@ -20,9 +20,8 @@ if TYPE_CHECKING:
 def _copy(port: Port, given: Mapping[str, Any]) -> Array:
     """The given value of an input as the engine reads it, or else zeros."""
     if port.name in given:
-        array = dense_array(given[port.name], f"input {port.name!r}", DTYPES[port.type])
-        check_shape(port, array.shape)
-        return array.copy()
+        array = fed_array(given[port.name], f"input {port.name!r}", DTYPES[port.type])
+        return np.array(fitted(port, array))
     sizes = [size for size in port.shape or () if type(size) is int]
     if sizes != port.shape:
         raise ValueError(

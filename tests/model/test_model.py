@@ -52,7 +52,7 @@ def test_every_kind_of_source_gives_the_same_model(model, tmp_path):
     files = tmp_path / "whole.onnx", str(tmp_path / "parts.onnx"), saved
     for source in *files, saved.read_bytes(), detector().SerializeToString():
         assert same_bits(rnnprim.Model(source).run(None, FEEDS), model.run(None, FEEDS))
-    with pytest.raises(TypeError, match="source is a int"):
+    with pytest.raises(TypeError, match="path_or_bytes is a int"):
         rnnprim.Model(3)
     with pytest.raises(FileNotFoundError):
         rnnprim.Model(tmp_path / "absent.onnx")
@@ -135,7 +135,7 @@ def test_a_batch_may_be_empty_and_nan_stays_in_its_row(model):
         (None, FEEDS | {"x": noise(2, 2, 8)}, ValueError, r"input 'x' has shape \(2, 2, 8\)"),
         (None, FEEDS | {"h": noise(1, 3, 24)}, ValueError, r"\(GRU\).*'h' \(1, 3, 24\)"),
         (None, FEEDS | {"x": "text"}, TypeError, "input 'x'"),
-        (None, list(FEEDS.values()), TypeError, "feeds is a list"),
+        (None, list(FEEDS.values()), TypeError, "input_feed is a list"),
         (["last"], FEEDS, ValueError, "no output 'last'; it has 'y', 'next'"),
         ("y", FEEDS, TypeError, "output_names must be a list"),
     ],

@@ -40,8 +40,9 @@ cdef extern from "<pthread.h>":
     int pthread_atfork(void (*before)() noexcept nogil, void*, void (*child)() noexcept nogil)
 
 cdef extern from * nogil:
-    """static _Thread_local int caller_limit = INT_MAX, openmp_team = 1;"""
+    """static _Thread_local int caller_limit = INT_MAX, call_limit = INT_MAX, openmp_team = 1;"""
     int caller_limit
+    int call_limit  # of the model that this thread is running
     int openmp_team  # the size of this thread's largest region
 
 cdef extern from "Python.h":
@@ -114,6 +115,13 @@ def swap_caller_limit(int threads):
     return before
 
 
+def swap_call_limit(int threads):
+    """As `swap_caller_limit`, for a caller that has no threads of its own to offer."""
+    global call_limit
+    before, call_limit = call_limit, threads
+    return before
+
+
 def get_limit():
     return rnnprim_thread_limit
 
@@ -122,7 +130,7 @@ cdef int threads_for(double operations) noexcept nogil:
     """How many threads a call with this much work should use now."""
     if operations < 2 * THREAD_OPERATIONS:
         return 1
-    cdef int limit = min(rnnprim_thread_limit, caller_limit)
+    cdef int limit = min(rnnprim_thread_limit, caller_limit, call_limit)
     cdef int64_t work = <int64_t>min(operations / OPERATIONS_PER_NANOSECOND, <double>POOL_PRICE)
     if (limit == 1 or rp_in_parallel() or rp_threads_rest()
             or not rp_repays(&pool_demand, work, POOL_PRICE, POOL_LEAK)):

@@ -7,5 +7,10 @@ class NamedRunner:
     _names: tuple[str, ...]
     _whole: Any
     def run(
-        self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: Any = None,
     ) -> list[NDArray[Any]]: ...
+
+def fed_array(value: Any, name: str, dtype: Any) -> NDArray[Any]: ...

@@ -28,6 +28,7 @@ cdef class Program:
 cdef class Runner:
     cdef list names, dtypes
     cdef tuple programs  # the most recently used first
+    cdef public int threads  # the most that a call may use, or 0 for no limit of its own
 
     cpdef list _read(self, arrays)
     cdef Program claim(self, list seen)

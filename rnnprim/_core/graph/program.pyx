@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from rnnprim._core.base import team
+
 cimport cython
 from cpython.bytes cimport PyBytes_AS_STRING, PyBytes_FromStringAndSize
 from cpython.tuple cimport PyTuple_GET_ITEM
@@ -14,6 +16,8 @@ from rnnprim._core.graph.stage cimport Stage
 from rnnprim._core.graph.steps cimport DOUBTED, FINISHED, REFUSED, RP_MAX_AXES, STOPPED, Step
 
 cnp.import_array()
+
+cdef object swap_call_limit = team.swap_call_limit
 
 cdef extern from "Python.h":
     void* item_of "PyTuple_GET_ITEM"(void* items, Py_ssize_t index) nogil
@@ -255,11 +259,14 @@ cdef class Runner:
             if program is None:
                 self._plan(arrays, seen)
                 continue
+            limit_before = swap_call_limit(self.threads) if self.threads else None
             try:
                 results = program.call(arrays, seen, NULL)
                 if keeps_reports and results is not None:
                     seen[:] = program.last_reports(program.count)
             finally:
+                if limit_before is not None:
+                    swap_call_limit(limit_before)
                 program.finish()
                 release(&program.busy)
             if results is not None:
