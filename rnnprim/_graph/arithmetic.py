@@ -82,7 +82,7 @@ for _name in "add", "subtract", "multiply", "maximum", "minimum", "absolute":
     offers(getattr(np, _name))(_operation(_name))
 for _name in "floor", "rint":
     offers(getattr(np, _name))(_rounding(_name))
-for _name in "divide", "sqrt", "exp", "expm1", "log", "tanh":
+for _name in "divide", "sqrt", "exp", "expm1", "log", "tanh", "sin", "cos", "arctan":
     offers(getattr(np, _name))(_operation(_name, F32))
 for _name in "less", "less_equal", "equal", "not_equal":
     offers(getattr(np, _name))(_operation(_name, BOOL))

@@ -26,7 +26,8 @@ from .tensor import F32, INT64, Tensor, ancestors, constant, node, placeholder
 MAX_TENSORS = 200_000  # of one plan
 MAX_REPORTS = 256  # of one plan, each of which may cost a run of the graph so far
 _PLAIN_ELEMENTS = 1 << 22  # of an array that NumPy computes to spare such a run
-_ROUNDED = "exp", "expm1", "log", "tanh", "logistic", "erf"  # NumPy has other last bits for these
+# NumPy has other last bits for these.
+_ROUNDED = "exp", "expm1", "log", "tanh", "logistic", "erf", "sin", "cos", "arctan"
 
 
 class UnknownError(ValueError):

@@ -30,6 +30,7 @@ def test_vector_functions_are_accurate():
     special = [0, 0.5, -1.5, 2.5, 2**23 + 1, 1e30, -np.inf, np.inf, np.nan, 88.7]
     x = np.float32([*special, *np.linspace(-80, 80, 40), *np.geomspace(1e-30, 9, 21)])
     names = "exp", "expm1", "log", "sqrt", "tanh", "floor", "rint", "abs", "isnan"
+    names += "sin", "cos", "arctan"
     functions = [*(getattr(np, name) for name in names), graph.erf, graph.logistic]
     functions += [lambda x: np.maximum(x, x[::-1]), lambda x: np.minimum(x, x[::-1]) / x]
     for function, got in zip(functions, run(lambda x: [f(x) for f in functions], x), strict=True):

@@ -50,6 +50,19 @@ def test_functions_of_one_argument_are_accurate_everywhere(function, isa):
     np.testing.assert_allclose(run(lambda x: [function(x)], x)[0], want, rtol, 1e-37)
 
 
+@each("function, units", [(np.sin, 2), (np.cos, 2), (np.arctan, 3)])
+def test_angles_of_any_size_keep_their_error_bound(function, units, isa):
+    anything = np.random.default_rng(0).integers(0, 2**32, 50_000, np.uint32).view(np.float32)
+    beside_zeros = np.pi / 2 * np.rint(np.geomspace(1, 2**30, 50_000))
+    x = np.float32([*SPECIAL, *anything, *beside_zeros, *np.linspace(-7, 7, 50_000)])
+    with np.errstate(all="ignore"):
+        want = function(x.astype(np.float64))
+        (got,) = run(lambda x: [function(x)], x)
+        assert not (np.abs(got - want) > units * np.spacing(np.abs(want), dtype=np.float32)).any()
+    np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+    assert got[:2].tobytes() == want[:2].astype(np.float32).tobytes()
+
+
 @each("function", [np.exp, np.expm1])
 def test_exponentials_that_overflow_are_infinite(function, isa):
     x = np.linspace(88.73, 92, 1000, dtype=np.float32)

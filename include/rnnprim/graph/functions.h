@@ -4,6 +4,8 @@
 
 #include "../cells/activation.h"
 
+typedef double doubles __attribute__((vector_size(2 * sizeof(vec))));
+
 INLINE vec absolute(vec x) { return (vec)((uvec)x & 0x7fffffff); }
 INLINE vec with_sign_of(vec size, vec x) { return (vec)((uvec)size | ((uvec)x & 0x80000000)); }
 INLINE vec one_where(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
@@ -30,9 +32,21 @@ INLINE ivec to_integer(vec x) {
     return __builtin_convertvector(choose(fits, x, splat(-0x1p31f)), ivec);
 }
 
+/* A register holds a float16 in the low half of a word. */
+INLINE vec from_half(vec words) {
+    uint16_t packed[LANES];
+    store_halves(packed, (uvec)words & 0xffff);
+    return load_f16(packed);
+}
+
+INLINE vec to_half(vec x) {
+    uint16_t packed[LANES];
+    store_f16(packed, x);
+    return (vec)load_halves(packed);
+}
+
 /* C's fmod, which is exact. So is x - n y in doubles, while the quotient n has 28 bits at most. */
 INLINE vec float_remainder(vec x, vec y) {
-    typedef double doubles __attribute__((vector_size(2 * sizeof(vec))));
     const ivec is_near = (absolute(x) * 0x1p-28f < absolute(y)) & (absolute(y) < __builtin_inff());
     const doubles a = __builtin_convertvector(choose(is_near, x, splat(0)), doubles);
     const doubles b = __builtin_convertvector(choose(is_near, y, splat(1)), doubles);
@@ -99,4 +113,62 @@ INLINE vec error_function(vec x) {
     }
     vec outer = with_sign_of(1 - tail * natural_exponential(-square, false), x);
     return choose(size < 0.5f, x * 1.1283791671f * series, outer);
+}
+
+INLINE bool any_lane(ivec mask) {
+    UNROLL
+    for (int distance = LANES / 2; distance > 0; distance /= 2)
+        mask |= (ivec)swap_lanes((vec)mask, distance);
+    return mask[0];
+}
+
+/* pi / 2 as a sum of doubles, whose first part has 25 bits. */
+#define HALF_PI_HIGH 0x1.921fb5p0
+#define HALF_PI_LOW 1.5893254773528196e-8
+
+/* The C library reduces an argument of any size exactly. */
+OUTLINE vec far_sine(vec x, vec result, ivec is_far, int quarters) {
+    for (int i = 0; i < LANES; i++)
+        if (is_far[i]) result[i] = quarters ? __builtin_cos(x[i]) : __builtin_sin(x[i]);
+    return result;
+}
+
+/* sin(x + quarters pi / 2), for 0 or 1 quarters; 2 units, even beside a zero. x = n pi / 2 + r
+ * with |r| <= pi / 4, in doubles, where the first product is exact while n has 28 bits at most. */
+INLINE vec sine(vec x, int quarters) {
+    const ivec is_far = absolute(x) >= 0x1p28f;
+    const doubles whole = __builtin_convertvector(choose(is_far, splat(0), x), doubles);
+    const doubles n = whole * (1 / (HALF_PI_HIGH + HALF_PI_LOW)) + 0x1.8p52 - 0x1.8p52;
+    const vec r = __builtin_convertvector(whole - n * HALF_PI_HIGH - n * HALF_PI_LOW, vec);
+    const uvec quadrant = (uvec) __builtin_convertvector(n, ivec) + quarters;
+    static const float odd[] = {-1.0f / 5040, 1.0f / 120, -1.0f / 6};
+    static const float even[] = {1.0f / 40320, -1.0f / 720, 1.0f / 24};
+    vec square = r * r, sines = splat(1.0f / 362880), cosines = splat(-1.0f / 3628800);
+    UNROLL
+    for (int i = 0; i < 3; i++) {
+        sines = multiply_add(sines, square, splat(odd[i]));
+        cosines = multiply_add(cosines, square, splat(even[i]));
+    }
+    sines = with_sign_of(absolute(multiply_add(sines * square, r, r)), r); /* which keeps -0 */
+    cosines = multiply_add(multiply_add(cosines, square, splat(-0.5f)), square, splat(1));
+    const vec size = choose((ivec)(quadrant << 31) >> 31, cosines, sines);
+    const vec result = (vec)((uvec)size ^ (quadrant & 2) << 30);
+    return any_lane(is_far) ? far_sine(x, result, is_far, quarters) : result;
+}
+
+/* The nearest of the angles 0, pi / 4 and pi / 2, and the series for the rest, whose tangent is
+ * t; 3 units. */
+INLINE vec arc_tangent(vec x) {
+    const vec size = absolute(x), one = splat(1);
+    const ivec is_low = size < 0.41421356f, is_high = size > 2.41421356f;
+    const vec t = choose(is_low, size, choose(is_high, -one, size - 1)) /
+                  choose(is_low, one, choose(is_high, size, size + 1));
+    vec square = t * t, series = splat(1.0f / 17);
+    UNROLL
+    for (int power = 15; power > 1; power -= 2)
+        series = multiply_add(series, square, splat((power & 2 ? -1.0f : 1.0f) / power));
+    const vec share = choose(is_low, splat(0), choose(is_high, one, splat(0.5f)));
+    const float high = HALF_PI_HIGH, low = HALF_PI_HIGH - high + HALF_PI_LOW;
+    const vec rest = multiply_add(series * square, t, share * low) + t;
+    return with_sign_of(multiply_add(share, splat(high), rest), x);
 }

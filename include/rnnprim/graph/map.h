@@ -83,6 +83,11 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(tanh, hyperbolic_tangent(a));
         EACH_VECTOR(logistic, logistic(a));
         EACH_VECTOR(erf, error_function(a));
+        EACH_VECTOR(sin, sine(a, 0));
+        EACH_VECTOR(cos, sine(a, 1));
+        EACH_VECTOR(arctan, arc_tangent(a));
+        EACH_VECTOR(from_half, from_half(a));
+        EACH_VECTOR(to_half, to_half(a));
         EACH_VECTOR(copy, a);
         EACH_VECTOR(add_add, a + b + c);
         EACH_VECTOR(add_multiply, (a + b) * c);

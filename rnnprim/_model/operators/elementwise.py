@@ -31,7 +31,9 @@ def _variadic(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _UNARY: dict[str, Callable[..., Any]] = {
     "Abs": np.abs,
+    "Atan": np.arctan,
     "Ceil": np.ceil,
+    "Cos": np.cos,
     "Erf": erf,
     "Exp": np.exp,
     "Floor": np.floor,
@@ -47,6 +49,7 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "Round": np.rint,
     "Sigmoid": logistic,
     "Sign": np.sign,
+    "Sin": np.sin,
     "Softplus": softplus,
     "Softsign": lambda x: x / (1 + np.abs(x)),
     "Sqrt": np.sqrt,
