@@ -9,32 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._runtime.checks import Array
+from ..formats._onnx_reader import Metadata as Metadata
+from ..formats._onnx_reader import Port as Port
+from ..formats._onnx_tensors import type_name as type_name
 from .limits import MAX_NESTING, MAX_NODES, MAX_RANK
 
-# ONNX's names of element types, in the order of their codes.
-TYPE_NAMES = (
-    *("undefined", "float", "uint8", "int8", "uint16", "int16", "int32", "int64", "string", "bool"),
-    *("float16", "double", "uint32", "uint64", "complex64", "complex128", "bfloat16"),
-    *("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "uint4", "int4"),
-)
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 # Those that a value may have at run time, as ONNX Runtime spells them.
 DTYPES: dict[str, np.dtype[Any]] = {
     f"tensor({name})": np.dtype("float32" if name == "float" else name)
     for name in ("float", "bool", *_INTEGERS)
 }
-
-
-def type_name(code: int) -> str:
-    return TYPE_NAMES[code] if 0 <= code < len(TYPE_NAMES) else f"type {code}"
-
-
-class Port(NamedTuple):
-    """An input or output. An axis that varies has a name or None in place of its size."""
-
-    name: str
-    type: str
-    shape: list[int | str | None] | None  # None if even the rank is not declared
 
 
 def _check_rank(name: str, rank: int) -> None:
@@ -105,18 +90,6 @@ class Graph(NamedTuple):
             yield node
             for graph in node.graphs:
                 yield from graph.walk()
-
-
-class Metadata(NamedTuple):
-    """What a file says about itself, under ONNX Runtime's names."""
-
-    custom_metadata_map: dict[str, str]
-    producer_name: str = ""
-    graph_name: str = ""
-    graph_description: str = ""
-    domain: str = ""
-    description: str = ""
-    version: int = 2**63 - 1  # as in ONNX Runtime, if the file gives none
 
 
 class Document(NamedTuple):

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from .._graph import Integer, Tensor, arange, constant, is_fixed, known
+from ..formats._onnx_reader import MAX_NODES as MAX_NODES  # in a plan, as in a file
 
 MAX_NESTING = 16  # of If, Loop and Scan
-MAX_NODES = 100_000  # in a file, and in a plan
 MAX_RANK = 16
 MAX_ELEMENTS = 2**32  # of one value
 FREE_BYTES, GROWTH = 1 << 30, 16  # constants may take this much, plus a multiple of what was given

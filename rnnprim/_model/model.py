@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import os
-import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -21,9 +18,11 @@ from .._runtime.checks import Array, choice
 from .._runtime.isas import using
 from .._runtime.threads import MAX_THREADS
 from .._storage import saved
-from .._storage.files import PROTOBUF_LIMIT, StrPath, blame
+from .._storage.files import StrPath, blame
 from .._storage.tensors import is_safetensors, open_safetensors
-from . import options, saving, support
+from ..formats._onnx_reader import read_bytes, read_file, read_proto
+from ..formats._onnx_schema import is_model_proto
+from . import options, reading, saving, support
 from .binding import Binder, Watch, weight_bytes
 from .graph import DTYPES, Document, Graph, Metadata, Port, fitted
 from .limits import Allowance
@@ -37,7 +36,6 @@ if TYPE_CHECKING:
 
 Feeds = Mapping[str, Any]
 Precision = str | tuple[str, str]
-_BLOCK = 1 << 20  # bytes of a file that are read at a time
 _MOST_CHOICES = 16  # of outputs, whose plans are kept
 
 
@@ -63,37 +61,31 @@ class Model(NamedRunner):
         source = path_or_bytes
         if isinstance(source, str | os.PathLike):
             with open(source, "rb") as file, blame(source):
-                self._open(file, Path(source).parent)
+                self._open(file)
         elif isinstance(source, bytes | bytearray | memoryview):
             with blame("the model"):
                 if is_safetensors(data := bytes(source)):
                     self._restore(*saved.loads(data, whole=True))
                 else:
-                    self._read(data, None)
-        elif isinstance(source, getattr(sys.modules.get("onnx"), "ModelProto", ())):
+                    self._accept(*reading.read(read_bytes(data)))
+        elif is_model_proto(source):
             with blame("the model"):
-                self._read(source, None)
+                self._accept(*reading.read(read_proto(source)))
         else:
             raise TypeError(
                 f"path_or_bytes is a {type(source).__name__}; expected a path, bytes or an "
                 "onnx.ModelProto"
             )
 
-    def _open(self, file: BinaryIO, folder: Path) -> None:
+    def _open(self, file: BinaryIO) -> None:
         head = file.read(9)
         if is_safetensors(head):
             file.seek(0)
             self._restore(*saved.read(*open_safetensors(file), whole=True))
-        else:  # in blocks, since a read takes all the memory that it might need
-            blocks = (file.read(_BLOCK) for _ in range(PROTOBUF_LIMIT // _BLOCK))
-            self._read(b"".join([head, *itertools.takewhile(len, blocks)]), folder)
+        else:
+            self._accept(*reading.read(read_file(file, head)))
 
-    def _read(self, source: Any, folder: Path | None) -> None:
-        from . import reading
-
-        is_live = not isinstance(source, bytes)
-        model, size = (source, PROTOBUF_LIMIT) if is_live else (reading.parse(source), len(source))
-        document, problems = reading.read(model, folder, size)
+    def _accept(self, document: Document, problems: list[str]) -> None:
         support.check(document.graph, document.opset, problems)
         self._bind(document, {}, targets.active())
 

@@ -1,157 +1,80 @@
-"""An `onnx.ModelProto` as plain data. Nothing else in this package needs the onnx package."""
+"""What the reader of ONNX files gives, with its tensors read and its nodes in order."""
 
 from __future__ import annotations
 
-import math
-from pathlib import Path
+from collections import ChainMap
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from .._runtime.checks import Array
-from ..formats._guards import Budget, require
-from ..formats._onnx_graph import TensorReader
-from .graph import (
-    TYPE_NAMES,
-    Document,
-    Graph,
-    Metadata,
-    Node,
-    Port,
-    check_size,
-    make_graph,
-    type_name,
-)
+from ..formats._onnx_reader import StoredGraph, StoredModel, StoredNode
+from ..formats._onnx_tensors import NARROW_BITS, NUMERIC_TYPES, StoredTensor
+from .graph import Document, Graph, Node, check_size, make_graph
 
-_STANDARD = "", "ai.onnx"
-_READABLE = {*TYPE_NAMES[1:14], "bfloat16"} - {"string"}
+_READABLE = NUMERIC_TYPES - {"complex64", "complex128"}
 
 
-def parse(data: bytes) -> Any:
-    return require("onnx", "onnx").load_model_from_string(data)
-
-
-def read(model: Any, folder: Path | None, size: int) -> tuple[Document, list[str]]:
-    """The model, and what it holds that cannot be read. External data is in `folder`."""
-    if not model.HasField("graph"):
-        raise ValueError("it is truncated or not ONNX: it has no graph")
-    opsets = {each.version for each in model.opset_import if each.domain in _STANDARD}
-    reader = _Reader(TensorReader(folder, Budget(size)))
-    graph = reader.graph(model.graph, 0)
-    used = {node.operator for node in graph.walk()} if model.functions else set()
-    local = [name for each in model.functions if (name := _qualified(each, each.name)) in used]
-    if not opsets and any("." not in node.operator for node in graph.nodes):
+def read(model: StoredModel) -> tuple[Document, list[str]]:
+    """The model, and what it holds that cannot be read."""
+    loader = _Loader()
+    graph = loader.graph(model.graph, 0)
+    if "" not in model.opsets and any("." not in node.operator for node in graph.walk()):
         raise ValueError("it is truncated or damaged: it does not give its opset")
     # Before version 4 every initializer had to be listed as an input, so none is meant as one.
-    listed = model.graph.input if model.ir_version >= 4 else ()
-    defaults = [_port(value) for value in listed if value.name in graph.constants]
-    document = Document(graph, max(opsets, default=1), defaults, _metadata(model))
-    return document, reader.problems + [f"local function {n}" for n in local]
+    listed = model.graph.inputs if model.ir_version >= 4 else []
+    defaults = list({p.name: p for p in listed if p.name in graph.constants}.values())
+    document = Document(graph, model.opsets.get("", 1), defaults, model.metadata)
+    return document, [*loader.problems, *_narrow_uses(model.graph, ChainMap())]
 
 
-def _metadata(model: Any) -> Metadata:
-    metadata = Metadata(
-        custom_metadata_map={str(entry.key): str(entry.value) for entry in model.metadata_props},
-        producer_name=str(model.producer_name),
-        graph_name=str(model.graph.name),
-        graph_description=str(model.graph.doc_string),
-        domain=str(model.domain),
-        description=str(model.doc_string),
-    )
-    has_version = model.HasField("model_version")
-    return metadata._replace(version=model.model_version) if has_version else metadata
+def _narrow_uses(graph: StoredGraph, outer: ChainMap[str, str]) -> Iterator[str]:
+    """A constant of a type such as int4 has been widened, so nothing may depend on its type."""
+    types = {name: tensor.type for name, tensor in graph.initializers.items()}
+    for node in graph.nodes:
+        for value in node.attributes.values():
+            if isinstance(value, StoredTensor):
+                types |= dict.fromkeys(node.outputs, value.type)
+    own = {name: kind for name, kind in types.items() if kind in NARROW_BITS}
+    narrow = outer.new_child(own) if own else outer
+    has_any = bool(narrow)
+    for node in graph.nodes:
+        if has_any and node.operator.rpartition(".")[2] not in ("Cast", "DequantizeLinear"):
+            typed = node.inputs[1:] if node.operator == "CastLike" else node.inputs
+            yield from (f"{node.operator} on type {narrow[n]}" for n in typed if n in narrow)
+        for inner in node.graphs:
+            yield from _narrow_uses(inner, narrow)
+    yield from (f"an output of type {narrow[p.name]}" for p in graph.outputs if p.name in narrow)
 
 
-def _qualified(proto: Any, name: str) -> str:
-    return name if proto.domain in _STANDARD else f"{proto.domain}.{name}"
-
-
-def _trimmed(names: Any) -> list[str]:
-    """Without those at the end that are left out."""
-    kept = list(map(str, names))
-    while kept and not kept[-1]:
-        kept.pop()
-    return kept
-
-
-def _port(value: Any) -> Port:
-    kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
-    if kind not in (None, "tensor_type"):
-        return Port(str(value.name), kind.removesuffix("_type"), None)
-    shape = [
-        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else
-        str(axis.dim_param) or None
-        for axis in tensor.shape.dim
-    ]  # fmt: skip
-    name = f"tensor({type_name(tensor.elem_type)})"
-    return Port(str(value.name), name, shape if tensor.HasField("shape") else None)
-
-
-class _Reader:
-    def __init__(self, read: TensorReader) -> None:
-        self._read, self._count = read, 0
-        self._value = require("onnx", "onnx").helper.get_attribute_value
+class _Loader:
+    def __init__(self) -> None:
         self._names: set[str] = set()
         self.problems: list[str] = []
 
-    def graph(self, proto: Any, depth: int) -> Graph:
-        self._count += len(proto.node)
-        check_size(self._count, depth)
-        constants = {str(tensor.name): self._tensor(tensor) for tensor in proto.initializer}
-        constants |= {str(t.values.name): self._sparse(t) for t in proto.sparse_initializer}
-        inputs = [_port(value) for value in proto.input if value.name not in constants]
-        nodes = [self._node(node, depth) for node in proto.node]
-        return make_graph(inputs, list(map(_port, proto.output)), constants, nodes)
+    def graph(self, stored: StoredGraph, depth: int) -> Graph:
+        check_size(len(stored.nodes), depth)
+        constants = {name: self._array(tensor) for name, tensor in stored.initializers.items()}
+        inputs = [port for port in stored.inputs if port.name not in constants]
+        nodes = [self._node(node, depth) for node in stored.nodes]
+        return make_graph(inputs, stored.outputs, constants, nodes)
 
-    def _node(self, proto: Any, depth: int) -> Node:
-        name = str(proto.name or next(filter(None, proto.output), proto.op_type))
+    def _node(self, node: StoredNode, depth: int) -> Node:
+        name = node.name
         while name in self._names:
             name = f"{name}#{len(self._names)}"
         self._names.add(name)
-        attributes = {str(each.name): self._attribute(each, depth) for each in proto.attribute}
-        operator = _qualified(proto, str(proto.op_type))
-        return Node(name, operator, _trimmed(proto.input), _trimmed(proto.output), attributes)
+        attributes = {key: self._value(value, depth) for key, value in node.attributes.items()}
+        return Node(name, node.operator, node.inputs, node.outputs, attributes)
 
-    def _attribute(self, proto: Any, depth: int) -> Any:
-        """A kind that no operator takes comes as None, and so is refused by name."""
-        if proto.type == proto.GRAPH:
-            return self.graph(proto.g, depth + 1)
-        if proto.type == proto.TENSOR:
-            return self._tensor(proto.t)
-        if proto.type == proto.SPARSE_TENSOR:
-            return self._sparse(proto.sparse_tensor)
-        if proto.type == proto.STRING:
-            return proto.s.decode(errors="replace")
-        if proto.type == proto.STRINGS:
-            return [text.decode(errors="replace") for text in proto.strings]
-        is_numeric = proto.type in (proto.INT, proto.INTS, proto.FLOAT, proto.FLOATS)
-        return self._value(proto) if is_numeric else None
+    def _value(self, value: Any, depth: int) -> Any:
+        if type(value) is StoredGraph:
+            return self.graph(value, depth + 1)
+        return self._array(value) if isinstance(value, StoredTensor) else value
 
-    def _sparse(self, proto: Any) -> Array:
-        """Its indices are places in the flattened tensor, or rows of coordinates."""
-        values, indices, shape = self._tensor(proto.values), self._tensor(proto.indices), proto.dims
-        name = f"sparse tensor {proto.values.name!r}"
-        bounds = [*shape] if indices.ndim == 2 else [math.prod(shape)]
-        fits = indices.dtype.kind == "i" and indices.shape in (
-            values.shape,
-            (values.size, len(shape)),
-        )
-        if min(shape, default=0) < 0 or values.ndim != 1 or not fits:
-            raise ValueError(f"the indices of {name} do not fit its values or its shape")
-        self._read.budget.spend(math.prod(shape) * values.itemsize, name)
-        coordinates = indices.reshape(values.size, len(bounds))
-        if ((coordinates < 0) | (coordinates >= bounds)).any():
-            raise ValueError(f"{name} has an index that is out of range")
-        array = np.zeros(bounds, values.dtype)
-        array[tuple(coordinates.T)] = values
-        return array.reshape(shape)
-
-    def _tensor(self, proto: Any) -> Array:
-        if (name := type_name(proto.data_type)) not in _READABLE:
-            self.problems.append(f"a constant of type {name}")
+    def _array(self, tensor: StoredTensor) -> Array:
+        if tensor.type not in _READABLE:
+            self.problems.append(f"a constant of type {tensor.type}")
             return np.zeros(0)
-        if min(proto.dims, default=0) < 0:
-            raise ValueError(f"tensor {proto.name!r} has a negative size")
-        array = self._read(proto)
-        self._read.budget.spend(array.nbytes, f"tensor {proto.name!r}")
-        return array
+        return tensor.read()

@@ -19,7 +19,6 @@ _ADVICE = {  # by a word of the problem
     "QLinear": _FLOAT_FILE,
     "NBits": _FLOAT_FILE,
     "float16": _FLOAT_FILE,
-    "local function": "inline functions with onnx.inliner first",
 }
 
 

@@ -12,13 +12,32 @@ from pathlib import Path
 from typing import BinaryIO
 
 StrPath = str | os.PathLike[str]
-# The most bytes in an ONNX file. It also stands for a live model's size, which is dear to measure.
+# The most bytes in an ONNX file. It also stands for a live model's size, which is slow to measure.
 PROTOBUF_LIMIT = 2**31
+HEAD_BYTES = 1024  # enough to tell what a file is, even a page that starts with blank lines
+_MARKUP = (
+    *(b"<!doctype", b"<html", b"<head", b"<body", b"<meta", b"<script", b"<title", b"<!--"),
+    *(b"<?xml", b"<error>"),  # how stores of files refuse a request
+)
 
 # How HDF5, zlib, protobuf and the system word a failed allocation, in errors of other types.
 _NO_MEMORY = re.compile(
     r"(cannot|can't|unable to) allocate|alloc(ation)? failed|out of memory|bad_alloc", re.IGNORECASE
 )
+
+
+def check_download(head: bytes) -> None:
+    """Refuses what a failed download leaves in a model's place, from the file's first bytes."""
+    start = head[:HEAD_BYTES].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if start.startswith((b"version https://git-lfs.", b"version https://hawser.")):
+        raise ValueError(
+            "it is a Git LFS pointer, not the file itself; run `git lfs pull`, or download the file"
+        )
+    if start.startswith(_MARKUP):
+        raise ValueError(
+            "it is a web page (HTML or XML), not the file itself; the download failed, or its "
+            "address was that of a page about the file"
+        )
 
 
 def check_path(path: object) -> None:

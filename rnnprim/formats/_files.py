@@ -11,11 +11,12 @@ from typing import BinaryIO, NamedTuple
 
 from .._network.rnn import RNN
 from .._runtime.checks import Array
-from .._storage.files import StrPath, blame, check_path
+from .._storage.files import HEAD_BYTES, StrPath, blame, check_download, check_path
 from .._storage.tensors import Tensors, Unreadable, is_safetensors, open_npz, open_safetensors
 from . import _keras, _keras_files, _native, _onnx, _torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
 from ._guards import Budget, open_zip
+from ._onnx_reader import external_files
 from ._recipe import Catalog, check_arguments, pick, some
 
 
@@ -70,7 +71,7 @@ def load(
 def read_tensors(path: StrPath) -> dict[str, Array]:
     """The arrays of a PyTorch, safetensors or npz file by dotted name, or ONNX's initializers.
 
-    bfloat16 comes as float32.
+    bfloat16 comes as float32, and so do ONNX's narrower floats. Its int4 comes as int8.
     """
     with open_model(path) as model:
         if model.tensors is None:
@@ -95,6 +96,24 @@ def open_model(path: StrPath) -> Iterator[Opened]:
         yield _read(file, Budget(os.fstat(file.fileno()).st_size), files)
 
 
+def files_read(path: StrPath) -> list[Path]:
+    """Every file or folder that holds part of the model at `path`, itself included."""
+    check_path(path)
+    found = [Path(path)]
+    if os.path.isdir(path):
+        return found + [found[0] / name for name in (_keras_files.WEIGHTS, *_keras_files.DOCUMENTS)]
+    if os.path.isfile(path):  # a pipe can be read only once
+        with open(path, "rb") as file, blame(path):
+            if _is_onnx(file.read(32)):
+                found += external_files(file)
+    return found
+
+
+def _is_onnx(head: bytes) -> bool:
+    """It starts with protobuf's tag for its first field, ir_version."""
+    return head.startswith(b"\x08") and not is_safetensors(head)
+
+
 def _is_tensorflows(path: str) -> bool:
     """Whether it is a SavedModel's folder or graph, or a checkpoint's stem, index or data."""
     stem = re.sub(r"\.index$|\.data-\d+-of-\d+$", "", path)
@@ -104,6 +123,8 @@ def _is_tensorflows(path: str) -> bool:
 
 
 def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Opened:
+    check_download(file.read(HEAD_BYTES))
+    file.seek(0)
     head = file.read(32)
     file.seek(0)
     if not head:
@@ -117,8 +138,8 @@ def _read(file: BinaryIO, budget: Budget, files: ExitStack) -> Opened:
     if is_safetensors(head):
         tensors, metadata = open_safetensors(file)
         return Opened(_native.catalog(tensors, metadata) or _torch.catalog(tensors, {}), tensors)
-    if head.startswith(b"\x08"):  # protobuf's tag for the first field, ir_version
-        return Opened(*_onnx.open_onnx(file, budget))
+    if _is_onnx(head) or head[4:8] == b"ORTM":  # which the parser refuses by name
+        return Opened(*_onnx.open_onnx(file))
     raise ValueError(
         f"not a PyTorch, safetensors, npz, ONNX or Keras file: it starts with {head!r}"
     )

@@ -14,13 +14,14 @@ from typing import IO, Any
 import numpy as np
 
 from .._runtime.checks import Array
+from .._storage.files import HEAD_BYTES, check_download
 from ._guards import Budget, Members, check_nesting, require, within
 from ._keras import Halves, Layer, Undescribed, recipe
 from ._keras_layouts import Described, Numbered, Paths, Scoped, group_names
 from ._recipe import Catalog, add_layer, some
 
 WEIGHTS = "model.weights.h5"
-_DOCUMENTS = "config.json", "metadata.json"
+DOCUMENTS = "config.json", "metadata.json"
 
 
 def open_archive(
@@ -33,15 +34,18 @@ def open_archive(
         shutil.copyfileobj(member, copy)
     for member_info in members.values():  # opening compares the directory's name with the member's
         archive.open(member_info).close()
-    texts = (archive.read(members[name]) if name in members else None for name in _DOCUMENTS)
+    texts = (archive.read(members[name]) if name in members else None for name in DOCUMENTS)
     return _open(copy, budget, files, *texts)
 
 
 def open_folder(folder: Path, files: ExitStack) -> Catalog:
     """The contents of a `.keras` file, as `save(zipped=False)` leaves them."""
     file = files.enter_context((folder / WEIGHTS).open("rb"))
+    with within(WEIGHTS):
+        check_download(file.read(HEAD_BYTES))
+    file.seek(0)
     texts = (
-        path.read_bytes() if path.is_file() else None for path in map(folder.joinpath, _DOCUMENTS)
+        path.read_bytes() if path.is_file() else None for path in map(folder.joinpath, DOCUMENTS)
     )
     return _open(file, Budget((folder / WEIGHTS).stat().st_size), files, *texts)
 

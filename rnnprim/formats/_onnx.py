@@ -6,28 +6,21 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 
 from .._network.rnn import RNN
 from .._runtime.checks import Array
-from .._storage.files import PROTOBUF_LIMIT
-from .._storage.tensors import Tensors
-from ._guards import Budget, require, within
-from ._onnx_graph import (
-    Graph,
-    Node,
-    TensorReader,
-    attributes,
-    dequantize,
-    initializers,
-    operator_of,
-)
+from .._storage.tensors import Tensors, Unreadable
+from ._guards import within
+from ._onnx_graph import Graph, dequantize, operator_of
+from ._onnx_reader import StoredModel, StoredNode, read_file, read_proto
+from ._onnx_schema import is_model_proto
+from ._onnx_tensors import NUMERIC_TYPES, StoredTensor
 from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick, some
 
-_QUANTIZED = "DynamicQuantizeLSTM"
+_QUANTIZED = "com.microsoft.DynamicQuantizeLSTM"
 _LSTM = ("lstm", (0, 2, 3, 1), ["sigmoid", "tanh", "tanh"])
 _OPERATORS = {  # cell, gate order, default activations
     "RNN": ("rnn", (0,), ["tanh"]),
@@ -37,49 +30,61 @@ _OPERATORS = {  # cell, gate order, default activations
 }
 _INPUTS = ["X", "W", "R", "B", "sequence_lens", "initial_h", "initial_c", "P"]
 _INPUTS += ["W_scale", "W_zero_point", "R_scale", "R_zero_point"]
-_DIRECTIONS = {b"forward": "left2right", b"reverse": "right2left", b"bidirectional": "concat"}
+_DIRECTIONS = {"forward": "left2right", "reverse": "right2left", "bidirectional": "concat"}
 _ACTIVATIONS = {"tanh": "tanh", "relu": "relu", "leakyrelu": "relu", "sigmoid": "logistic"}
 _HARD_SIGMOIDS = {"hard_sigmoid_0.2": (0.2, 0.5), "hard_sigmoid_1/6": (1 / 6, 0.5)}
+# Between two layers these change nothing, or only round to a narrower type and back.
+_PASSING = "Identity", "Dropout", "QuantizeLinear", "DequantizeLinear"
 _PROBE = {"T": 11, "N": 13}  # stand for extents that vary: any two distinct primes
 
 
 def from_onnx(model: Any, name: str | None = None, *, batch_first: bool | None = None) -> RNN:
     """The network in an `onnx.ModelProto`. A chain of nodes is named after its first."""
     check_arguments(batch_first, name=name)
-    if not isinstance(model, require("onnx", "onnx").ModelProto):
+    if not is_model_proto(model):
         raise TypeError(
             f"model is a {type(model).__name__}; expected an onnx.ModelProto "
             "(rnnprim.load reads files)"
         )
-    layers = _catalog(model, TensorReader(None, Budget(PROTOBUF_LIMIT)))
+    layers = _catalog(read_proto(model))
     return layers[pick(layers, name, "the model")]().build(batch_first, None)
 
 
-def open_onnx(file: BinaryIO, budget: Budget) -> tuple[Catalog, Tensors]:
-    model = require("onnx", "onnx").load_model_from_string(file.read())
-    if not model.HasField("graph"):
-        raise ValueError("the file is truncated or not ONNX: it has no graph")
-    read = TensorReader(Path(file.name).parent, budget)
-    return _catalog(model, read), initializers(model.graph, read)
+def open_onnx(file: BinaryIO) -> tuple[Catalog, Tensors]:
+    model = read_file(file)
+    return _catalog(model), _initializers(model)
 
 
-def _catalog(model: Any, read: TensorReader) -> Catalog:
-    if any(node.op_type in _OPERATORS for function in model.functions for node in function.node):
-        raise ValueError("a recurrent node is inside a function; inline it with onnx.inliner first")
-    graphs = Graph(model.graph, read).with_subgraphs()
+def _initializers(model: StoredModel) -> Tensors:
+    """Those of every graph. Two branches may each have one of the same name."""
+
+    def copy(tensor: StoredTensor) -> Array:
+        return np.require(tensor.read(), requirements="W")
+
+    tensors: Tensors = {}
+    for graph in model.graph.with_subgraphs():
+        for own, tensor in graph.initializers.items():
+            name = f"{own}#{len(tensors) + 1}" if own in tensors else own
+            is_numeric = tensor.type in NUMERIC_TYPES
+            tensors[name] = partial(copy, tensor) if is_numeric else Unreadable(name, "not numeric")
+    return tensors
+
+
+def _catalog(model: StoredModel) -> Catalog:
+    graphs = Graph(model.graph, model.storage.budget).with_subgraphs()
     layers = Catalog(_why_none([node for graph in graphs for node in graph.nodes]))
     for graph in graphs:
         chained: set[str] = set()
-        for node in filter(_is_recurrent, graph.nodes):
-            if chained.isdisjoint(node.output):
+        for node in graph.nodes:
+            if node.operator in _OPERATORS and chained.isdisjoint(node.outputs):
                 chain = _chain(graph, node)
-                chained.update(name for link in chain for name in link.output if name)
-                add_layer(layers, _name(node), partial(_recipe, graph, chain))
+                chained.update(name for link in chain for name in link.outputs if name)
+                add_layer(layers, node.name, partial(_recipe, graph, chain))
     return layers
 
 
-def _why_none(nodes: list[Node]) -> str:
-    counts = Counter(f"{node.domain}.{node.op_type}".lstrip(".") for node in nodes)
+def _why_none(nodes: list[StoredNode]) -> str:
+    counts = Counter(node.operator for node in nodes)
     if foreign := [name for name in counts if re.search("RNN|GRU|LSTM", name)]:
         return f"it has {some(foreign)}, but not ONNX's own RNN, GRU or LSTM; export it with those"
     return (
@@ -89,64 +94,57 @@ def _why_none(nodes: list[Node]) -> str:
     )
 
 
-def _is_recurrent(node: Node) -> bool:
-    domains = ("com.microsoft",) if node.op_type == _QUANTIZED else ("", "ai.onnx")
-    return node.op_type in _OPERATORS and node.domain in domains
+def _inputs(node: StoredNode) -> dict[str, str]:
+    return {role: name for role, name in zip(_INPUTS, node.inputs, strict=False) if name}
 
 
-def _name(node: Node) -> str:
-    return str(node.name or next(filter(None, node.output), node.op_type))
-
-
-def _inputs(node: Node) -> dict[str, str]:
-    return {role: name for role, name in zip(_INPUTS, node.input, strict=False) if name}
-
-
-def _chain(graph: Graph, first: Node) -> list[Node]:
+def _chain(graph: Graph, first: StoredNode) -> list[StoredNode]:
     """`first`, and the nodes of the same kind that are stacked on it with nothing in between."""
 
-    def kind(node: Node) -> tuple[Any, ...]:
+    def kind(node: StoredNode) -> tuple[Any, ...]:
         inputs = _inputs(node)
         optional = "B" in inputs, "P" in inputs, inputs.get("sequence_lens")
-        return node.op_type, attributes(node), optional
+        return node.operator, node.attributes, optional
 
-    chain, sizes, below = [first], dict(_PROBE), set(first.output)
+    chain, sizes, below = [first], dict(_PROBE), set(first.outputs)
     while (upper := _reader(graph, chain[-1], sizes)) and kind(upper) == kind(first):
-        if below & set(upper.output) - {""}:
-            raise ValueError(f"node {_name(upper)!r} is part of a cycle")
+        if below & set(upper.outputs) - {""}:
+            raise ValueError(f"node {upper.name!r} is part of a cycle")
         states = [name for role, name in _inputs(upper).items() if role.startswith("initial")]
         if any(name in below for state in states for name, _ in graph.ancestors(state)):
             break  # a decoder that starts from its encoder's state is a network of its own
         chain.append(upper)
-        below.update(upper.output)
+        below.update(upper.outputs)
     return chain
 
 
-def _reader(graph: Graph, node: Node, sizes: dict[str, int]) -> Node | None:
+def _reader(graph: Graph, node: StoredNode, sizes: dict[str, int]) -> StoredNode | None:
     """The recurrent node whose X is the Y of `node` with its directions side by side.
 
     Follows the axes by letter, and runs each Reshape on an array that takes no memory.
     """
-    options = attributes(node)
-    if not (node.input and node.output and "hidden_size" in options):
+    options = node.attributes
+    if not (node.inputs and node.outputs and "hidden_size" in options):
         return None
     x_axes, axes = ("NTH", "NTDH") if options.get("layout") else ("TNH", "TDNH")
-    name = node.output[0]
-    for letters, value in ((x_axes, node.input[0]), (axes, name)):
+    name = node.outputs[0]
+    for letters, value in ((x_axes, node.inputs[0]), (axes, name)):
         declared = zip(letters, graph.declared_shape(value), strict=False)
         sizes |= {letter: extent for letter, extent in declared if extent > 0}
-    sizes |= {"D": 1 + (options.get("direction") == b"bidirectional"), "H": options["hidden_size"]}
+    sizes |= {"D": 1 + (options.get("direction") == "bidirectional"), "H": options["hidden_size"]}
     probes: dict[str, Array] = {}
     while user := graph.only_user(name):
-        if user.input[0] != name or name in probes:
+        if user.inputs[0] != name or name in probes:
             break
-        if _is_recurrent(user):
+        if user.operator in _OPERATORS:
             return user if axes == x_axes else None
+        if not user.outputs:
+            break
         probes[name] = np.broadcast_to(False, [sizes[axis] for axis in axes])
-        name = user.output[0]
+        name = user.outputs[0]
         operator = operator_of(user)
         if operator == "Transpose":
-            order = attributes(user).get("perm", range(len(axes))[::-1])
+            order = user.attributes.get("perm", range(len(axes))[::-1])
             axes = "".join(axes[axis] for axis in order)
         elif operator in ("Reshape", "Squeeze") and (sizes["D"] == 1 or "DH" in axes):
             axes = axes.replace("D", "")
@@ -156,17 +154,17 @@ def _reader(graph: Graph, node: Node, sizes: dict[str, int]) -> Node | None:
                     break
             except ValueError:
                 break
-        elif operator not in ("Identity", "Dropout"):
+        elif operator not in _PASSING:
             break
     return None
 
 
-def _recipe(graph: Graph, chain: list[Node]) -> Recipe:
-    operator, options = chain[0].op_type, attributes(chain[0])
-    with within(f"node {_name(chain[0])!r}"):
+def _recipe(graph: Graph, chain: list[StoredNode]) -> Recipe:
+    operator, options = chain[0].operator, chain[0].attributes
+    with within(f"node {chain[0].name!r}"):
         recipe = empty_recipe(operator, options)
     for node in chain:
-        with within(f"node {_name(node)!r}"):
+        with within(f"node {node.name!r}"):
             _check_run_time_inputs(graph, node)
             inputs = {role: partial(graph.constant, name) for role, name in _inputs(node).items()}
             recipe.layers.append(node_weights(operator, options, inputs))
@@ -184,11 +182,11 @@ def empty_recipe(operator: str, given: Mapping[str, Any]) -> Recipe:
 
 def _settings(operator: str, options: dict[str, Any]) -> dict[str, Any]:
     """RNN's keywords. Each attribute is honoured and taken out of `options`, or refused."""
-    direction = options.pop("direction", b"forward")
+    direction = options.pop("direction", "forward")
     if direction not in _DIRECTIONS:
         raise ValueError(f"direction={direction!r} is not supported")
     settings = {"direction": _DIRECTIONS[direction], "batch_first": options.get("layout") == 1}
-    settings |= _activations(operator, options, 2 if direction == b"bidirectional" else 1)
+    settings |= _activations(operator, options, 2 if direction == "bidirectional" else 1)
     neutral = {"layout": (0, 1), "input_forget": (0,), "output_sequence": (0, 1)}
     for key, value in options.items():
         if value not in neutral.get(key, ()):
@@ -198,7 +196,7 @@ def _settings(operator: str, options: dict[str, Any]) -> dict[str, Any]:
 
 def _activations(operator: str, options: dict[str, Any], directions: int) -> dict[str, Any]:
     default = _OPERATORS[operator][2]
-    names = [name.decode() for name in options.pop("activations", [])] or default * directions
+    names = list(options.pop("activations", [])) or default * directions
     alphas, betas = (iter(options.pop(f"activation_{key}", [])) for key in ("alpha", "beta"))
     functions: list[tuple[str | None, float]] = []
     for name in map(str.lower, names):  # each takes the parameters that it has, in order
@@ -226,11 +224,11 @@ def _activations(operator: str, options: dict[str, Any], directions: int) -> dic
     return {"activation": activation, "alpha": alpha, "gate_activation": gate}
 
 
-def _check_run_time_inputs(graph: Graph, node: Node) -> None:
+def _check_run_time_inputs(graph: Graph, node: StoredNode) -> None:
     """A network holds weights only, so the caller must be the one who supplies the rest."""
-    most = {"RNN": 6, "GRU": 6, "LSTM": 8}.get(node.op_type, len(_INPUTS))
-    if extra := [name for name in node.input[most:] if name]:
-        raise ValueError(f"{node.op_type} takes {most} inputs, so {some(extra)} would be dropped")
+    most = {"RNN": 6, "GRU": 6, "LSTM": 8}.get(node.operator, len(_INPUTS))
+    if extra := [name for name in node.inputs[most:] if name]:
+        raise ValueError(f"{node.operator} takes {most} inputs, so {some(extra)} would be dropped")
     for role, name in _inputs(node).items():
         if role.startswith("initial") and graph.holds_nonzero_constant(name):
             raise ValueError(
@@ -240,12 +238,12 @@ def _check_run_time_inputs(graph: Graph, node: Node) -> None:
             raise ValueError(f"{role} is a constant; make it an input and pass it as lengths=")
 
 
-def _are_callers_lengths(graph: Graph, node: Node, name: str) -> bool:
+def _are_callers_lengths(graph: Graph, node: StoredNode, name: str) -> bool:
     """Exporters also spell "every row is full" with the shape of X, or with its fixed length."""
-    operators = {getattr(source, "op_type", "") for _, source in graph.ancestors(name, True)}
+    operators = {operator_of(source) for _, source in graph.ancestors(name, True)}
     if "Shape" in operators or graph.varies(name):
         return True
-    steps = graph.declared_shape(node.input[0])[attributes(node).get("layout", 0) :][:1]
+    steps = graph.declared_shape(node.inputs[0])[node.attributes.get("layout", 0) :][:1]
     with within("sequence_lens"):
         return bool(np.unique(graph.constant(name)).tolist() == steps)
 
@@ -254,7 +252,7 @@ def node_weights(
     operator: str, options: Mapping[str, Any], inputs: Mapping[str, Callable[[], Array]]
 ) -> list[Weights]:
     """One layer of a recipe, from a node's attributes and its inputs under ONNX's names."""
-    directions = 1 + (options.get("direction") == b"bidirectional")
+    directions = 1 + (options.get("direction") == "bidirectional")
 
     def constant(role: str) -> Array:
         with within(role):

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from .._runtime.checks import Array
-from .._storage.tensors import Tensors, Unreadable
-from ._guards import Budget, check_nesting, require
+from ._guards import Budget, check_nesting
+from ._onnx_reader import StoredGraph, StoredNode
+from ._onnx_tensors import NUMPY_TYPES, StoredTensor, type_name
 
-Node = Any  # onnx.NodeProto
+Source = StoredNode | StoredTensor | None  # of a value; None for an input
 
 _SHAPE_READERS = {"Shape", "Size"}
 # Operators whose output holds only elements of their first input, or for Concat of any.
@@ -21,139 +20,54 @@ _MOVERS = {
     *("Cast", "CastLike", "Concat", "Expand", "Flatten", "Gather", "Identity", "Reshape"),
     *("Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
+_SYNONYMS = {f"com.microsoft.{name}": name for name in ("QuantizeLinear", "DequantizeLinear")}
 _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide}
 _STEP_COST = 256  # bytes of budget per node visited, which bounds graphs that share their inputs
 
 
-def attributes(node: Node) -> dict[str, Any]:
-    value = require("onnx", "onnx").helper.get_attribute_value
-    return {attribute.name: value(attribute) for attribute in node.attribute}
-
-
-def operator_of(node: Node) -> str:
-    """Another domain's operator keeps its domain, since it may share only a name with ONNX's."""
-    is_standard = node.domain in ("", "ai.onnx")
-    is_standard |= (node.domain, node.op_type) == ("com.microsoft", "DequantizeLinear")
-    return str(node.op_type) if is_standard else f"{node.domain}.{node.op_type}"
-
-
-def _subgraphs(node: Node) -> list[Any]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _widened_bfloat16(tensor: Any) -> Array:
-    """onnx 1.17 and 1.18 would give bit patterns, and 1.17 ignores `raw_data`."""
-    bits = np.frombuffer(tensor.raw_data, "<u2") if tensor.raw_data else np.array(tensor.int32_data)
-    words = bits.astype(np.uint32).reshape(tensor.dims)
-    words <<= 16
-    return words.view(np.float32)
-
-
-class TensorReader:
-    """Reads tensors, from the model itself or from files in its folder."""
-
-    def __init__(self, folder: Path | None, budget: Budget) -> None:
-        self.budget = budget
-        self._folder = folder
-        self._files: set[Path] = set()
-
-    def __call__(self, tensor: Any) -> Array:
-        onnx = require("onnx", "onnx")
-        if tensor.data_location == tensor.EXTERNAL:
-            data = self._external(tensor)
-            tensor = onnx.TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
-            del data
-        try:
-            if tensor.data_type == tensor.BFLOAT16:
-                return _widened_bfloat16(tensor)
-            array: Array = onnx.numpy_helper.to_array(tensor)
-        except ValueError as error:
-            raise ValueError(f"a tensor's data does not fit its shape ({error})") from error
-        # onnx 1.17 and 1.18 give floats of 8 or 4 bits as integers, in a type with one named field.
-        if array.dtype.names and not array.dtype.names[0].endswith("int4"):
-            kind = tensor.DataType.Name(tensor.data_type)
-            raise ValueError(f"a tensor is {kind}; to read that, install onnx 1.19 or later")
-        return array
-
-    def _external(self, tensor: Any) -> bytes:
-        entries = {entry.key: entry.value for entry in tensor.external_data}
-        location = entries.get("location", "")
-        if self._folder is None:
-            raise ValueError(f"the data in {location!r} is not loaded; use rnnprim.load(path)")
-        path = (self._folder / location).resolve()
-        if not path.is_relative_to(self._folder.resolve()):
-            raise ValueError(f"external data {location!r} lies outside the model's folder")
-        if not path.is_file():
-            raise ValueError(f"external data {location!r} is missing")
-        size, offset = path.stat().st_size, int(entries.get("offset", 0))
-        length = int(entries.get("length", size - offset))
-        if not 0 <= offset <= offset + length <= size:
-            raise ValueError(f"tensor {tensor.name!r} claims more data than {location!r} holds")
-        if path not in self._files:
-            self._files.add(path)
-            self.budget.add_file(size)
-        with path.open("rb") as file:
-            file.seek(offset)
-            return bytes(file.read(length))
-
-
-def initializers(graph: Any, read: TensorReader) -> Tensors:
-    """Those of a graph and of all inside it. Two branches may each have one of the same name."""
-    tensors: Tensors = {}
-
-    def copy(tensor: Any) -> Array:
-        array = read(tensor)
-        read.budget.spend(array.nbytes, repr(tensor.name))
-        return np.require(array, requirements="W")
-
-    for each in (graphs := [graph]):
-        graphs += [inner for node in each.node for inner in _subgraphs(node)]
-        for tensor in each.initializer:
-            name = f"{tensor.name}#{len(tensors) + 1}" if tensor.name in tensors else tensor.name
-            is_plain = 0 < tensor.data_type <= tensor.BFLOAT16 and tensor.data_type != tensor.STRING
-            tensors[name] = partial(copy, tensor) if is_plain else Unreadable(name, "not numeric")
-    return tensors
+def operator_of(source: Source) -> str:
+    """That of a node, "Constant" for an initializer, and "" for an input."""
+    if not isinstance(source, StoredNode):
+        return "" if source is None else "Constant"
+    return _SYNONYMS.get(source.operator, source.operator)
 
 
 class Graph:
     """One graph, which also sees the values of the graphs around it."""
 
-    def __init__(self, proto: Any, read: TensorReader, outer: Graph | None = None) -> None:
-        self.nodes: Sequence[Node] = proto.node
-        self._read, self._outer = read, outer
-        # Each value is a node's output, an initializer, or None for an input.
-        self._sources: dict[str, Any] = {value.name: None for value in proto.input}
-        self._sources |= {tensor.name: tensor for tensor in proto.initializer}
-        self._sources |= {name: node for node in proto.node for name in node.output if name}
-        declared = (*proto.input, *proto.value_info)
-        self._shapes = {value.name: value.type.tensor_type.shape for value in declared}
-        self._users: dict[str, list[Node | None]] = {value.name: [None] for value in proto.output}
-        for node in proto.node:
-            for name in node.input if node.op_type not in _SHAPE_READERS else ():
+    def __init__(self, stored: StoredGraph, budget: Budget, outer: Graph | None = None) -> None:
+        self.nodes, self._budget, self._outer = stored.nodes, budget, outer
+        self._sources: dict[str, Source] = {port.name: None for port in stored.inputs}
+        self._sources |= stored.initializers
+        self._sources |= {name: node for node in self.nodes for name in node.outputs if name}
+        self._shapes = stored.declared_shapes()
+        self._users: dict[str, list[StoredNode | None]] = {p.name: [None] for p in stored.outputs}
+        for node in self.nodes:
+            for name in node.inputs if node.operator not in _SHAPE_READERS else ():
                 self._users.setdefault(name, []).append(node)
 
     def with_subgraphs(self) -> list[Graph]:
-        """This graph and all inside it. Protobuf has already bounded their nesting."""
+        """This graph and all inside it. The reader has already bounded their nesting."""
         graphs = [self]
-        for proto in (proto for node in self.nodes for proto in _subgraphs(node)):
-            inner = Graph(proto, self._read, self)
+        for stored in (stored for node in self.nodes for stored in node.graphs):
+            inner = Graph(stored, self._budget, self)
             graphs += inner.with_subgraphs()
             for name in inner._users.keys() - inner._sources.keys():
                 self._users.setdefault(name, []).append(None)
         return graphs
 
-    def only_user(self, name: str) -> Node | None:
+    def only_user(self, name: str) -> StoredNode | None:
         """The node that reads the elements of `name`, unless anything else does too."""
-        self._read.budget.spend(_STEP_COST, "the graph")
+        self._budget.spend(_STEP_COST, "the graph")
         users = self._users.get(name, [])
         return users[0] if name and len(users) == 1 else None
 
     def declared_shape(self, name: str) -> list[int]:
         """The extents that the model states, with 0 for one that varies."""
-        return [axis.dim_value for axis in self._shapes[name].dim] if name in self._shapes else []
+        return [size if isinstance(size, int) else 0 for size in self._shapes.get(name) or ()]
 
-    def _source(self, name: str) -> Any:
-        self._read.budget.spend(_STEP_COST, "the graph")
+    def _source(self, name: str) -> Source:
+        self._budget.spend(_STEP_COST, "the graph")
         graph: Graph | None = self
         while graph and name not in graph._sources:
             graph = graph._outer
@@ -169,56 +83,96 @@ class Graph:
         source = self._source(name)
         if source is None:
             raise ValueError(f"it depends on the input {name!r}, so the model does not hold it")
-        if not hasattr(source, "op_type"):
-            value = self._read(source)
-            self._read.budget.spend(value.nbytes, repr(name))
-            return value
-        options = attributes(source)
-        if operator_of(source) == "Constant":
-            (value,) = options.values()
-            value = self._read(value) if "value" in options else np.array(value)
-            self._read.budget.spend(value.nbytes, repr(name))
-            return value
-        inputs = [self.constant(i, given, depth + 1) if i else None for i in source.input]
-        return _evaluate(operator_of(source), inputs, options)
+        if not isinstance(source, StoredNode):
+            return source.read()
+        if source.operator == "Constant":
+            (value,) = source.attributes.values()
+            if isinstance(value, StoredTensor):
+                return value.read()
+            self._budget.spend(8 * np.size(value), repr(name))
+            return np.array(value)
+        if operator_of(source) == "QuantizeLinear" and len(source.inputs) > 2:
+            self._check_zero_point(source.inputs[2])
+        inputs = [self.constant(i, given, depth + 1) if i else None for i in source.inputs]
+        return _evaluate(operator_of(source), inputs, source.attributes)
 
-    def ancestors(self, name: str, only_moved: bool = False) -> Iterator[tuple[str, Any]]:
+    def _check_zero_point(self, name: str) -> None:
+        """Its type gives the range of a QuantizeLinear node, and must not have been widened."""
+        for _, source in self.ancestors(name):
+            stored = source.attributes.values() if isinstance(source, StoredNode) else [source]
+            for tensor in stored:
+                if isinstance(tensor, StoredTensor) and tensor.type not in NUMPY_TYPES:
+                    raise ValueError(
+                        f"it is quantized to {tensor.type} by a node; fold the model's constants "
+                        "first"
+                    )
+
+    def ancestors(self, name: str, only_moved: bool = False) -> Iterator[tuple[str, Source]]:
         """The values whose elements go into `name`, or only move into it, and their sources."""
         seen, waiting = {"", name}, [name] if name else []
         while waiting:
             name = waiting.pop()
             source = self._source(name)
             yield name, source
-            operator = getattr(source, "op_type", None)
-            if operator is None or operator in _SHAPE_READERS:
+            if not isinstance(source, StoredNode) or source.operator in _SHAPE_READERS:
                 continue
-            count = None if not only_moved or operator == "Concat" else int(operator in _MOVERS)
-            fresh = set(source.input[:count]) - seen
+            if not only_moved or source.operator == "Concat":
+                read = source.inputs
+            else:
+                read = source.inputs[:1] if self._moves(source) else []
+            fresh = set(read) - seen
             seen |= fresh
             waiting += fresh
+
+    def _moves(self, source: Source) -> bool:
+        """Rounding to integers and back counts as moving: it keeps zeros, and loses little."""
+        operator = operator_of(source)
+        if operator == "DequantizeLinear" and isinstance(source, StoredNode) and source.inputs:
+            return operator_of(self._source(source.inputs[0])) == "QuantizeLinear"
+        return operator in _MOVERS or operator == "QuantizeLinear"
 
     def varies(self, name: str) -> bool:
         """Whether the elements of `name` depend on the elements of an input."""
         return any(
-            source is None or (hasattr(source, "op_type") and _subgraphs(source))
+            source is None or (isinstance(source, StoredNode) and source.graphs)
             for _, source in self.ancestors(name)
         )
 
     def holds_nonzero_constant(self, name: str) -> bool:
         """Whether some of `name` is fixed by the model, and not plainly zero."""
         for part, source in self.ancestors(name, only_moved=True):
-            operator = getattr(source, "op_type", "Constant")
-            if source is None or operator in _MOVERS:
+            if source is None or self._moves(source):
                 continue
-            if operator == "ConstantOfShape":
-                nonzero = any(self._read(value).any() for value in attributes(source).values())
-            elif operator == "Constant":
+            if isinstance(source, StoredNode) and source.operator == "ConstantOfShape":
+                nonzero = any(value.read().any() for value in source.attributes.values())
+            elif self.varies(part):
+                nonzero = False
+            elif operator_of(source) in ("Constant", "DequantizeLinear"):
                 nonzero = bool(self.constant(part).any())
             else:
-                nonzero = not self.varies(part)
+                nonzero = True
             if nonzero:
                 return True
         return False
+
+
+def _spread(parameter: Array, data: Array, options: Mapping[str, Any]) -> Array:
+    """A scale or zero point, which is for all of `data`, along an axis, or for blocks along it."""
+    if parameter.size == 1:
+        return parameter.reshape(())
+    axis = range(data.ndim)[options.get("axis", 1)]
+    if block := options.get("block_size", 0):
+        spread = parameter.take(np.arange(data.shape[axis]) // block, axis)
+    else:
+        spread = parameter.reshape([-1 if i == axis else 1 for i in range(data.ndim)])
+    return np.broadcast_to(spread, data.shape)
+
+
+def _quantize(data: Array, scale: Array, zero_point: Array) -> Array:
+    limits = np.iinfo(zero_point.dtype)
+    with np.errstate(all="ignore"):
+        steps = np.rint(np.divide(data, scale, dtype=np.float32)) + zero_point
+        return np.asarray(steps.clip(limits.min, limits.max).astype(zero_point.dtype))
 
 
 def dequantize(values: Array, scale: Array, zero_point: Array) -> Array:
@@ -242,10 +196,9 @@ def _evaluate(operator: str, inputs: list[Any], options: dict[str, Any]) -> Arra
     match operator:
         case "Identity":
             return data
-        case "Cast":
-            return data.astype(
-                require("onnx", "onnx").helper.tensor_dtype_to_np_dtype(options["to"])
-            )
+        case "Cast" if (kind := type_name(options["to"])) in NUMPY_TYPES:
+            with np.errstate(all="ignore"):
+                return data.astype(NUMPY_TYPES[kind])
         case "Transpose":
             return data.transpose(options.get("perm"))
         case "Squeeze":
@@ -280,9 +233,12 @@ def _evaluate(operator: str, inputs: list[Any], options: dict[str, Any]) -> Arra
             axes, keep = tuple(argument(1, "axes", ())) or None, bool(options.get("keepdims", 1))
             squares = np.square(data, dtype=np.float64).sum(axes, keepdims=keep)
             return np.asarray(np.sqrt(squares), data.dtype)
-        case "DequantizeLinear" if not options.get("block_size"):
-            axis = options.get("axis", 1) % data.ndim
-            shape = [-1 if i == axis else 1 for i in range(data.ndim)]
-            zero_point = np.reshape(argument(2, "", 0), shape)
-            return dequantize(data, inputs[1].reshape(shape), zero_point)
+        case "DequantizeLinear" | "QuantizeLinear":
+            kind = type_name(options.get("output_dtype") or 2)  # that of QuantizeLinear, or uint8
+            zero = inputs[2] if len(inputs) > 2 else np.zeros((), NUMPY_TYPES.get(kind, "f4"))
+            scale, zero = (_spread(each, data, options) for each in (inputs[1], zero))
+            if operator == "DequantizeLinear":
+                return dequantize(data, scale, zero)
+            if zero.dtype.kind in "iu":
+                return _quantize(data, scale, zero)
     raise ValueError(f"it is computed by a {operator} node; fold the model's constants first")

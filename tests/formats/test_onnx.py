@@ -2,7 +2,6 @@
 
 import importlib
 import itertools
-import sys
 
 import numpy as np
 import onnx
@@ -366,7 +365,6 @@ def broken_models():
     node, weights = layer()
     rest = node, {name: weights[name] for name in ("aR", "aB")}
     doubling = [op("Concat", [f"w{i}"] * 2, f"w{i + 1}", axis=0) for i in range(60)]
-    function = helper.make_function("local", "F", ["x"], ["a"], [node], [])
     yield "holds no recurrent layer", model(op("Relu", ["x"], "y"))
     yield "W: the value 'aW' is missing", model(rest)
     yield "W: it depends on the input 'aW'", model(rest, inputs=[value("aW")])
@@ -375,7 +373,6 @@ def broken_models():
     yield "nested more than 100 deep", model(op("Identity", ["aW"], "aW"), rest)
     yield "100 times its size", model(*doubling, op("Identity", ["w60"], "aW"), rest, w0=X)
     yield "cycle", model(layer(x="s"), SQUEEZE, outputs=["ah"], one=[1])
-    yield "inside a function", helper.make_model(model(rest).graph, functions=[function])
 
 
 @pytest.mark.parametrize(("cause", "proto"), list(broken_models()), ids=lambda v: str(v)[:24])
@@ -398,13 +395,6 @@ def test_what_cannot_apply_to_onnx_is_refused(external):
         load(external(), nonlinearity="relu")
     with pytest.raises(TypeError, match=r"expected an onnx\.ModelProto"):
         from_onnx(external())
-
-
-def test_without_onnx_the_error_names_the_extra(external, monkeypatch):
-    path = external()
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(ImportError, match=r"rnnprim\[onnx\]"):
-        load(path)
 
 
 def test_an_operator_of_another_domain_is_not_taken_for_onnxs():

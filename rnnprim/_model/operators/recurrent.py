@@ -16,10 +16,7 @@ Direction = Literal["forward", "reverse", "bidirectional"]
 
 def _options(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """The attributes as the loader of single layers takes them. Sequences are time-major here."""
-    options: dict[str, Any] = {**attributes, "layout": 0}
-    options["direction"] = options.get("direction", "forward").encode()
-    options["activations"] = [name.encode() for name in options.get("activations", ())]
-    return options
+    return {**attributes, "layout": 0}
 
 
 def _check(operator: str, attributes: Mapping[str, Any]) -> None:
