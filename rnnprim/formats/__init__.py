@@ -1,9 +1,9 @@
 """Networks from files and from other frameworks' live objects."""
 
-import importlib
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import typing as _typing
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from ._files import load, read_tensors
     from ._keras import from_keras
     from ._onnx import from_onnx
@@ -20,12 +20,12 @@ _LAZY = {
     "read_tensors": "_files",
 }
 
-if not TYPE_CHECKING:
+if not _typing.TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f".{_LAZY[name]}", __name__), name)
+        return getattr(_importlib.import_module(f".{_LAZY[name]}", __name__), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -51,6 +51,7 @@ def test_the_members_of_networks_and_streams():
 def test_the_members_of_models_and_their_streams():
     model = rnnprim.Model(Path(__file__).parents[1] / "model" / "version2.safetensors")
     assert public(model) == {
+        *("get_modelmeta", "get_overridable_initializers", "get_providers", "get_provider_options"),
         *("run", "stream", "profile", "get_inputs", "get_outputs"),
         *("astype", "precisions", "isa", "save"),
     }
