@@ -98,7 +98,7 @@ typedef struct {
     float scale;  /* the value of one step */
     float offset; /* added to each stored value, when the result is f32 */
     int32_t zero; /* subtracted from each stored value, exactly */
-    int32_t sum;  /* of the stored values; only `encode` gives it */
+    int32_t sum;  /* of the stored values; for a b that has zero points */
     int32_t excess;
 } rp_row_terms;
 
@@ -106,7 +106,8 @@ typedef struct {
 typedef struct {
     rp_rows rows;
     rp_row_terms *terms; /* in a scaled precision */
-    bool coarse; /* int16: `narrow` takes its scales from a grid, so that they seldom move */
+    bool coarse;    /* int16: `narrow` takes its scales from a grid, so that they seldom move */
+    bool has_zeros; /* int8: `narrow` gives each row a zero point, and its sum */
 } rp_operand;
 
 /* Memory that will be wanted soon, as `runs` of `bytes` each. A product leaves the memory system

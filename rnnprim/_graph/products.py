@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from .._core.base.targets import Target
 from .._core.graph import layers
-from .._core.product.matrix import Matrix
+from .._core.product.matrix import DOTS, Matrix
 from .._network.packing import pack_parts
 from .folding import MAX_FOLDED, value_of
+from .integers import MOST_INTEGER_DEPTH, by_columns, quantized
 from .layout import LINE, Place, dense, merged, order_of
 from .planner import NOWHERE, Scope
 from .sizes import Shape, roughly, round_up, same
-from .tensor import Tensor
+from .tensor import F32, Tensor
 
 _FEW_ROWS = 24  # up to this many use a computed b too little to repay packing it
+_FEWEST_INTEGERS = 32  # along the depth, to repay rounding a row for weights that came quantized
 _MOST_GROUPS = 1 << 14  # constant matrices of one product that are packed ahead, each by Python
 
 
@@ -30,13 +34,25 @@ def _weights(scope: Scope, b: Tensor, precision: str) -> list[Matrix]:
                 f"weights of shape {b.shape} are past the limit of {4 * MAX_FOLDED} elements, or "
                 f"of {_MOST_GROUPS} matrices in a narrow precision"
             )
-        values, name = np.asarray(value_of(b), np.float32), f"the weights of {scope.origins}"
-        b.kept[key] = [
-            pack_parts(name, values[index][:, None], [1], precision, target)[0]
-            for index in np.ndindex(b.shape[:-2])
-        ]
+        b.kept[key] = list(_packed(b, precision, target, f"the weights of {scope.origins}"))
     scope.planner.constants.append(b)
     return list(b.kept[key])
+
+
+def _packed(b: Tensor, precision: str, target: Target, name: str) -> Iterator[Matrix]:
+    if DOTS[precision].scaled and b.shape[-2] <= MOST_INTEGER_DEPTH and (own := by_columns(b)):
+        for index in np.ndindex(b.shape[:-2]):
+            codes, zeros, scales = (each[index] for each in own)
+            if precision == "int8":
+                yield Matrix(target, precision, [codes], scales=scales, zeros=zeros)
+            else:
+                yield Matrix(
+                    target, precision, [np.subtract(codes, zeros, dtype=F32)], scales=scales
+                )
+        return
+    values = np.asarray(value_of(b), F32)
+    for index in np.ndindex(b.shape[:-2]):
+        yield pack_parts(name, values[index][:, None], [1], precision, target)[0]
 
 
 def _pack(scope: Scope, b: Place) -> Place:
@@ -84,8 +100,11 @@ def _column_stride(place: Place) -> Any:
 def _right(scope: Scope, tensor: Tensor) -> tuple[Place, list[Matrix], bool]:
     """Where b is, its packed matrices if it is a constant, and whether to sum by dots."""
     right, precision = tensor.args[1], "f32" if tensor.params == "dots" else tensor.params
+    depth, columns = right.shape[-2:]
+    if precision != "f32" and (depth < _FEWEST_INTEGERS or columns == 1) and quantized(right):
+        precision = "f32"
     has_dots = tensor.params == "dots" or (right.is_constant and precision == "f32")
-    has_dots = has_dots and right.shape[-1] == 1
+    has_dots = has_dots and columns == 1
     if has_dots or not right.is_constant:
         return scope.place(right), [], has_dots
     if precision == "f32" and math.prod(right.shape[:-2]) > _MOST_GROUPS:

@@ -12,13 +12,14 @@ from .._graph import Tensor
 from .._network.settings import PRECISIONS, layer_precision, precision_entries
 from .._runtime.checks import choice
 from .graph import Graph, Node
+from .lifting import lifted
 from .limits import Allowance, settled
 from .operators import OPERATORS
 from .scope import Body, Scope, Step, Value
 from .sequences import Runs
 
 Watch = Callable[..., Any] | None
-LAYERS = "RNN", "GRU", "LSTM"  # whose precision may be a pair
+LAYERS = "RNN", "GRU", "LSTM", "com.microsoft.DynamicQuantizeLSTM"  # whose precision may be a pair
 
 
 def weight_bytes(graph: Graph) -> int:
@@ -40,11 +41,14 @@ class Binder:
     ) -> None:
         self._opset, self._given, self._allowance, self._watch = opset, precisions, allowance, watch
         self.precisions: dict[str, Any] = {}  # of each node that multiplies by constant weights
+        self._starts: dict[str, str] = {}  # the precisions of those that a quantizer has written
 
     def body(
         self, graph: Graph, outer: Mapping[str, Value] | None = None, states: Sequence[str] = ()
     ) -> Body:
         """`outer` has the constants around it, and `states` the names of a Loop's first states."""
+        graph, starts = lifted(graph)
+        self._starts |= starts
         names = {name: name for name in graph.captured}
         names |= {
             graph.inputs[2 + k].name: states[k] for k in graph.passed_through() if k < len(states)
@@ -56,13 +60,15 @@ class Binder:
             step = self._step(node, constants)
             if not _fold(step, scope, is_certain=outer is None):
                 steps.append(step)
-                has_weights = any(name in constants for name in node.inputs[:2])
-                if has_weights and "precision" in OPERATORS[node.operator].context:
+                operator = OPERATORS[node.operator]
+                factors = node.inputs[:1] + node.inputs[operator.weights :][:1]
+                if "precision" in operator.context and not constants.keys().isdisjoint(factors):
                     self.precisions[node.name] = self._precision(node)
         return Body(graph, steps, constants)
 
     def _precision(self, node: Node) -> Any:
-        given = self._given.get(node.name, "f32")
+        start = self._starts.get(node.name, OPERATORS[node.operator].precision)
+        given = self._given.get(node.name, start)
         if node.operator in LAYERS and isinstance(given, list | tuple):
             return precision_entries([layer_precision(given)])[0]
         return choice(f"the precision of {node.name!r}", given, PRECISIONS)

@@ -44,10 +44,10 @@ class _Products(Subject["Model", _Sample]):
     def __init__(self, model: Model, feeds: Iterable[Any]) -> None:
         if isinstance(feeds, Mapping) or not isinstance(feeds, Iterable):
             raise TypeError(f"feeds is a {type(feeds).__name__}; expected an iterable of dicts")
-        self.given, self.exact = model, model._with({})
+        self.given, self.exact = model, model.astype("f32")
         self.matrices: dict[str, list[_Matrix]] = {}  # by node
         self.narrow: dict[str, list[_Matrix]] = {}  # the same, in any precision but f32
-        watched = model._with({}, self._watch)
+        watched = model._with(self.exact._precisions, self._watch)
         self.samples = [_sample(watched, index, each) for index, each in enumerate(feeds)]
         if not any(y.dtype.kind == "f" and y.any() for each in self.samples for y in each.outputs):
             raise ValueError(
@@ -69,7 +69,7 @@ class _Products(Subject["Model", _Sample]):
         return results
 
     def build(self, precisions: Sequence[Entry]) -> Model:
-        return self.exact._with(dict(zip(self.matrices, precisions, strict=True)))
+        return self.exact.astype(dict(zip(self.matrices, precisions, strict=True)))
 
     def run(self, contender: Model, sample: _Sample) -> list[Array]:
         return contender.run(None, sample.feeds)

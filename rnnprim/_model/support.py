@@ -14,9 +14,6 @@ from .scope import Body
 NEWEST_OPSET = 29
 _FLOAT_FILE = "load the model's float32 file, and narrow it with astype or calibrate"
 _ADVICE = {  # by a word of the problem
-    "Quantize": _FLOAT_FILE,
-    "Integer": _FLOAT_FILE,
-    "QLinear": _FLOAT_FILE,
     "NBits": _FLOAT_FILE,
     "float16": _FLOAT_FILE,
 }

@@ -150,6 +150,60 @@ OUTLINE void narrow_int8_bundles(const rp_operand *to, const rp_view *from) {
         narrow_int8_rows(rows_from(n, row), BUNDLE);
 }
 
+/* Four vectors of a row, as signed bytes that `shift` has moved by the row's zero point. */
+INLINE void shift_columns(narrowing n, ptrdiff_t i, bool ragged, vec multiplier, vec shift,
+                          ivec *low, ivec *high) {
+    vec q[4];
+    EACH(k, 4) q[k] = multiply_add(load_columns(n, 0, i + k * LANES, ragged), multiplier, shift);
+    const ivec quads = ragged ? first_bytes(low_quarters(q), n.depth - i) : (ivec)low_quarters(q);
+    store_int8_operand(n.to + i * INT8_PARTS, quads);
+    *low = add_pairs(*low, low_bytes(quads)), *high = add_pairs(*high, high_bytes(quads));
+}
+
+/* Positive floats are ordered as their bits are, with NaN on top, and negative ones lie below. */
+INLINE void widen_ranges(narrowing n, int rows, ptrdiff_t i, bool ragged, vec *above, vec *below) {
+    EACH(r, rows) {
+        const ivec bits = (ivec)load_columns(n, r, i, ragged);
+        above[r] = (vec)larger((ivec)above[r], bits);
+        below[r] = (vec)larger((ivec)below[r], bits ^ INT32_MIN);
+    }
+}
+
+/* Each row's range, with 0 in it, becomes 254 steps, and 0 is one of them. */
+INLINE void narrow_rows_with_zeros(narrowing n, int rows) {
+    vec above[BUNDLE], below[BUNDLE];
+    EACH(r, rows) above[r] = splat(0x1p-100f), below[r] = splat(0);
+    ptrdiff_t i = 0;
+    for (; i + LANES <= n.depth; i += LANES) widen_ranges(n, rows, i, false, above, below);
+    if (i < n.depth) widen_ranges(n, rows, i, true, above, below);
+    const vec under = across_lanes(false, below, rows);
+    const vec half = 0.5f * across_lanes(false, above, rows) + 0.5f * under,
+              multiplier = 127 / half;
+    const vec shift = multiply_add(under, multiplier, splat(ROUNDER - 128));
+    EACH(r, rows) {
+        const narrowing row = rows_from(n, r);
+        const vec own = of_row(multiplier, r, rows), own_shift = of_row(shift, r, rows);
+        ivec low = {0}, high = {0};
+        for (i = 0; i + 4 * LANES <= n.depth; i += 4 * LANES)
+            shift_columns(row, i, false, own, own_shift, &low, &high);
+        if (i < n.depth) shift_columns(row, i, true, own, own_shift, &low, &high);
+        int32_t sum, low_sum;
+        sum_lanes(low + high, low, &sum, &low_sum);
+        n.terms[r] = (rp_row_terms){.scale = half[r] * (1.0f / 127),
+                                    .zero = (int8_t)((ivec)shift)[r],
+                                    .sum = sum,
+                                    .excess = row_excess(low_sum, n.depth)};
+    }
+}
+
+OUTLINE void narrow_with_zeros(const rp_operand *to, const rp_view *from) {
+    const narrowing n = narrowing_of(to, from);
+    ptrdiff_t row = 0;
+    for (; row + BUNDLE <= from->rows; row += BUNDLE)
+        narrow_rows_with_zeros(rows_from(n, row), BUNDLE);
+    for (; row < from->rows; row++) narrow_rows_with_zeros(rows_from(n, row), 1);
+}
+
 OUTLINE void narrow_to_fixed_format(const rp_operand *to, const rp_view *from, rp_format f) {
     rp_row_terms terms = {.scale = 1 / f.multiplier, .offset = 128 * (f.type == RP_U8) - f.shift};
     for (ptrdiff_t row = 0; row < from->rows; row++) {
@@ -162,6 +216,10 @@ OUTLINE void narrow_to_fixed_format(const rp_operand *to, const rp_view *from, r
 static void int8_narrow(const rp_operand *to, const rp_view *from, const rp_format *fixed) {
     if (fixed) {
         narrow_to_fixed_format(to, from, *fixed);
+        return;
+    }
+    if (to->has_zeros) {
+        narrow_with_zeros(to, from);
         return;
     }
     if (from->rows >= BUNDLE) narrow_int8_bundles(to, from);

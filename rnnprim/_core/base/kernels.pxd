@@ -59,7 +59,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
     ctypedef struct rp_operand:
         rp_rows rows
         rp_row_terms* terms
-        bint coarse
+        bint coarse, has_zeros
 
     enum:
         RP_ERRANDS, RP_THIN_ROWS

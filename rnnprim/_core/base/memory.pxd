@@ -51,5 +51,5 @@ cdef inline rp_operand take_operand(Arena* arena, Py_ssize_t rows, Py_ssize_t de
     cdef rp_operand operand
     operand.rows = take_rows(arena, rows, max(depth, 2 * RP_PANEL))
     operand.terms = <rp_row_terms*>take(arena, rows, sizeof(rp_row_terms))
-    operand.coarse = False
+    operand.coarse = operand.has_zeros = False
     return operand

@@ -7,6 +7,7 @@ cdef class Matrix:
     cdef rp_matrix packed
     cdef readonly bint has_extremes
     cdef Block block
+    cdef object zeros
     cdef readonly Target target
     cdef readonly Py_ssize_t rows, columns, gates, nbytes
 

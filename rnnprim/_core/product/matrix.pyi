@@ -22,6 +22,7 @@ class Matrix:
         gates: Iterable[NDArray[Any]],
         *,
         scales: NDArray[Any] | None = None,
+        zeros: Any = None,
         multipliers: NDArray[Any] | None = None,
         stacked: bool = False,
         transient: bool = False,

@@ -71,13 +71,14 @@ cdef class Matrix:
 
     `stacked` puts them one below the other instead, as the products of backward need them.
     A scaled precision takes `scales`, (gates, columns), and int8 for float gates `multipliers` too;
-    int16 only rounds its gates, which are floats.
+    int16 only rounds its gates, which are floats. One gate of int8 may have `zeros`, a zero point
+    for each column, and each row that meets it then gets one too.
     A `transient` matrix takes its memory from the scratch cache.
     `has_extremes` tells that it narrowed a value which is not finite, or is beyond f16.
     """
 
     def __cinit__(self, Target target not None, str precision not None, gates, *, scales=None,
-                  multipliers=None, bint stacked=False, bint transient=False):
+                  multipliers=None, zeros=None, bint stacked=False, bint transient=False):
         cdef Packing p
         cdef Py_ssize_t gate
         gates = list(gates)
@@ -116,6 +117,11 @@ cdef class Matrix:
                 padded = np.zeros((self.gates, width), np.float32)
                 np.asarray(padded)[:, : self.columns] = multipliers
                 p.multipliers = &padded[0, 0]
+
+        if zeros is not None:
+            self.zeros = np.zeros(width, np.int32)
+            self.zeros[: self.columns] = zeros
+            self.packed.zeros = <int32_t*><size_t>self.zeros.ctypes.data
 
         cdef int threads = threads_for(<double>self.gates * self.rows * width * ELEMENT_COST)
         p.band = rp_round_up(divide_up(self.columns, threads), RP_PANEL)

@@ -179,6 +179,8 @@ cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
         if rp_dots[<int>b.precision].has_zeros:
             b.column_sums += part.left
             b.excess += part.left
+            if b.zeros:
+                b.zeros += part.left
     b.depth, b.columns = block.depth, (part.columns + p.kernels.granule - 1) & -p.kernels.granule
     if p.packed:
         return
@@ -346,7 +348,8 @@ cdef void multiply_block(const Blocking* cuts, const Product* p, Py_ssize_t inde
     g.add, g.last_first, g.integer = p.add, p.last_first, p.c.format.type == RP_S32
     g.offsets = not p.packed and (p.a_scaling or p.b_scaling or p.a.format.type == RP_U8
                                   or p.b.format.type == RP_U8)
-
+    if p.packed and p.packed.zeros:
+        g.offsets = block.a.has_zeros = True
     g.a_step = p.a.column_stride if cuts.turns_a else 0
 
     cdef Py_ssize_t cut = cuts.period

@@ -10,7 +10,7 @@ from ..._graph import Tensor, constant, erf, full, integer_power, known, logisti
 from ..._graph.composites import elu, gelu, leaky_relu, softplus
 from ..graph import type_name
 from ..scope import Value
-from .table import Flag, axis_of, define, integer
+from .table import Flag, define, integer
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -131,23 +131,6 @@ def Cast(x: Value, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> 
 @define()
 def CastLike(x: Value, like: Value, /, *, saturate: int = 1, round_mode: str = "up") -> Value:
     return _cast(x, like.dtype)
-
-
-@define()
-def DequantizeLinear(
-    x: Value,
-    scale: Value,
-    zero: Value = None,
-    /,
-    *,
-    axis: int = 1,
-    block_size: Literal[0] = 0,
-    output_dtype: Literal[0, 1] = 0,
-) -> Value:
-    shape = [-1, *[1] * (x.ndim - 1 - axis_of(axis, x.ndim))] if scale.size > 1 else []
-    x = x.astype(np.float32)
-    x = x if zero is None else x - zero.astype(np.float32).reshape(shape)
-    return x * scale.reshape(shape)
 
 
 @define(outputs=2, since=7)

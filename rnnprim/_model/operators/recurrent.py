@@ -9,6 +9,7 @@ import numpy as np
 from ..._graph import Tensor, constant, full, known, recurrent, uniform
 from ..._network.rnn import RNN
 from ..scope import Value
+from .integer_layers import integer_lstm
 from .table import Flag, define
 
 Direction = Literal["forward", "reverse", "bidirectional"]
@@ -59,7 +60,11 @@ def _layer(operator: str) -> Callable[..., list[Value]]:
     ) -> list[Value]:
         given = {"W": w, "R": r, "B": b, "P": p}
         weights = {role: constant(weight) for role, weight in given.items() if weight is not None}
-        if (net := cache.get(key := tuple(weights.values()))) is None:
+        key = tuple(weights.values())
+        is_usual = operator == "LSTM" and not activations and hidden_size in (0, r.shape[-1])
+        if key not in cache and is_usual and (net := integer_lstm(weights, direction, precision)):
+            cache[key] = net
+        if (net := cache.get(key)) is None:
             attributes: dict[str, Any] = {"direction": direction, "hidden_size": hidden_size}
             attributes |= {"activation_alpha": activation_alpha, "activation_beta": activation_beta}
             attributes |= {"linear_before_reset": 1} if linear_before_reset else {}

@@ -29,47 +29,49 @@ _Check = Callable[[Mapping[str, Any]], object]
 
 
 class Operator:
-    """`since` is the first opset with this meaning; `check` refuses combinations of attributes."""
+    """It has so many `inputs` and `outputs` at most. `since` is the first opset with this meaning,
+    and `check` refuses combinations of attributes.
+
+    A product starts in `precision`, if the input numbered `weights`, or the first, is a constant.
+    `attributes` has those whose names would otherwise ask for the context.
+    """
 
     def __init__(
         self,
         function: Callable[..., Any],
-        most: int,
-        outputs: int,
-        since: int,
-        check: _Check | None,
+        *,
+        inputs: int = ANY_NUMBER,
+        outputs: int = 1,
+        since: int = 1,
+        check: _Check | None = None,
+        precision: str = "f32",
+        weights: int = 1,
+        attributes: Sequence[str] = (),
     ) -> None:
+        self.precision, self.weights = precision, weights
+        most, context = inputs, _CONTEXT.difference(attributes)
         self.function, self.most_outputs, self.since, self.check = function, outputs, since, check
         parameters = inspect.signature(function).parameters.values()
-        inputs = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        given = [p for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
         keywords = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         has_rest = any(p.kind == p.VAR_POSITIONAL for p in parameters)
-        self.least_inputs = sum(
-            p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in inputs
-        )
-        self.most_inputs = most if has_rest else min(len(inputs), most)
-        self.is_variadic = has_rest and self.least_inputs == len(inputs)
-        self.context = _CONTEXT.intersection(p.name for p in keywords)
-        self.attributes = {p.name: p.annotation for p in keywords if p.name not in _CONTEXT}
+        self.least_inputs = sum(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in given)
+        self.most_inputs = most if has_rest else min(len(given), most)
+        self.is_variadic = has_rest and self.least_inputs == len(given)
+        self.context = context.intersection(p.name for p in keywords)
+        self.attributes = {p.name: p.annotation for p in keywords if p.name not in context}
         required = {p.name for p in keywords if p.kind == p.KEYWORD_ONLY and p.default is p.empty}
-        self.needs = required - _CONTEXT
+        self.needs = required - context
 
 
 OPERATORS: dict[str, Operator] = {}
 
 
-def define(
-    name: str = "",
-    *,
-    inputs: int = ANY_NUMBER,
-    outputs: int = 1,
-    since: int = 1,
-    check: _Check | None = None,
-) -> Callable[[_Function], _Function]:
-    """Makes a function the operator of this name, or of its own, with so many values at most."""
+def define(name: str = "", **settings: Any) -> Callable[[_Function], _Function]:
+    """Makes a function the operator of this name, or of its own. The settings are `Operator`'s."""
 
     def register(function: _Function) -> _Function:
-        OPERATORS[name or function.__name__] = Operator(function, inputs, outputs, since, check)
+        OPERATORS[name or function.__name__] = Operator(function, **settings)
         return function
 
     return register
