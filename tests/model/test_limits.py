@@ -15,7 +15,7 @@ each = pytest.mark.parametrize
 
 def test_everything_that_cannot_run_is_named_at_once():
     text = """(float[2] x, double[2] wide, bool flag) => (float[2] y) {
-        a = Sin(x)
+        a = Det(x)
         b = Relu<slope = 2>(a)
         c = Pad<mode = "mirror">(b, pads)
         d = Cast<to = 10>(c)
@@ -23,17 +23,17 @@ def test_everything_that_cannot_run_is_named_at_once():
         f = com.microsoft.Relu(e)
         g = LSTM<clip = 1.0, input_forget = 1>(f)
         h = GRU<activations = ["Elu", "Tanh"]>(g, g, g)
-        y = If(flag) <then_branch = yes () => (float[2] p) { p = MatMulInteger(h, h) },
+        y = If(flag) <then_branch = yes () => (float[2] p) { p = RoiAlign(h, h) },
                       else_branch = no () => (float[2] q) { q = Softmax<axis = "last">(h) }>
     }"""
     with pytest.raises(ValueError, match="cannot run") as caught:
         rnnprim.Model(parse(text, pads=[0, 0], words=np.array(["a"], object)))
     for part in [
-        *("operator Sin", "Relu attribute slope=2", "Pad attribute mode='mirror'"),
+        *("operator Det", "Relu attribute slope=2", "Pad attribute mode='mirror'"),
         *("tensor(double) of input 'wide'", "Cast to type float16", "constant of type string"),
         *("MaxPool with 2 outputs", "MaxPool without its attribute kernel_shape"),
         *("operator com.microsoft.Relu", "LSTM with 1 inputs", "clip=1.0", "input_forget=1"),
-        *("activations=['Elu', 'Tanh']", "axis='last'", "operator MatMulInteger", "with astype"),
+        *("activations=['Elu', 'Tanh']", "axis='last'", "operator RoiAlign", "with astype"),
     ]:
         assert part in str(caught.value)
 

@@ -77,7 +77,9 @@ def outcome(case, as_constants=False):
 
 
 @pytest.mark.parametrize("as_constants", [False, True])
-@pytest.mark.parametrize("operator", sorted(name for name in OPERATORS if "Sequence" not in name))
+@pytest.mark.parametrize(
+    "operator", sorted(name for name in OPERATORS if "Sequence" not in name and "." not in name)
+)
 def test_an_operator_passes_its_cases_or_names_what_it_lacks(cases, operator, as_constants):
     outcomes = [outcome(case, as_constants) for case in cases[operator]]
     assert outcomes

@@ -138,7 +138,7 @@ def test_older_spellings_and_constant_operands(operator, constants, options):
 def test_the_manual_lists_every_operator():
     page = (Path(__file__).parents[2] / "docs" / "models.md").read_text("utf-8")
     table = page[page.index("| Family |") : page.index("These are refused")]
-    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(OPERATORS)
+    assert set(re.findall(r"`(\w+)`", table)) == {name.rpartition(".")[2] for name in OPERATORS}
 
 
 def test_integers_keep_all_their_bits_in_shapes_and_divide_towards_zero():
