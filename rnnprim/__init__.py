@@ -1,11 +1,16 @@
 """Fast recurrent networks on the CPU."""
 
 import importlib as _importlib
+import sys as _sys
 import typing as _typing
 
-from . import isa
-from ._runtime import threadpoolctl as _threadpoolctl  # noqa: F401
-from ._runtime.threads import get_num_threads, set_num_threads
+# A program under `python -m rnnprim.onnxruntime` may set OMP_NUM_THREADS, which OpenMP and NumPy
+# read only as they load. So for the launcher nothing loads, and it has this file run again later.
+_argv = getattr(_sys, "argv", [])
+if _argv[:1] != ["-m"] or _sys.orig_argv[-len(_argv) :][:1] != ["rnnprim.onnxruntime"]:
+    from . import isa
+    from ._runtime import threadpoolctl as _threadpoolctl  # noqa: F401
+    from ._runtime.threads import get_num_threads, set_num_threads
 
 if _typing.TYPE_CHECKING:
     from . import postgemm, reorder
@@ -66,6 +71,7 @@ _LAZY = {
     "load": "formats",
     "matmul": "_core.product.matmul",
     "matmul_layout": "_core.product.matmul",
+    "onnxruntime": "onnxruntime",  # not in __all__, where it would hide ONNX Runtime's own name
     "postgemm": "postgemm",
     "read_tensors": "formats",
     "reorder": "reorder",

@@ -10,6 +10,7 @@ PACKAGE = Path(__file__).resolve().parents[1] / "rnnprim"
 # What each floor stands on. It may import from those, and from all that they stand on.
 STANDS_ON = {
     "_cli": ["driver", "_model"],
+    "onnxruntime": ["_model"],
     "driver": ["_network"],
     "torch": ["_graph"],
     "_model": ["formats", "_graph"],
