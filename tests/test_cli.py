@@ -141,7 +141,7 @@ def test_bench_hands_over_its_arguments_untouched(command, monkeypatch):
         ("run two.npz x.npy -o out", 1, "pick one with --name: 'encoder', 'decoder'"),
         ("run one.npz x.npy -o out --nonlinearity relu", 1, "plain RNN"),
         ("run one.npz gone.npy -o out", 1, "gone.npy: No such file"),
-        ("run one.npz two.npz -o out", 1, "two.npz is not a whole .npy file"),
+        ("run one.npz two.npz -o out", 1, "two.npz holds 8 arrays; expected one"),
         ("run one.npz short.npy -o out", 1, "short.npy is not a whole .npy file"),
         ("run one.npz objects.npy -o out", 1, "objects.npy is not a whole .npy file"),
         ("run one.npz narrow.npy -o out", 1, "(4, 4, 2)"),

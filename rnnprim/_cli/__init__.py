@@ -6,21 +6,18 @@ import re
 import signal
 import sys
 import warnings
-import zipfile
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
-
-import numpy as np
 
 import rnnprim
 
-from ._runtime.checks import Array
-from ._storage.files import blame, replace_atomically
-from .formats._files import load, open_model, read_tensors
-from .formats._keras import Undescribed
-from .formats._recipe import pick
+from .._storage.files import blame
+from ..formats._files import files_read, load, open_model
+from ..formats._keras import Undescribed
+from ..formats._recipe import pick
+from . import files
 
-_FOREIGN_SUFFIXES = (".pt", ".pth", ".npz", ".onnx", ".keras", ".h5")
 _KERAS_OPTIONS = {  # the keywords of `load`, each with its values, or None for a switch
     "activation": "tanh, sigmoid, relu, leaky_relu or linear",
     "recurrent_activation": "sigmoid, hard_sigmoid, hard_sigmoid_0.2 or hard_sigmoid_1/6",
@@ -50,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _dispatch(words: list[str]) -> int:
     if words[:1] == ["bench"]:  # its options are order-dependent, so argparse must not see them
-        from . import driver
+        from .. import driver
 
         return driver.main(words[1:])
     try:
@@ -117,9 +114,10 @@ def _parser() -> _Parser:
         each.add_argument(
             "--whole",
             action="store_true",
-            help="all of an ONNX or saved model, whose inputs and outputs are in .npz files",
+            help="all of an ONNX or saved model; several inputs or outputs go in one .npz file",
         )
-    for each, output in ((run, "the .npy file for y"), (convert, "the .safetensors file to write")):
+    for each, kind in ((run, ".npy or .npz"), (convert, ".safetensors")):
+        output = f"the {kind} file to write"
         each.add_argument(
             "-o", "--output", required=True, type=_file_name, metavar="FILE", help=output
         )
@@ -136,7 +134,7 @@ def _parser() -> _Parser:
         for keyword, values in _KERAS_OPTIONS.items():
             action = "store" if values else argparse.BooleanOptionalAction
             keras.add_argument(_option(keyword), action=action, help=values)
-    run.add_argument("input", type=_file_name, help="a .npy file with x")
+    run.add_argument("input", type=_file_name, help="a .npy or .npz file with the input")
     run.add_argument(
         "--lengths", type=_file_name, metavar="FILE", help="a .npy file with each row's length"
     )
@@ -154,7 +152,7 @@ def _parser() -> _Parser:
         nargs="+",
         type=_file_name,
         metavar="FILE",
-        help="choose precisions on these .npy inputs",
+        help="choose precisions on these .npy or .npz inputs",
     )
     convert.add_argument(
         "--tolerance", type=float, help="the relative error of y that --calibrate allows (0.01)"
@@ -199,40 +197,45 @@ def _inspect_whole(model: "rnnprim.Model") -> None:
         print(f"product {name!r}: {precision}")
 
 
-def _run_whole(args: argparse.Namespace) -> None:
+def _run(args: argparse.Namespace) -> None:
+    suffix = _check_output(args, (".npy", ".npz"), args.input, args.lengths, args.attention)
+    if args.whole:
+        _run_whole(args, suffix)
+        return
+    net, x = _load(args), files.read_array(args.input)
+    lengths, attention = (p and files.read_array(p) for p in (args.lengths, args.attention))
+    y, _ = net(x, lengths=lengths, attention=attention)
+    if suffix == ".npz":
+        files.write_npz(args.output, {"y": y})
+    else:
+        files.write_npy(args.output, y)
+
+
+def _run_whole(args: argparse.Namespace, suffix: str | None) -> None:
     model = _load_whole(args)
     names = [port.name for port in model.get_outputs()]
-    results = dict(zip(names, model.run(None, read_tensors(args.input)), strict=True))
-    # np.savez takes names as keywords, among which it has some of its own.
-    with replace_atomically(args.output) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in results.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
-
-
-def _run(args: argparse.Namespace) -> None:
-    _protect_inputs(args.output, args.model, args.input, args.lengths, args.attention)
-    if args.whole:
-        _run_whole(args)
-        return
-    net, x = _load(args), _read_array(args.input)
-    lengths, attention = (_read_array(p) if p else None for p in (args.lengths, args.attention))
-    y, _ = net(x, lengths=lengths, attention=attention)
-    with replace_atomically(args.output) as file:
-        np.save(file, y)
+    if suffix == ".npy" and len(names) != 1:
+        raise ValueError(
+            f"{args.output} can hold one array, but the model's outputs are {names}; "
+            "name a .npz file"
+        )
+    results = model.run(None, _read_feeds(args.input, model))
+    if suffix == ".npy":
+        files.write_npy(args.output, results[0])
+    else:
+        files.write_npz(args.output, dict(zip(names, results, strict=True)))
 
 
 def _convert(args: argparse.Namespace) -> None:
     for option in "tolerance", "prefer":
         if getattr(args, option) is not None and not args.calibrate:
             raise ValueError(f"--{option} applies only with --calibrate")
-    _protect_inputs(args.output, args.model, *args.calibrate or ())
-    if args.output.lower().endswith(_FOREIGN_SUFFIXES):
-        raise ValueError(f"the output is a .safetensors file, so it cannot be named {args.output}")
+    _check_output(args, (".safetensors",), *args.calibrate or ())
     net: Any = _load_whole(args) if args.whole else _load(args)
     if args.calibrate:
         tolerance = 0.01 if args.tolerance is None else args.tolerance
-        samples: Any = map(read_tensors if args.whole else _read_array, args.calibrate)
+        read = partial(_read_feeds, model=net) if args.whole else files.read_array
+        samples: Any = map(read, args.calibrate)
         prefer = args.prefer or "size"
         net, report = rnnprim.calibrate(net, samples, tolerance=tolerance, prefer=prefer)
         print(report)
@@ -262,13 +265,13 @@ def _load_whole(args: argparse.Namespace) -> "rnnprim.Model":
     return rnnprim.Model(args.model)
 
 
-def _read_array(path: str) -> Array:
-    """Mapped, so that a header which claims too much fails before anything is allocated."""
-    os.stat(path)  # a missing file is not a damaged one
-    with blame(f"{path} is not a whole .npy file of numbers"):
-        return np.asarray(np.lib.format.open_memmap(path, "r"))
+def _read_feeds(path: str, model: "rnnprim.Model") -> dict[str, Any]:
+    return files.read_feeds(path, [port.name for port in model.get_inputs()])
 
 
-def _protect_inputs(output: str, *inputs: str | None) -> None:
-    if os.path.exists(output) and any(path and os.path.samefile(path, output) for path in inputs):
-        raise ValueError(f"the output {output} is also an input; choose another name")
+def _check_output(
+    args: argparse.Namespace, suffixes: Sequence[str], *inputs: str | None
+) -> str | None:
+    """Refuses a bad name before any work is done. Gives the suffix that it has, if any."""
+    files.protect_inputs(args.output, [args.model, *inputs, *files_read(args.model)])
+    return files.output_format(args.output, suffixes)
