@@ -1,8 +1,8 @@
 """Turns the chains that ONNX Runtime's quantizer writes back into products of floats.
 
-`quantize_dynamic` rounds a whole activation to bytes with one scale, multiplies integers, and scales
-the sums. The int8 product does the same with a scale and a zero point for each row. That is finer,
-keeps the rows of a batch apart, and needs no passes of its own.
+`quantize_dynamic` rounds a whole activation to bytes with one scale, multiplies integers, and
+scales the sums. The int8 product does the same with a scale and a zero point for each row. That is
+finer, keeps the rows of a batch apart, and needs no passes of its own.
 """
 
 from __future__ import annotations
