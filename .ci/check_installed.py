@@ -1,4 +1,7 @@
-"""Run by the Python of an environment that holds only the wheel, from an empty folder."""
+"""Run by the Python of an environment that holds only the wheel, from an empty folder.
+
+It takes the path of silero_vad.onnx, if that is at hand.
+"""
 
 import importlib.util
 import subprocess
@@ -26,10 +29,17 @@ subprocess.run([command, "info"], check=True)
 subprocess.run([command, "run", "model.safetensors", "x.npy", "-o", "y.npy"], check=True)
 np.testing.assert_allclose(np.load("y.npy"), Reference("lstm", *weights)(x)[0], atol=2e-6)
 
-assert importlib.util.find_spec("onnx") is None
+assert not any(map(importlib.util.find_spec, ["onnx", "onnxruntime"]))
 saved = Path(__file__).resolve().parents[1] / "tests" / "model" / "version2.safetensors"
 x, tensors = x[..., :3], rnnprim.read_tensors(saved)
 w, r = (tensors[name].swapaxes(1, 2)[None, :, :, None] for name in "wr")
 (y,) = rnnprim.Model(saved).run(None, {"x": x, "flag": True})
 np.testing.assert_allclose(y[:, 0], Reference("rnn", w, r)(x)[0], atol=1e-5)
+
+for detector in sys.argv[1:]:  # Silero's voice detector, as silero-vad 6.3 has it
+    frame = np.sin(np.arange(576, dtype=np.float32) ** 2 / 500)[None] / 4
+    feeds = {"input": frame, "state": np.zeros((2, 1, 128)), "sr": 16000}
+    speech, state = rnnprim.Model(detector).run(None, feeds)
+    from_onnx_runtime = 0.6134937, 4.176564
+    np.testing.assert_allclose([speech.item(), np.linalg.norm(state)], from_onnx_runtime, 1e-4)
 print(f"the results are right on Python {sys.version.split()[0]} with NumPy {np.__version__}")

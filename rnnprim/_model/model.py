@@ -17,22 +17,22 @@ from .._network.settings import PRECISIONS
 from .._runtime.checks import Array, choice
 from .._runtime.isas import using
 from .._runtime.threads import MAX_THREADS
-from .._storage import saved
-from .._storage.files import StrPath, blame
-from .._storage.tensors import is_safetensors, open_safetensors
+from .._storage.files import StrPath, blame, is_safetensors
 from ..formats._onnx_reader import read_bytes, read_file, read_proto
 from ..formats._onnx_schema import is_model_proto
-from . import options, reading, saving, support
+from . import options, reading, support
 from .binding import Binder, Watch, weight_bytes
 from .graph import DTYPES, Document, Graph, Metadata, Port, fitted
 from .limits import Allowance
-from .profile import Profile, Row
 from .scope import Body, Scope, Value
 from .sequences import TensorSequence
-from .stream import ModelStream
 
+# What opening and running an ONNX file does not need is imported on first use, for a quick start.
 if TYPE_CHECKING:
     from .._network.report import CalibrationReport
+    from .._storage.saved import Contents
+    from .profile import Profile
+    from .stream import ModelStream
 
 Feeds = Mapping[str, Any]
 Precision = str | tuple[str, str]
@@ -65,7 +65,7 @@ class Model(NamedRunner):
         elif isinstance(source, bytes | bytearray | memoryview):
             with blame("the model"):
                 if is_safetensors(data := bytes(source)):
-                    self._restore(*saved.loads(data, whole=True))
+                    self._restore(data)
                 else:
                     self._accept(*reading.read(read_bytes(data)))
         elif is_model_proto(source):
@@ -80,8 +80,7 @@ class Model(NamedRunner):
     def _open(self, file: BinaryIO) -> None:
         head = file.read(9)
         if is_safetensors(head):
-            file.seek(0)
-            self._restore(*saved.read(*open_safetensors(file), whole=True))
+            self._restore(file)
         else:
             self._accept(*reading.read(read_file(file, head)))
 
@@ -89,11 +88,13 @@ class Model(NamedRunner):
         support.check(document.graph, document.opset, problems)
         self._bind(document, {}, targets.active())
 
-    def _restore(self, settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
-        document = saving.decode(settings, arrays)
+    def _restore(self, source: bytes | BinaryIO) -> None:
+        from . import saving
+
+        document, precisions = saving.read(source)
         support.check(document.graph, document.opset)
-        self._bind(document, settings["precision"], targets.active())
-        self._check_precisions(settings["precision"])
+        self._bind(document, precisions, targets.active())
+        self._check_precisions(precisions)
 
     def _bind(
         self,
@@ -186,6 +187,8 @@ class Model(NamedRunner):
         `held` gives first states, and inputs that never change. A state that is left out starts
         at its default, or if its shape is fixed at zero.
         """
+        from .stream import ModelStream
+
         if not isinstance(carry, Mapping):
             raise TypeError(f"carry is a {type(carry).__name__}; expected a dict of names")
         model, constants = self._taking([*carry, *held]), self._graph.constants
@@ -195,6 +198,8 @@ class Model(NamedRunner):
 
     def profile(self, input_feed: Feeds) -> Profile:
         """Each native step of a call, the nodes that it covers, and its share of the time."""
+        from .profile import Profile, Row
+
         model, arrays = self._fed(input_feed)
         limit_before = team.swap_call_limit(self._threads or MAX_THREADS)
         try:
@@ -237,14 +242,19 @@ class Model(NamedRunner):
         return calibrate(self, feeds, tolerance, prefer)
 
     def save(self, path: StrPath) -> None:
-        """Writes a safetensors file that `Model` opens on any ISA and byte order, without onnx."""
+        """Writes a safetensors file that `Model` opens on any ISA and byte order."""
+        from .._storage import saved
+
         saved.save(path, *self._export())
 
-    def _export(self) -> saved.Contents:
-        settings, arrays = saving.encode(self._document)
-        return settings | {"precision": self._precisions}, arrays
+    def _export(self) -> Contents:
+        from . import saving
+
+        return saving.encode(self._document, self._precisions)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        from .._storage import saved
+
         sess_options = SimpleNamespace(intra_op_num_threads=self._threads)
         return Model, (saved.dumps(*self._export()), sess_options)
 

@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from .._runtime.checks import Array
+from .._storage import saved
+from .._storage.tensors import open_safetensors
 from .graph import Document, Graph, Metadata, Node, Port, check_size, make_graph
 
 
-def encode(document: Document) -> tuple[dict[str, Any], dict[str, Array]]:
+def encode(document: Document, precisions: Mapping[str, Any]) -> saved.Contents:
     """The settings and the arrays of a file."""
     arrays: dict[str, Array] = {}
     settings = document._asdict()
     settings |= {"graph": _encode(document.graph, arrays), "metadata": document.metadata._asdict()}
-    return settings, arrays
+    return settings | {"precision": precisions}, arrays
 
 
-def decode(settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Document:
-    """The inverse of `encode`, for a file that anyone may have written."""
+def read(source: bytes | BinaryIO) -> tuple[Document, Any]:
+    """What `encode` was given, from a file that anyone may have written."""
+    if isinstance(source, bytes):
+        settings, arrays = saved.loads(source, whole=True)
+    else:
+        source.seek(0)
+        settings, arrays = saved.read(*open_safetensors(source), whole=True)
     graph = _Decoder(arrays).model(settings["graph"])
     defaults = _ports(settings.get("defaults", []))
     names = [port.name for port in defaults]
@@ -33,7 +40,7 @@ def decode(settings: Mapping[str, Any], arrays: Mapping[str, Array]) -> Document
         or type(version) is not int
     ):
         raise ValueError("its metadata is damaged")
-    return Document(graph, int(settings["opset"]), defaults, metadata)
+    return Document(graph, int(settings["opset"]), defaults, metadata), settings["precision"]
 
 
 def _encode(graph: Graph, arrays: dict[str, Array]) -> dict[str, Any]:

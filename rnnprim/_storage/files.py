@@ -3,9 +3,7 @@
 import errno
 import os
 import re
-import shutil
-import signal
-import threading
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -24,6 +22,10 @@ _MARKUP = (
 _NO_MEMORY = re.compile(
     r"(cannot|can't|unable to) allocate|alloc(ation)? failed|out of memory|bad_alloc", re.IGNORECASE
 )
+
+
+def is_safetensors(head: bytes) -> bool:
+    return head[6:9] == b"\0\0{"  # a 64-bit length, then JSON
 
 
 def check_download(head: bytes) -> None:
@@ -78,7 +80,7 @@ def replace_atomically(path: StrPath) -> Iterator[BinaryIO]:
             with unnamed or scratch.open("xb") as file:
                 handle = f"/proc/self/fd/{file.fileno()}" if unnamed else scratch
                 if target.exists():
-                    shutil.copymode(target, handle)
+                    os.chmod(handle, stat.S_IMODE(target.stat().st_mode))
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -103,6 +105,8 @@ def _open_unnamed(folder: Path) -> BinaryIO | None:
 @contextmanager
 def _removed_on_sigterm(path: Path) -> Iterator[None]:
     """By default SIGTERM ends Python without unwinding. Only the main thread may change that."""
+    import signal
+    import threading
 
     def remove_and_end(*_: object) -> None:
         path.unlink(missing_ok=True)

@@ -1,16 +1,20 @@
 """Files of named arrays, read one array at a time: safetensors and npz."""
 
+from __future__ import annotations
+
 import json
 import math
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import IO, Any, BinaryIO
+from typing import IO, TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
 from .._runtime.checks import Array
+
+if TYPE_CHECKING:
+    import zipfile
 
 Tensors = dict[str, Callable[[], Array]]
 """Arrays by dotted name. Each is read, in native byte order, when it is called."""
@@ -74,10 +78,6 @@ def read_elements(stream: IO[bytes], code: str, count: int, byte_order: str = "<
         else:
             part[:] = np.frombuffer(data, stored)
     return array
-
-
-def is_safetensors(head: bytes) -> bool:
-    return head[6:9] == b"\0\0{"  # a 64-bit length, then JSON
 
 
 def open_safetensors(file: BinaryIO) -> tuple[Tensors, dict[str, str]]:

@@ -11,8 +11,8 @@ from typing import BinaryIO, NamedTuple
 
 from .._network.rnn import RNN
 from .._runtime.checks import Array
-from .._storage.files import HEAD_BYTES, StrPath, blame, check_download, check_path
-from .._storage.tensors import Tensors, Unreadable, is_safetensors, open_npz, open_safetensors
+from .._storage.files import HEAD_BYTES, StrPath, blame, check_download, check_path, is_safetensors
+from .._storage.tensors import Tensors, Unreadable, open_npz, open_safetensors
 from . import _keras, _keras_files, _native, _onnx, _torch
 from ._checkpoint import LEGACY_MAGIC, open_legacy_checkpoint, open_zip_checkpoint
 from ._guards import Budget, open_zip

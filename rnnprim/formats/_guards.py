@@ -1,17 +1,21 @@
 """What stands between a reader and a bad file."""
 
+from __future__ import annotations
+
 import importlib
-import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+if TYPE_CHECKING:
+    import zipfile
 
 MAX_NESTING = 100  # real files nest about ten deep; Python's stack holds a thousand frames
 MAX_EXPANSION = 100  # trained weights barely compress, and are seldom tied more than twice
 FREE_BYTES = 16 << 20  # lets a small file hold mostly zeros
 _ZIP_TAIL = 22 + 0xFFFF  # a zip's closing record, and the longest comment
 
-Members = dict[str, zipfile.ZipInfo]
+Members = dict[str, "zipfile.ZipInfo"]
 """The files of an archive by name, with forward slashes whichever system packed it."""
 
 
@@ -40,6 +44,8 @@ def check_nesting(depth: int) -> None:
 
 
 def open_zip(file: BinaryIO, budget: Budget) -> tuple[zipfile.ZipFile, Members]:
+    import zipfile  # here, since it is slow to import and a `Model` has no use for it
+
     try:
         archive = zipfile.ZipFile(file)
     except zipfile.BadZipFile as error:

@@ -17,7 +17,7 @@ from ._guards import within
 from ._onnx_graph import Graph, dequantize, operator_of
 from ._onnx_reader import StoredModel, StoredNode, read_file, read_proto
 from ._onnx_schema import is_model_proto
-from ._onnx_tensors import NUMERIC_TYPES, StoredTensor
+from ._onnx_tensors import NUMERIC_TYPES, StoredTensor, type_name
 from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick, some
 
 _QUANTIZED = "com.microsoft.DynamicQuantizeLSTM"
@@ -33,8 +33,7 @@ _INPUTS += ["W_scale", "W_zero_point", "R_scale", "R_zero_point"]
 _DIRECTIONS = {"forward": "left2right", "reverse": "right2left", "bidirectional": "concat"}
 _ACTIVATIONS = {"tanh": "tanh", "relu": "relu", "leakyrelu": "relu", "sigmoid": "logistic"}
 _HARD_SIGMOIDS = {"hard_sigmoid_0.2": (0.2, 0.5), "hard_sigmoid_1/6": (1 / 6, 0.5)}
-# Between two layers these change nothing, or only round to a narrower type and back.
-_PASSING = "Identity", "Dropout", "QuantizeLinear", "DequantizeLinear"
+_FLOATS = "float", "float16", "bfloat16", "double"
 _PROBE = {"T": 11, "N": 13}  # stand for extents that vary: any two distinct primes
 
 
@@ -154,7 +153,10 @@ def _reader(graph: Graph, node: StoredNode, sizes: dict[str, int]) -> StoredNode
                     break
             except ValueError:
                 break
-        elif operator not in _PASSING:
+        elif operator == "Cast":  # as around each layer of a file in mixed precision
+            if type_name(user.attributes.get("to", 0)) not in _FLOATS:
+                break
+        elif operator not in ("Identity", "Dropout"):
             break
     return None
 

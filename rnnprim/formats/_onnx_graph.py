@@ -176,8 +176,9 @@ def _quantize(data: Array, scale: Array, zero_point: Array) -> Array:
 
 
 def dequantize(values: Array, scale: Array, zero_point: Array) -> Array:
-    result = np.subtract(values, zero_point, dtype=np.float32)
-    result *= scale
+    with np.errstate(all="ignore"):  # RNN refuses what is not finite
+        result = np.subtract(values, zero_point, dtype=np.float32)
+        result *= scale
     return result
 
 

@@ -315,6 +315,61 @@ def test_a_dynamically_quantized_lstm_is_close_to_its_source(tmp_path, per_chann
     assert_matches_runtime(load(path), proto, atol=0.01)
 
 
+def stack():
+    """Two LSTMs as PyTorch exports them, the second with zeros for a first state."""
+    glue = op("Squeeze", ["a", "one"], "s")
+    proto = model(
+        layer(), glue, layer("LSTM", "b", "s", extra=["", "zeros"]), one=[1], zeros=0 * X[:1]
+    )
+    proto.graph.input[0].CopyFrom(value("x", X.shape))
+    return proto
+
+
+@pytest.mark.recent
+@pytest.mark.parametrize("kept", [[], ["LSTM"]], ids=["all", "mixed"])
+def test_a_float16_file_loads_as_its_original(kept):
+    from onnxruntime.transformers.float16 import convert_float_to_float16
+
+    half = convert_float_to_float16(stack(), op_block_list=kept)
+    assert_matches_runtime(from_onnx(half), stack(), atol=2e-3)
+
+
+def test_a_file_that_the_optimizer_saved_loads_as_its_original(tmp_path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "m.onnx"), 4
+    onnxruntime.InferenceSession(stack().SerializeToString(), options)
+    assert_matches_runtime(load(tmp_path / "m.onnx"), stack())
+
+
+@pytest.mark.parametrize("zero", [np.int8(3), np.uint8(100), None])
+def test_weights_and_states_are_rounded_by_a_pair_of_quantizing_nodes(zero):
+    node, weights = layer(extra=["", "state"])
+    settings = ["scale"] if zero is None else ["scale", "zero"]
+    pairs = [
+        op(operator, [source, *settings], result)
+        for first, last in [("float", "aW"), ("zeros", "state")]
+        for operator, source, result in [
+            ("QuantizeLinear", first, f"{first}_rounded"),
+            ("DequantizeLinear", f"{first}_rounded", last),
+        ]
+    ]
+    constants = {"float": weights.pop("aW"), "zeros": 0 * X[:1], "scale": np.float32(0.004)}
+    proto = model(*pairs, (node, weights), **constants, **{} if zero is None else {"zero": zero})
+    assert_matches_runtime(from_onnx(proto), proto, atol=2e-5)
+
+
+def test_int4_weights_in_blocks_are_dequantized():
+    node, weights = layer()
+    codes = np.random.default_rng(0).integers(-8, 8, weights.pop("aW").shape)
+    scales = np.linspace(0.01, 0.1, 24, dtype="f4").reshape(1, 12, 2)
+    widen = op("DequantizeLinear", ["q", "scales"], "aW", axis=2, block_size=2)
+    proto = model(widen, (node, weights), scales=scales)
+    packed = np.uint8((codes.reshape(-1, 2) & 15) @ [1, 16]).tobytes()
+    proto.graph.initializer.add(name="q", data_type=22, dims=codes.shape, raw_data=packed)
+    exact = (codes * scales[..., [0, 0, 1]]).astype("f4")
+    assert_matches_runtime(from_onnx(proto), model((node, weights), aW=exact))
+
+
 @pytest.fixture
 def external(tmp_path):
     """A model with external data, and a function that edits where W says its data is."""

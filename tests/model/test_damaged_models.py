@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+import wire_mutations
 from mutations import damaged, outcome
 from onnx_models import detector, detector_feeds, noise, parse
 
@@ -63,6 +64,18 @@ def test_a_damaged_model_runs_or_is_refused(target, rounds):
             precision = rng.choice(["f32", "f32", "bf16", "int8"])
             outcomes[outcome(*damaged(rng, target, original, feeds), precision)] += 1
     assert min(outcomes["ran"], outcomes["refused"]) > 0
+
+
+@pytest.mark.parametrize("rounds", [150, pytest.param(1000, marks=pytest.mark.slow)])
+def test_a_file_with_any_field_damaged_is_read_or_refused(rounds, tmp_path):
+    rng, outcomes, path = random.Random(rounds), set(), tmp_path / "m.onnx"
+    original = wire_mutations.original(tmp_path)
+    path.write_bytes(original.SerializeToString())
+    assert {result for _, result in wire_mutations.outcomes(path)} == {"read"}
+    for _ in range(rounds):
+        path.write_bytes(wire_mutations.damaged(rng, original))
+        outcomes.update(wire_mutations.outcomes(path))
+    assert len(outcomes) == 8  # both, by each of the four readers
 
 
 def test_an_empty_filler_that_is_fed_pads_with_zeros_and_a_long_one_is_refused():
