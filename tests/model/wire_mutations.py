@@ -27,7 +27,7 @@ g (float[T, N, 3] x, bool flag, float[3] shift) => (float[T, N, 3] y)
 Dense <slope> (x, w, flag) => (y) {
     h = MatMul(x, w)
     y = If(flag) <then_branch = yes () => (a) { a = own.Leak<slope: float = @slope>(h) },
-                  else_branch = no () => (b) { one = Constant<value = float {1}>() b = Add(h, one) }>
+                  else_branch = no () => (b) { k = Constant<value = float {1}>() b = Add(h, k) }>
 }
 <domain: "own", opset_import: ["": 21]>
 Leak <slope> (x) => (y) { y = LeakyRelu<alpha: float = @slope>(x) }"""

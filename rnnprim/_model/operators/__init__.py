@@ -1,31 +1,8 @@
-"""ONNX's operators, each a small function in NumPy's terms. table.py says how one is written."""
+"""ONNX's operators, each a small function in NumPy's terms.
 
-from . import (
-    control,
-    elementwise,
-    indexing,
-    products,
-    quantized,
-    quantized_extras,
-    recurrent,
-    reductions,
-    sequences,
-    shapes,
-    windows,
-)
+table.py says how one is written, and lists the modules that hold them in `FAMILIES`.
+"""
+
 from .table import OPERATORS
 
-__all__ = [
-    "OPERATORS",
-    "control",
-    "elementwise",
-    "indexing",
-    "products",
-    "quantized",
-    "quantized_extras",
-    "recurrent",
-    "reductions",
-    "sequences",
-    "shapes",
-    "windows",
-]
+__all__ = ["OPERATORS"]

@@ -10,9 +10,10 @@ come as a list. These keywords are not attributes, and are given to a function t
 """
 
 import functools
+import importlib
 import inspect
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -20,6 +21,11 @@ import numpy as np
 from ..._graph import Tensor, sizes_of
 from ..scope import Value
 
+# The modules that define operators, the most used first.
+FAMILIES = (
+    *("shapes", "elementwise", "indexing", "products", "windows", "reductions", "control"),
+    *("recurrent", "sequences", "quantized", "quantized_extras"),
+)
 Ints = Sequence[int]
 Flag = Literal[0, 1]
 ANY_NUMBER = sys.maxsize
@@ -64,14 +70,43 @@ class Operator:
         self.needs = required - context
 
 
-OPERATORS: dict[str, Operator] = {}
+class _Table(Mapping[str, Operator]):
+    """A model uses few operators, so a family is imported, and a signature read, on first need."""
+
+    def __init__(self) -> None:
+        self.definitions: dict[str, Callable[[], Operator]] = {}
+        self._made: dict[str, Operator] = {}
+
+    def _import_until(self, name: str | None) -> None:
+        for family in FAMILIES:
+            if name in self.definitions:
+                return
+            importlib.import_module(f".{family}", __package__)
+
+    def __getitem__(self, name: str) -> Operator:
+        if name not in self._made:
+            self._import_until(name)
+            self._made[name] = self.definitions[name]()
+        return self._made[name]
+
+    def __iter__(self) -> Iterator[str]:
+        self._import_until(None)
+        return iter(self.definitions)
+
+    def __len__(self) -> int:
+        self._import_until(None)
+        return len(self.definitions)
+
+
+OPERATORS = _Table()
 
 
 def define(name: str = "", **settings: Any) -> Callable[[_Function], _Function]:
     """Makes a function the operator of this name, or of its own. The settings are `Operator`'s."""
 
     def register(function: _Function) -> _Function:
-        OPERATORS[name or function.__name__] = Operator(function, **settings)
+        make = functools.partial(Operator, function, **settings)
+        OPERATORS.definitions[name or function.__name__] = make
         return function
 
     return register
