@@ -138,4 +138,5 @@ def _sample(model: Model, index: int, feeds: Any) -> _Sample:
         outputs = model.run(None, feeds)
     if not all(np.isfinite(y).all() for y in outputs):
         raise ValueError(f"feeds[{index}] gives an output that is not finite, even in f32")
-    return _Sample({name: np.asarray(value).copy() for name, value in feeds.items()}, outputs)
+    taker, arrays = model._fed(feeds)
+    return _Sample(dict(zip(taker._names, map(np.array, arrays), strict=True)), outputs)

@@ -18,8 +18,8 @@ from .._runtime.checks import Array, choice
 from .._runtime.isas import using
 from .._runtime.threads import MAX_THREADS
 from .._storage.files import StrPath, blame, is_safetensors
+from ..formats._onnx_parser import is_model_proto
 from ..formats._onnx_reader import read_bytes, read_file, read_proto
-from ..formats._onnx_schema import is_model_proto
 from . import options, reading, support
 from .binding import Binder, Watch, weight_bytes
 from .graph import DTYPES, Document, Graph, Metadata, Port, fitted

@@ -15,8 +15,8 @@ from .._runtime.checks import Array
 from .._storage.tensors import Tensors, Unreadable
 from ._guards import within
 from ._onnx_graph import Graph, dequantize, operator_of
+from ._onnx_parser import is_model_proto
 from ._onnx_reader import StoredModel, StoredNode, read_file, read_proto
-from ._onnx_schema import is_model_proto
 from ._onnx_tensors import NUMERIC_TYPES, StoredTensor, type_name
 from ._recipe import Catalog, Recipe, Weights, add_layer, check_arguments, check_weight, pick, some
 

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 from .._storage.files import PROTOBUF_LIMIT
 from ._guards import MAX_NESTING
-from ._onnx_schema import contents, parse
+from ._onnx_parser import contents, parse
 from ._onnx_tensors import DenseTensor, SparseTensor, Storage, StoredTensor, type_name
 
 MAX_NODES = 100_000  # of a model, with each call of a function and all nodes that it stands for

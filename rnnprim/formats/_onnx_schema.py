@@ -1,18 +1,12 @@
-"""The fields of onnx.proto that rnnprim reads, and the protobuf library's parser for them.
+"""The fields of onnx.proto that rnnprim reads, as classes of the protobuf library.
 
 They have their names in onnx.proto, so an `onnx.ModelProto` is read by the same code. Strings
 that are not UTF-8 come as bytes, and enumerations as their numbers.
 """
 
-from __future__ import annotations
+from typing import Any
 
-import functools
-import itertools
-import os
-import sys
-from typing import Any, BinaryIO
-
-from .._storage.files import PROTOBUF_LIMIT, check_download
+from google.protobuf import descriptor_pb2, message_factory
 
 # Each message's fields, as "type name number". `*` marks a list, and `|` one of a choice.
 _MESSAGES = {
@@ -43,13 +37,9 @@ _MESSAGES = {
     "Axis": "|int64 dim_value 1, |string dim_param 2",
 }
 _PACKAGE = "rnnprim.onnx"
-_BLOCK = 1 << 20  # bytes that are read at a time from a pipe
 
 
-@functools.cache
-def _model_class() -> Any:
-    from google.protobuf import descriptor_pb2, message_factory
-
+def _classes() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name=f"{_PACKAGE}.proto", package=_PACKAGE)
     for message_name, fields in _MESSAGES.items():
         message = file.message_type.add(name=message_name)
@@ -64,33 +54,9 @@ def _model_class() -> Any:
                 field.type, field.type_name = field.TYPE_MESSAGE, f".{_PACKAGE}.{kind}"
             else:
                 field.type = getattr(field, f"TYPE_{kind.upper()}")
-    return message_factory.GetMessages([file])[f"{_PACKAGE}.Model"]
+    return message_factory.GetMessages([file])
 
 
-def is_model_proto(value: object) -> bool:
-    """Whoever has an `onnx.ModelProto` has imported onnx."""
-    return isinstance(value, getattr(sys.modules.get("onnx"), "ModelProto", ()))
-
-
-def contents(file: BinaryIO, head: bytes = b"") -> bytes:
-    """All of a file, of which the `head` has been read. A pipe is read up to the limit."""
-    if size := os.fstat(file.fileno()).st_size if file.seekable() else 0:
-        _check_length(size)
-        file.seek(0)
-        return file.read(size)
-    blocks = (file.read(_BLOCK) for _ in range(PROTOBUF_LIMIT // _BLOCK))
-    return b"".join([head, *itertools.takewhile(len, blocks)])
-
-
-def _check_length(size: int) -> None:
-    if size >= PROTOBUF_LIMIT:
-        raise ValueError(f"it has {size} bytes, and an ONNX file has less than 2 GiB")
-
-
-def parse(data: bytes) -> Any:
-    """The model's message. The library bounds the nesting of messages."""
-    _check_length(len(data))
-    check_download(data)
-    if data[4:8] == b"ORTM":
-        raise ValueError("it is in ONNX Runtime's own .ort format; open the .onnx file instead")
-    return _model_class().FromString(data)
+# All are kept, since protobuf 4 crashes on a message whose class has been freed.
+_CLASSES = _classes()
+MODEL = _CLASSES[f"{_PACKAGE}.Model"]

@@ -165,6 +165,12 @@ def test_a_narrow_model_takes_weights_in_place_of_its_own():
     assert_close(got, session(with_defaults()).run(None, feeds), 0.02)
 
 
+def test_calibration_takes_the_feeds_that_a_call_takes():
+    feeds = [{"x": noise(2, 3), "h": None}, {"x": noise(2, 3).tolist(), "shape": [3.0, 2.0]}]
+    small, _ = rnnprim.calibrate(rnnprim.Model(with_defaults()), feeds, tolerance=0.05)
+    assert_close(small.run(None, feeds[0]), session(with_defaults()).run(None, feeds[0]), 0.05)
+
+
 def test_a_stream_starts_at_the_default():
     stream = rnnprim.Model(with_defaults()).stream({"h": "next"})
     stream.step(x=noise(2, 3))
