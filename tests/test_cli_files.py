@@ -107,7 +107,7 @@ def test_a_name_of_another_format_is_refused(command, start, name):
 def test_each_command_refuses_the_formats_of_the_other_and_standard_output(command):
     assert_refused(command, "convert m.onnx -o y.npy", "is a .safetensors file")
     assert_refused(command, "run m.onnx x.npy -o y.safetensors", "is a .npy or .npz file")
-    assert_refused(command, "run m.onnx x.npy -o -", "standard output")
+    assert_refused(command, "run m.onnx x.npy -o -", "not a regular file")
 
 
 @pytest.mark.parametrize("whole", ["", "--whole"])
@@ -153,5 +153,7 @@ def test_an_input_that_holds_no_numbers_is_named(command):
     with zipfile.ZipFile("other.zip", "w") as archive:
         archive.writestr("x.csv", "1,2")
     assert_refused(command, "run --whole m.onnx words.npz -o y.npz", "words.npz: x is an array of")
-    assert_refused(command, "run m.onnx other.zip -o y.npy", "not a .npz file")
+    np.savetxt("x.csv", X[:, 0], delimiter=",")
+    for name in "other.zip", "x.csv":
+        assert_refused(command, f"run m.onnx {name} -o y.npy", "not a .npy or .npz file")
     assert_refused(command, "run m.onnx pipe -o y.npy", "pipe is not a regular file")

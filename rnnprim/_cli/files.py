@@ -21,8 +21,10 @@ _SUFFIX = re.compile(r"(\.\d*[a-z][a-z\d]*)[.\s]*$")  # not the end of `speaker-
 
 def read_array(path: str) -> Array:
     """That of a .npy file, or the only one of a .npz file."""
-    if not _starts_with(path, _ZIP):
+    if _starts_with(path, _NPY):
         return _read_npy(path)
+    if not _is_npz(path):
+        raise ValueError(f"{path} is not a .npy or .npz file; save the array with np.save")
     arrays = _read_npz(path)
     if len(arrays) != 1:
         raise ValueError(f"{path} holds {len(arrays)} arrays; expected one, as in a .npy file")
@@ -64,8 +66,6 @@ def _read_npy(path: str) -> Array:
 
 
 def _read_npz(path: str) -> dict[str, Array]:
-    if not _is_npz(path):
-        raise ValueError(f"{path} is a zip archive, but not a .npz file; save it with np.save")
     with open(path, "rb") as file, blame(path):
         size = os.fstat(file.fileno()).st_size
         unpacked = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
@@ -90,11 +90,11 @@ def protect_inputs(output: str, inputs: Iterable[StrPath | None]) -> None:
 
 def output_format(output: str, suffixes: Sequence[str]) -> str | None:
     """The one of these suffixes that the name has, and a link's target too; None if it has none."""
-    if output == "-":
-        raise ValueError("the output must be a file; it cannot go to standard output")
+    if output == "-" or (os.path.exists(output) and not os.path.isfile(output)):
+        raise ValueError(f"the output {output!r} is not a regular file; name one")
     found = None
     for name in output, os.path.realpath(output):
-        if os.path.isdir(name) or not (match := _SUFFIX.search(os.path.basename(name).lower())):
+        if not (match := _SUFFIX.search(os.path.basename(name).lower())):
             continue
         allowed = [found] if found else suffixes
         if match[1] not in allowed:
