@@ -28,17 +28,21 @@ def describe(error: Exception) -> str:
     return text if is_plain else f"{type(error).__name__}: {text}"
 
 
+def _dtype(type_name: str) -> np.dtype[Any]:
+    """From ONNX Runtime's spelling, in which a float has 32 bits."""
+    element = type_name.removeprefix("tensor(").removesuffix(")")
+    return np.dtype("float32" if element == "float" else element)
+
+
 class Engines:
     """It holds no lock, so that a fork at any moment leaves the child able to go on."""
 
     def __init__(self, model: Model, open_real: Callable[[], Any], outline: Outline) -> None:
-        from .._model.graph import DTYPES
-
         self.model, self._open_real = model, open_real
         self._real: list[Any] = []
         defaults = model.get_overridable_initializers()
         self._types = {port.name: port.type for port in [*model.get_inputs(), *defaults]}
-        self._dtypes = {name: DTYPES.get(type_name) for name, type_name in self._types.items()}
+        self._dtypes = {name: _dtype(type_name) for name, type_name in self._types.items()}
         # Run options can stop a loop from another thread, and hold adapters that replace defaults.
         self._needs_run_options = bool(defaults) or any(n.operator in LOOPS for n in outline.nodes)
         self._refusals, self._last_reason = 0, ""
