@@ -12,7 +12,7 @@ from .counting import FOR_EVER, steps_until_false
 from .function import Function
 from .indexing import positions
 from .loops import loop
-from .primitives import arange, checked, depthwise, full, recurrent, scatter
+from .primitives import arange, as_half, checked, depthwise, full, recurrent, scatter
 from .rewrite import sealed, simplify
 from .shapes import from_sizes, known, nonzero, sizes_of, uniform
 from .sizes import Integer, Size, is_fixed, largest, present, roughly, smallest
@@ -39,6 +39,7 @@ __all__ = [
     "Value",
     "ancestors",
     "arange",
+    "as_half",
     "branch",
     "call",
     "checked",

@@ -12,7 +12,8 @@ from .._core.base import targets
 from .._core.graph.program import Program, Runner
 from .._runtime.checks import Array
 from . import tracing
-from .tensor import engine_type
+from .primitives import F16
+from .tensor import F32, engine_type
 
 # The plan that was used longest ago goes first. Those for fed weights hold a copy of them.
 MOST_PLANS, FEWEST_PLANS, MOST_BYTES = 64, 8, 32 << 20
@@ -24,6 +25,7 @@ class Function(Runner):
 
     `trace` takes a tensor for each of the named inputs, and returns the outputs. It is called again
     whenever no plan so far fits. `is_open(input, axis)` tells which axes are expected to vary.
+    An input of float16 comes to `trace` as f32.
     """
 
     def __init__(
@@ -34,7 +36,9 @@ class Function(Runner):
         is_open: Callable[[int, int], bool] | None = None,
     ) -> None:
         self.trace, self.target = trace, target or targets.active()
-        self.inputs = {name: engine_type(dtype) for name, dtype in inputs.items()}
+        self.inputs = {
+            name: F16 if dtype == F16 else engine_type(dtype) for name, dtype in inputs.items()
+        }
         self.is_open = is_open or (lambda *_: True)
         self.plans_made = 0
         super().__init__([f"input {name!r}" for name in inputs], list(self.inputs.values()))
@@ -44,7 +48,8 @@ class Function(Runner):
         state = tracing.Tracing(self.target, self.inputs, self.is_open, arrays, seen)
         token = tracing.current.set(state)
         try:
-            program = state.program(self.trace(*state.inputs))
+            inputs = [x.astype(F32) if x.dtype == F16 else x for x in state.inputs]
+            program = state.program(self.trace(*inputs))
         except tracing.Doubt:
             return
         finally:

@@ -9,15 +9,17 @@ import numpy as np
 
 from .._core.graph.maps import OPERATIONS, TYPES
 from .layout import LINE, Place, merged, order_of
+from .primitives import F16
 from .sizes import Shape, roughly
-from .tensor import F32, Tensor, count_uses
+from .tensor import BOOL, F32, Tensor, count_uses
 
 _LOAD, _COPY = OPERATIONS["load"], OPERATIONS["copy"]
 _FIRSTS = "add", "subtract", "multiply", "maximum"  # some names join one of these and another
 _TURNED = {"add": "add", "multiply": "multiply", "subtract": "from"}  # with the operands swapped
 _ON_ANY_WORD = "where", "bitwise_and", "bitwise_or", "bitwise_xor"
 _IN_WORDS = -1  # in place of the operands' type: they need no widening to 64 bits
-_TYPE_OF = {np.dtype(name): code for name, code in TYPES.items()} | {np.dtype(bool): TYPES["uint8"]}
+_TYPE_OF = {np.dtype(name): code for name, code in TYPES.items()}
+_TYPE_OF |= {BOOL: TYPES["uint8"], F16: TYPES["uint16"]}
 _PLAIN = 0, 1, -1  # strides along which whole vectors move
 _ROW_COST = 3  # starting a row takes about as long as moving this many elements one by one
 
@@ -31,6 +33,8 @@ def _instruction(operation: str, tensor: Tensor) -> tuple[int, int]:
     """The number of the operation, and the type of its operands."""
     given = tensor.args[-1 if operation == "where" else 0].dtype
     if operation == "convert":
+        if F16 in (given, tensor.dtype):
+            return OPERATIONS["from_half" if given == F16 else "to_half"], _IN_WORDS
         if tensor.dtype is F32 and np.can_cast(given, np.int32):
             return OPERATIONS["to_float"], _IN_WORDS
         if tensor.dtype == np.int32 and (given is F32 or np.can_cast(given, np.int32)):

@@ -16,6 +16,7 @@ from .views import broadcast, expand, reshape
 if TYPE_CHECKING:
     from .._network.rnn import RNN
 
+F16 = np.dtype(np.float16)
 OUT_OF_RANGE = "{subject} is {found}; expected {low} to {high}"
 
 
@@ -46,6 +47,11 @@ def elementwise(operation: str, dtype: Any, *args: Tensor) -> Tensor:
     if not is_fixed(shape) and (rows := _for_one_row(args)):
         return expand(elementwise(operation, dtype, *rows), shape)
     return node("map", operation, args, shape, dtype)
+
+
+def as_half(x: Any) -> Tensor:
+    """x rounded to float16. Such a tensor can only be an output, or be converted again."""
+    return elementwise("convert", F16, constant(x).astype(F32))
 
 
 def reduce(operation: str, x: Tensor) -> Tensor:

@@ -15,14 +15,14 @@ import numpy as np
 from .._runtime.checks import Array
 from . import views
 from .folding import KINDS, value_of
-from .primitives import outputs_of
+from .primitives import F16, outputs_of
 from .sizes import Integer, is_fixed, largest, smallest
 from .tensor import BOOL, F32, INT64, VIEWS, Tensor, ancestors, constant, node
 from .tracing import current
 
 MOST_SIZES = 64  # elements of a tensor that is followed
 _INTEGERS = [np.dtype(code) for code in np.typecodes["AllInteger"]]
-_RANGES: dict[Any, tuple[int, int]] = {F32: (-(2**24), 2**24), BOOL: (0, 1)}
+_RANGES: dict[Any, tuple[int, int]] = {F32: (-(2**24), 2**24), F16: (-(2**11), 2**11), BOOL: (0, 1)}
 _RANGES |= {dtype: (int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)) for dtype in _INTEGERS}
 _MOST_STEPS = 8  # of arithmetic that are followed back to values which a run reports
 
@@ -78,7 +78,7 @@ def exact(values: list[Any], dtype: Any) -> list[Integer] | None:
 
 def _of_constant(x: Tensor) -> list[Integer] | None:
     values = value_of(x).ravel().tolist()
-    if x.dtype == F32 and not all(value.is_integer() for value in values):
+    if x.dtype.kind == "f" and not all(value.is_integer() for value in values):
         return None
     return [*map(int, values)]
 

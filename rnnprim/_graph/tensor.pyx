@@ -186,7 +186,8 @@ cpdef Node node(str kind, params, args, tuple shape, dtype):
 
 def placeholder(name, shape, dtype=F32):
     """An input of a plan, or of a loop's body."""
-    return new_tensor("input", name, (), tuple(shape), engine_type(dtype))
+    return new_tensor("input", name, (), tuple(shape),
+                      np.dtype(dtype) if dtype == np.float16 else engine_type(dtype))
 
 
 cpdef object engine_type(dtype):

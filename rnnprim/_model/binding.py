@@ -11,6 +11,7 @@ import numpy as np
 from .._graph import Tensor
 from .._network.settings import PRECISIONS, layer_precision, precision_entries
 from .._runtime.checks import choice
+from .floats import nodes_in_f32
 from .graph import Graph, Node
 from .lifting import lifted
 from .limits import Allowance, settled
@@ -56,7 +57,7 @@ class Binder:
         constants = {own: outer[name] for own, name in names.items() if outer and name in outer}
         constants |= {name: settled(array) for name, array in graph.constants.items()}
         scope, steps = Scope(self._allowance, constants), []
-        for node in graph.nodes:
+        for node in nodes_in_f32(graph):
             step = self._step(node, constants)
             if not _fold(step, scope, is_certain=outer is None):
                 steps.append(step)

@@ -18,7 +18,7 @@ _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64
 # Those that a value may have at run time, as ONNX Runtime spells them.
 DTYPES: dict[str, np.dtype[Any]] = {
     f"tensor({name})": np.dtype("float32" if name == "float" else name)
-    for name in ("float", "bool", *_INTEGERS)
+    for name in ("float", "float16", "bool", *_INTEGERS)
 }
 
 

@@ -43,8 +43,10 @@ def settled(value: Any) -> Any:
         return known(value) if value.size <= _SHAPE else value
     if type(value) is not np.ndarray:
         return value
-    is_large = extent(value.shape) > (_WEIGHT if value.dtype.kind == "f" else SMALL)
-    return constant(value) if is_large else value
+    is_weight = value.dtype.kind == "f" and value.dtype != np.float64
+    if extent(value.shape) > (_WEIGHT if is_weight else SMALL):
+        return constant(value)
+    return value.astype(np.float32) if value.dtype == np.float16 else value
 
 
 def positions(count: Integer) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core.base import targets, team
 from .._core.graph.named import NamedRunner, fed_array
-from .._graph import Function, Tensor, present
+from .._graph import Function, Tensor, as_half, present
 from .._network.settings import PRECISIONS
 from .._runtime.checks import Array, choice
 from .._runtime.isas import using
@@ -329,7 +329,9 @@ def _function(
             with using(target), np.errstate(all="ignore"):
                 results = scope.run(body, arguments)
         except ValueError as error:
-            shapes = ", ".join(f"{x.params!r} {x.shape}" for x in inputs)
+            shapes = ", ".join(
+                f"{p.name!r} {x.shape}" for p, x in zip(graph.inputs, inputs, strict=True)
+            )
             raise ValueError(f"{error}; the inputs are {shapes}" if inputs else error) from error
         return [_typed(name, ports[name].type, y) for name, y in zip(names, results, strict=True)]
 
@@ -342,4 +344,6 @@ def _function(
 def _typed(name: str, declared: str, y: Value) -> Value:
     if isinstance(y, TensorSequence):
         raise ValueError(f"the output {name!r} is a sequence; expected a tensor")
+    if declared == "tensor(float16)":
+        return as_half(y)
     return y.astype(DTYPES[declared]) if declared in DTYPES and y.dtype != DTYPES[declared] else y

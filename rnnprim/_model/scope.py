@@ -11,6 +11,7 @@ import numpy as np
 
 from .._graph import Size, Tensor, UnknownError, constant, origin
 from .._runtime.checks import Array
+from .floats import Doubles, pinned, with_doubles
 from .graph import DTYPES, Graph, Port
 from .limits import SMALL, Allowance, extent, settled
 from .sequences import Runs, TensorSequence
@@ -102,7 +103,7 @@ class Scope:
         inner = Scope(self.allowance, values)
         for step in body.steps:
             values.update(inner.apply(step))
-        return [values[name] for name in body.outputs]
+        return [pinned(values[name]) for name in body.outputs]
 
     def turn(self, body: Body, step: Value, states: Sequence[Value]) -> list[Value]:
         """One step of a Loop. Its number and its condition have the rank that the body declares."""
@@ -116,10 +117,12 @@ class Scope:
         arguments = [self.values[name] if name else None for name in step.inputs]
         try:
             with origin(step.name):
-                if step.has_bodies:
-                    results = step.function(*arguments, scope=self)
+                if (deferred := with_doubles(step, arguments)) is not None:
+                    results = [deferred]
+                elif step.has_bodies:
+                    results = step.function(*map(pinned, arguments), scope=self)
                 else:
-                    results = self._compute(step.function, arguments)
+                    results = self._compute(step.function, [*map(pinned, arguments)])
             if len(results) < len(step.outputs):
                 raise ValueError(f"it gives {len(results)} outputs, not {len(step.outputs)}")
         except _FAULTS as error:
@@ -138,7 +141,7 @@ class Scope:
         for index, result in enumerate(results):
             if isinstance(result, Runs):
                 self.allowance.spend_parts(len(result.runs))
-            elif not isinstance(result, TensorSequence):
+            elif not isinstance(result, TensorSequence | Doubles):
                 self.allowance.admit(result if type(result) is Tensor else np.asarray(result))
                 results[index] = settled(result if type(result) is Tensor else np.asarray(result))
         return results
@@ -156,6 +159,8 @@ def _misfit(arguments: list[Value], error: Exception) -> str:
 def _form(x: Value) -> str:
     if isinstance(x, TensorSequence):
         return "a sequence"
+    if type(x) is Doubles:
+        return "doubles"
     return "nothing" if x is None else f"{x.dtype} {x.shape}"
 
 

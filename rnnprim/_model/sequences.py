@@ -30,6 +30,9 @@ class TensorSequence:
         """With the rows of `items` as new items, from a position between 0 and its length on."""
         raise NotImplementedError
 
+    def without(self, position: Integer) -> TensorSequence:
+        raise NotImplementedError
+
     def joined(self, axis: int, is_new: bool) -> Tensor:
         raise NotImplementedError
 
@@ -72,6 +75,14 @@ class Runs(TensorSequence):
                 return Runs([*self.runs[:index], *middle, *self.runs[index + 1 :]], self.dtype)
             position -= run.shape[0]
         return Runs([*self.runs, items], self.dtype)
+
+    def without(self, position: Any) -> Runs:
+        runs: list[Tensor] = []
+        for run in self.runs:
+            is_here = 0 <= position < run.shape[0]
+            runs += [run[:position], run[position + 1 :]] if is_here else [run]
+            position -= run.shape[0]
+        return Runs(runs, self.dtype)
 
     def joined(self, axis: int, is_new: bool) -> Tensor:
         if not self.runs:
@@ -121,6 +132,10 @@ class Ragged(TensorSequence):
             constant(np.concatenate([self.elements, items.astype(self.dtype).reshape(items.size)])),
             constant(np.concatenate([self.table[:position], rows, self.table[position:]])),
         )
+
+    def without(self, position: Integer) -> Ragged:
+        rows = self.table[:position], self.table[position + 1 :]
+        return Ragged(self.elements, constant(np.concatenate(rows)))
 
     def joined(self, axis: int, is_new: bool) -> Tensor:
         return call(partial(_join, axis, is_new), [self.elements, self.table])[0]

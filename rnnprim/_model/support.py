@@ -15,7 +15,7 @@ NEWEST_OPSET = 29
 _FLOAT_FILE = "load the model's float32 file, and narrow it with astype or calibrate"
 _ADVICE = {  # by a word of the problem
     "NBits": _FLOAT_FILE,
-    "float16": _FLOAT_FILE,
+    "bfloat16": _FLOAT_FILE,
 }
 
 
@@ -86,7 +86,7 @@ def _casts(graph: Graph, outer: set[str]) -> Iterator[str]:
             varying.update(node.outputs)
         if node.operator == "Cast" and type(code := node.attributes.get("to")) is int:
             name = type_name(code)
-            if f"tensor({name})" not in DTYPES and (varies or name not in ("double", "float16")):
+            if f"tensor({name})" not in DTYPES and (varies or name != "double"):
                 yield f"Cast to type {name}"
         for inner in node.graphs:
             yield from _casts(inner, varying)

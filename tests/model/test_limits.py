@@ -18,11 +18,11 @@ def test_everything_that_cannot_run_is_named_at_once():
         a = Det(x)
         b = Relu<slope = 2>(a)
         c = Pad<mode = "mirror">(b, pads)
-        d = Cast<to = 10>(c)
+        d = Cast<to = 16>(c)
         e, places = MaxPool(d)
         f = com.microsoft.Relu(e)
-        g = LSTM<clip = 1.0, input_forget = 1>(f)
-        h = GRU<activations = ["Elu", "Tanh"]>(g, g, g)
+        g = LSTM<clip = 1.0, input_forget = 2>(f)
+        h = GRU<activations = ["Gelu", "Tanh"]>(g, g, g)
         y = If(flag) <then_branch = yes () => (float[2] p) { p = RoiAlign(h, h) },
                       else_branch = no () => (float[2] q) { q = Softmax<axis = "last">(h) }>
     }"""
@@ -30,10 +30,10 @@ def test_everything_that_cannot_run_is_named_at_once():
         rnnprim.Model(parse(text, pads=[0, 0], words=np.array(["a"], object)))
     for part in [
         *("operator Det", "Relu attribute slope=2", "Pad attribute mode='mirror'"),
-        *("tensor(double) of input 'wide'", "Cast to type float16", "constant of type string"),
+        *("tensor(double) of input 'wide'", "Cast to type bfloat16", "constant of type string"),
         *("MaxPool with 2 outputs", "MaxPool without its attribute kernel_shape"),
-        *("operator com.microsoft.Relu", "LSTM with 1 inputs", "clip=1.0", "input_forget=1"),
-        *("activations=['Elu', 'Tanh']", "axis='last'", "operator RoiAlign", "with astype"),
+        *("operator com.microsoft.Relu", "LSTM with 1 inputs", "input_forget=2"),
+        *("activations has 'Gelu'", "axis='last'", "operator RoiAlign", "with astype"),
     ]:
         assert part in str(caught.value)
 

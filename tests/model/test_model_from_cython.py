@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from cases import same_bits
 from onnx_models import detector, detector_feeds, noise, parse
+from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import rnnprim
 
@@ -48,6 +49,19 @@ def test_steps_have_the_bits_of_pythons_and_share_their_state(api, isa):
     assert same_bits(stream.state["h"], FEEDS["h"])
     assert api.set_state(stream, state) == api.OK
     assert same_bits(stream.state["h"], state)
+
+
+def test_float16_passes_as_floats(api, isa):
+    model = rnnprim.Model(convert_float_to_float16(detector()))
+    stream, twin = (model.stream({"h": "next"}, h=FEEDS["h"], gain=0.5) for _ in range(2))
+    stream.prepare(x=FEEDS["x"])
+    y, state = np.empty((2, 3), np.float32), noise(1, 2, 24)
+    twin.state = {"h": state}
+    assert api.set_state(stream, state) == api.OK
+    for x in noise(3, 2, 2, 9):
+        assert api.step(stream, x, y) == api.get_state(stream, state) == api.OK
+        assert np.array_equal(y, twin.step(x=x)[0])
+        assert np.array_equal(state, twin.state["h"])
 
 
 def test_a_step_that_fails_writes_nothing(api):

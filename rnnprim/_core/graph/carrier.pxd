@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t
 
+from rnnprim._core.base.kernels cimport rp_kernels
 from rnnprim._core.base.memory cimport Block
 from rnnprim._core.graph.program cimport Program, Runner
 from rnnprim._core.graph.steps cimport Outcome
@@ -13,6 +14,7 @@ cdef struct Port:
     const char* first  # of a state, or NULL
     Py_ssize_t source  # the port of the output that feeds a state, or -1
     bint is_open  # to the caller: an input that each step brings, or an output that is shown
+    const rp_kernels* kernels  # which convert float16
 
 
 cdef class Carrier:

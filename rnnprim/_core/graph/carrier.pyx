@@ -8,6 +8,7 @@ from libc.string cimport memcpy, memset
 
 from rnnprim._core.base.claims cimport claim_stream, release
 from rnnprim._core.base.memory cimport new_block
+from rnnprim._core.base.targets cimport Target
 from rnnprim._core.graph.floats cimport fits_floats, fits_port, read_port, write_port
 from rnnprim._core.graph.program cimport dense_array, shapes_of
 from rnnprim._core.graph.steps cimport FINISHED, OTHER_PLAN, REFUSED, Run
@@ -119,7 +120,7 @@ cdef class Carrier:
             port = &self.ports[index]
             self.program.bases[1 + index] = <uintptr_t>port.data
             if port.is_open:
-                if port.kind == b"f":
+                if port.kind == b"f" and port.itemsize == 4:
                     self.program.bases[1 + index] = <uintptr_t>x
                 elif fits_port(port, x):
                     write_port(port, x)
@@ -198,6 +199,7 @@ cdef int lay_out(Carrier carrier, list arrays, list outputs) except -1:
     cdef Py_ssize_t index, inputs = len(arrays)
     cdef cnp.ndarray array
     cdef Port* port
+    cdef Target target = carrier.function.target
     for index in carrier.fed:
         arrays[index] = np.zeros_like(arrays[index])
     shapes = [pair for (_, registers), y in zip(carrier.program.outputs, outputs, strict=True)
@@ -212,7 +214,7 @@ cdef int lay_out(Carrier carrier, list arrays, list outputs) except -1:
     for index in range(carrier.count):
         array, port = carrier.room[index], &carrier.ports[index]
         port[0] = Port(array.data, array.size, array.itemsize, array.descr.kind, NULL,
-                       sources.get(index, -1), index in opened)
+                       sources.get(index, -1), index in opened, target.kernels)
         if port.source >= 0:
             port.first = <char*>cnp.PyArray_DATA(carrier.firsts[index])
     carrier.fed_size = sum([arrays[index].size for index in carrier.fed])

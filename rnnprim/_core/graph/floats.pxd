@@ -5,6 +5,7 @@ from libc.stdint cimport (
 )
 from libc.string cimport memcpy
 
+from rnnprim._core.base.kernels cimport RP_F16, RP_F32, rp_format, rp_view
 from rnnprim._core.graph.carrier cimport Port
 
 
@@ -19,12 +20,24 @@ cdef inline bint fits_port(const Port* port, const float* values) noexcept nogil
     return True
 
 
+cdef inline void copy_floats(const Port* port, void* to, Py_ssize_t to_size, const void* source,
+                             Py_ssize_t source_size) noexcept nogil:
+    """As many as the port has. Those of two bytes are float16."""
+    cdef rp_view a = rp_view(<char*>to, 1, port.size, 0, to_size,
+                             rp_format(RP_F16 if to_size == 2 else RP_F32, 1, 0))
+    cdef rp_view b = rp_view(<char*>source, 1, port.size, 0, source_size,
+                             rp_format(RP_F16 if source_size == 2 else RP_F32, 1, 0))
+    if port.size and to_size == source_size:
+        memcpy(to, source, to_size * port.size)
+    elif port.size:
+        port.kernels.convert(&a, &b)
+
+
 cdef inline void write_port(const Port* port, const float* values) noexcept nogil:
     cdef Py_ssize_t i
     cdef uint64_t value
     if port.kind == b"f":
-        if port.size:
-            memcpy(port.data, values, 4 * port.size)
+        copy_floats(port, port.data, port.itemsize, values, 4)
         return
     for i in range(port.size):
         value = <uint64_t><int64_t>values[i] if values[i] < 0 else <uint64_t>values[i]
@@ -66,5 +79,5 @@ cdef inline void read_port(const Port* port, float* values) noexcept nogil:
     if port.kind != b"f":
         for i in range(port.size):
             values[i] = <float>integer_at(port, i)
-    elif port.size:
-        memcpy(values, port.data, 4 * port.size)
+    else:
+        copy_floats(port, values, 4, port.data, port.itemsize)

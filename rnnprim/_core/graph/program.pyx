@@ -193,6 +193,9 @@ cpdef cnp.ndarray dense_array(object value, str name, cnp.dtype dtype):
         return value
     if dtype.type_num == cnp.NPY_FLOAT32:
         return np.require(as_array(value, name), dtype, "CA")
+    if dtype.type_num == cnp.NPY_FLOAT16:
+        with np.errstate(over="ignore"):
+            return np.require(as_array(value, name), dtype, "CA")
     return dense_integers(value, name, dtype)
 
 

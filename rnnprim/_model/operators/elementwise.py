@@ -6,8 +6,19 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import Tensor, constant, erf, full, integer_power, known, logistic, truncate_divide
+from ..._graph import (
+    Tensor,
+    as_half,
+    constant,
+    erf,
+    full,
+    integer_power,
+    known,
+    logistic,
+    truncate_divide,
+)
 from ..._graph.composites import elu, gelu, leaky_relu, softplus
+from ..floats import Doubles
 from ..graph import type_name
 from ..scope import Value
 from .table import Flag, define, integer
@@ -118,8 +129,12 @@ def IsInf(x: Value, /, *, detect_negative: Flag = 1, detect_positive: Flag = 1) 
 
 
 def _cast(x: Value, dtype: Any) -> Value:
-    """A run has no other floats than f32, so only constants reach those."""
-    return (known(x) if dtype.kind == "f" and dtype != np.float32 else x).astype(dtype)
+    """A run has no other floats than f32. What is cast to double follows from shapes."""
+    if dtype == np.float16:
+        return (as_half(x) if type(x) is Tensor else x.astype(dtype)).astype(np.float32)
+    if dtype == np.float64 and type(x) is Tensor:
+        return known(x).astype(dtype) if x.is_constant else Doubles(np.float64, [x])
+    return x.astype(dtype)
 
 
 @define()

@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import constant
+from ..._graph import constant, full, positions
 from ..._graph.composites import (
+    along,
     cumulative_sum,
     delayed,
     log_softmax,
@@ -16,7 +17,7 @@ from ..._graph.composites import (
     softmax,
 )
 from ..scope import Value
-from .table import Flag, axis_of, define, integer, integers, per_channel, plus
+from .table import Flag, Ints, axis_of, define, integer, integers, per_channel, plus
 
 Axes = tuple[int, ...]
 
@@ -202,3 +203,53 @@ def RMSNormalization(
 def LpNormalization(x: Value, /, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
     norm = _REDUCTIONS[f"L{p}"](x, (axis,))
     return np.where(norm == 0, 0, x / norm)
+
+
+@define()
+def LRN(
+    x: Value, /, *, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0, size: int
+) -> Value:
+    widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
+    squares = np.pad(constant(x * x), widths)
+    sums = np.sum(np.lib.stride_tricks.sliding_window_view(squares, size, 1), -1)
+    return x * (bias + alpha / size * sums) ** -beta
+
+
+@define()
+def MeanVarianceNormalization(
+    x: Value, /, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    centred = x - np.mean(constant(x), tuple(axes), keepdims=True)
+    return centred / (np.sqrt(np.mean(centred * centred, tuple(axes), keepdims=True)) + epsilon)
+
+
+@define(since=2)
+def GlobalLpPool(x: Value, /, *, p: int = 2) -> Value:
+    return np.sum(np.abs(constant(x)) ** p, tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)
+
+
+@define()
+def Hardmax(x: Value, /, *, axis: int | None = None, opset: int) -> Value:
+    """Before opset 13 it spans all axes from the given one, which is 1 by default."""
+    axis = axis_of((-1 if opset >= 13 else 1) if axis is None else axis, x.ndim)
+    if not x.size:
+        return x
+    rows = constant(x) if opset >= 13 else constant(x).reshape(*x.shape[:axis], -1)
+    places = positions(rows.shape[axis]).reshape(-1, *[1] * (rows.ndim - axis - 1))
+    return (places == np.argmax(rows, axis, keepdims=True)).astype(x.dtype).reshape(x.shape)
+
+
+@define()
+def CumProd(x: Value, axis: Value, /, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+    """Each pass doubles how far back a product reaches."""
+    axis, reach = axis_of(integer(axis), x.ndim), 1
+
+    def behind_ones(y: Value, count: int) -> Value:
+        ones = full(along(y, axis, slice(count)).shape, 1, y.dtype)
+        return np.concatenate([ones, along(y, axis, slice(-count))], axis)
+
+    x = np.flip(constant(x), axis) if reverse else constant(x)
+    x = behind_ones(x, 1) if exclusive else x
+    while reach < x.shape[axis]:
+        x, reach = x * behind_ones(x, reach), 2 * reach
+    return np.flip(x, axis) if reverse else x

@@ -47,6 +47,14 @@ def SequenceInsert(sequence: Value, x: Value, position: Value = None, /) -> Valu
 
 
 @define()
+def SequenceErase(sequence: Value, position: Value = None, /) -> Value:
+    length, place = _sequence(sequence).length, -1 if position is None else integer(position)
+    if not -length <= place < length:
+        raise ValueError(f"position {place} is not in a sequence of {length}")
+    return sequence.without(place + length if place < 0 else place)
+
+
+@define()
 def SplitToSequence(
     x: Value, split: Value = None, /, *, axis: int = 0, keepdims: Flag = 1
 ) -> Value:

@@ -10,6 +10,7 @@ import numpy as np
 from ..._graph import Tensor, constant, from_sizes, is_fixed, largest, listed, sizes_of, smallest
 from ..._graph.composites import along
 from ..._graph.indexing import with_ones
+from ..graph import DTYPES, type_name
 from ..limits import MAX_NODES, growing, positions
 from ..scope import Value
 from .table import ANY_NUMBER, Flag, Ints, axis_of, define, integer, integers
@@ -198,3 +199,12 @@ def Trilu(x: Value, k: Value = None, /, *, upper: Flag = 1) -> Value:
     edge = growing(positions(rows)[:, None] + diagonal, x.shape)
     kept = edge <= positions(columns) if upper else edge >= positions(columns)
     return np.where(kept, x, np.zeros((), x.dtype))
+
+
+@define()
+def EyeLike(x: Value, /, *, dtype: int | None = None, k: int = 0) -> Value:
+    rows, columns = x.shape
+    if dtype is not None and f"tensor({type_name(dtype)})" not in DTYPES:
+        raise ValueError(f"it cannot give the type {type_name(dtype)}")
+    is_one: Any = constant(positions(columns)) - positions(rows)[:, None] == k
+    return is_one.astype(x.dtype if dtype is None else DTYPES[f"tensor({type_name(dtype)})"])

@@ -18,13 +18,14 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from ..._graph import Tensor, sizes_of
+from ..._graph import Integer, Tensor, constant, sizes_of
 from ..scope import Value
 
 # The modules that define operators, the most used first.
 FAMILIES = (
     *("shapes", "elementwise", "indexing", "products", "windows", "reductions", "control"),
     *("recurrent", "sequences", "quantized", "quantized_extras"),
+    *("functions", "resizing", "signals", "fused", "attention"),
 )
 Ints = Sequence[int]
 Flag = Literal[0, 1]
@@ -128,6 +129,11 @@ def integers(value: Value, most: int = 64) -> list[Any]:
 def integer(value: Value) -> Any:
     (number,) = integers(value, 1)
     return number
+
+
+def as_float(size: Integer) -> Value:
+    """A scalar tensor. Unlike `float`, it does not pin an open axis."""
+    return constant(size).astype(np.float32)
 
 
 def axis_of(axis: int, rank: int) -> int:

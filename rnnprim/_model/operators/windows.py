@@ -367,3 +367,21 @@ def AveragePool(
         edges = (-axis.before, size + axis.after) if count_include_pad else (0, size)
         counts = counts[..., None] * _tap_counts(axis, *edges)
     return np.moveaxis(_pool(x, axes, 0, np.add, np.sum) / counts[..., None], -1, 1)
+
+
+@define(since=2)
+def LpPool(
+    x: Value,
+    /,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: Flag = 0,
+    dilations: Ints = (),
+    kernel_shape: Ints,
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    axes = _unplaced(x, kernel_shape, strides, dilations, pads)
+    axes = [_placed(a, n, auto_pad, ceil_mode) for a, n in zip(axes, x.shape[2:], strict=True)]
+    return np.moveaxis(_pool(np.abs(constant(x)) ** p, axes, 0, np.add, np.sum), -1, 1) ** (1 / p)

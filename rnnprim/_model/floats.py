@@ -1,0 +1,114 @@
+"""Floats that the engine does not compute in: float16, and doubles that follow from shapes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._graph import Tensor, UnknownError, call, known
+from .._runtime.checks import Array
+from .graph import Graph, Node
+
+if TYPE_CHECKING:
+    from .scope import Step
+
+_FLOAT, _HALF, _DOUBLE = 1, 10, 11  # ONNX's codes
+_MOVES = {
+    *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity", "Reshape"),
+    *("ScatterElements", "ScatterND", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
+}
+_KEEPING_HALVES = _MOVES | {"Cast", "CastLike", "If", "IsInf", "IsNaN", "Loop", "Scan"}
+# NumPy computes these in the type of their operands.
+_IN_DOUBLES = {
+    *("Abs", "Add", "Ceil", "Clip", "Concat", "Cos", "Div", "Exp", "Floor", "Gather", "Identity"),
+    *("Log", "Max", "Min", "Mod", "Mul", "Neg", "Pow", "Reciprocal", "ReduceMax", "ReduceMin"),
+    *("ReduceProd", "ReduceSum", "Reshape", "Round", "Sin", "Slice", "Sqrt", "Squeeze", "Sub"),
+    *("Unsqueeze", "Where"),
+}
+_FROM_DOUBLES = {"Cast", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_MOST_DOUBLES = 2**24  # of one value
+
+
+def nodes_in_f32(graph: Graph) -> list[Node]:
+    """As in ONNX Runtime, a cast to float16 does not round if only arithmetic reads it."""
+    casts = [n for n in graph.nodes if n.operator == "Cast" and n.attributes.get("to") == _HALF]
+    if not casts:
+        return graph.nodes
+    kept = {name for n in graph.nodes if n.operator in _KEEPING_HALVES for name in n.reads}
+    kept.update(port.name for port in graph.outputs)
+    widened = {node.name for node in casts if kept.isdisjoint(node.outputs)}
+    return [n._replace(attributes={"to": _FLOAT}) if n.name in widened else n for n in graph.nodes]
+
+
+class Doubles:
+    """What NumPy will compute in each call, from tensors that follow from the shapes."""
+
+    dtype = np.dtype(np.float64)
+
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self.function, self.arguments = function, arguments
+
+    def _parts(self) -> tuple[list[Doubles], list[Tensor]]:
+        """Its steps in order, and the tensors that they read."""
+        steps: dict[Doubles, None] = {}
+        pending = [self]
+        while pending:
+            waiting = [x for x in pending[-1].arguments if type(x) is Doubles and x not in steps]
+            if waiting:
+                pending += waiting
+            else:
+                steps[pending.pop()] = None
+        tensors = {x: None for step in steps for x in step.arguments if type(x) is Tensor}
+        return list(steps), list(tensors)
+
+    def _evaluate(self, arrays: Sequence[Array]) -> list[Array]:
+        steps, tensors = self._parts()
+        values: dict[Any, Array] = dict(zip(tensors, arrays, strict=True))
+        for step in steps:
+            given = [values[x] if type(x) in (Doubles, Tensor) else x for x in step.arguments]
+            if _most_elements(given) > _MOST_DOUBLES:
+                raise ValueError(
+                    f"arithmetic in double is past the limit of {_MOST_DOUBLES} elements"
+                )
+            with np.errstate(all="ignore"):
+                values[step] = known(step.function(*given))
+        return [values[self]]
+
+    def pinned(self) -> Array:
+        """Its value now. Other shapes get another plan."""
+        return self._evaluate([*map(known, self._parts()[1])])[0]
+
+    def computed(self) -> Any:
+        """As a tensor, if its last step leaves the doubles."""
+        tensors = self._parts()[1]
+        try:
+            (y,) = call(self._evaluate, tensors)
+        except UnknownError:
+            return self.pinned()
+        return y.reshape([*map(int, y.shape)]) if all(x.is_fixed for x in tensors) else y
+
+
+def _most_elements(arguments: Sequence[Any]) -> int:
+    """Of what an operator can give by joining, broadcasting or indexing these."""
+    shapes = [np.shape(x) for x in arguments]
+    sizes = [*map(math.prod, shapes)]
+    is_flat = len({shape for shape, size in zip(shapes, sizes, strict=True) if size > 1}) < 2
+    is_flat = is_flat and all(x.dtype.kind != "i" or x.size < 2 for x in arguments if x is not None)
+    return sum(sizes) if is_flat else math.prod(size or 1 for size in sizes)
+
+
+def pinned(value: Any) -> Any:
+    return value.pinned() if type(value) is Doubles else value
+
+
+def with_doubles(step: Step, arguments: list[Any]) -> Any:
+    """The result of a step, if it reads Doubles and can wait for their values. Else None."""
+    if Doubles not in map(type, arguments):
+        return None
+    result = Doubles(step.function, arguments)
+    if step.operator in _IN_DOUBLES or step.attributes.get("to") == _DOUBLE:
+        return result
+    return result.computed() if step.operator in _FROM_DOUBLES else None
