@@ -13,7 +13,8 @@ from ..._graph import Integer, constant, full, matmul, positions
 from ..scope import Value
 from .table import as_float
 
-_DIRECT = 512  # points up to which one product is quicker than the passes of a split
+_DIRECT = 256  # points up to which one product is quicker than the passes of a split
+_PRIME = 512  # and than a convolution, for a length with no factors
 _RADIX = 64  # points of each product of a split, at most
 _Complex = tuple[Value, Value]  # the real and the imaginary part, each (rows, points)
 
@@ -91,7 +92,7 @@ def _transform(x: _Complex) -> _Complex:
     factor = max(n for n in range(1, min(math.isqrt(points), _RADIX) + 1) if points % n == 0)
     if points > _RADIX and factor > 1:
         return _by_factors(x, factor, points // factor)
-    return _by_matrix(x, points) if points <= _DIRECT else _by_convolution(x)
+    return _by_matrix(x, points) if points <= _PRIME else _by_convolution(x)
 
 
 def transform(x: Value, bins: Integer, window: Value = None, is_inverse: bool = False) -> Value:

@@ -149,7 +149,11 @@ class _Filter(NamedTuple):
         y: Value = constant(x)
         if all(axis.before == axis.after for axis in axes) and not is_crop:
             return y
-        for axis in reversed(axes):  # the last is the slowest to gather, so it goes before y grows
+        # The last axis is the slowest to gather, so it goes when y is smallest.
+        inwards = sorted(axes, key=lambda axis: axis.number)
+        shrinking = [axis for axis in inwards if axis.after < axis.before]
+        growing = [axis for axis in inwards if axis.after >= axis.before]
+        for axis in shrinking + growing[::-1]:
             is_whole = not is_crop or known((axis.region[0] == 0) & (axis.region[1] == 1))
             if not (axis.before == axis.after and is_whole and known(axis.scale == 1)):
                 y = self.apply(y, axis)
