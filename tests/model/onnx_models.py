@@ -3,9 +3,15 @@
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 import rnnprim
+
+
+def seeds(quick, thorough):
+    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, thorough)]
+    return pytest.mark.parametrize("seed", [*range(quick), *slow])
 
 
 def noise(*shape, seed=0, scale=1.0):

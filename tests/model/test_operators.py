@@ -7,17 +7,12 @@ import numpy as np
 import pytest
 from cases import same_bits
 from onnx import helper
-from onnx_models import assemble, assert_close, assert_matches, noise, one_node, parse
+from onnx_models import assemble, assert_close, assert_matches, noise, one_node, parse, seeds
 
 import rnnprim
 from rnnprim._model.operators import OPERATORS
 
 each = pytest.mark.parametrize
-
-
-def seeds(quick, thorough):
-    slow = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(quick, thorough)]
-    return each("seed", [*range(quick), *slow])
 
 
 def window(rng, rank):
