@@ -40,8 +40,9 @@ def check(case, as_constants=False):
     """
     proto = onnx.ModelProto.FromString(case.model.SerializeToString())
     model = rnnprim.Model(proto)
+    ports = model.get_inputs()
     for inputs, outputs in case.data_sets:
-        feeds = {port.name: as_array(x) for port, x in zip(proto.graph.input, inputs, strict=True)}
+        feeds = {port.name: as_array(x) for port, x in zip(ports, inputs, strict=True)}
         if as_constants:
             proto.graph.initializer.extend(map(onnx.numpy_helper.from_array, feeds.values(), feeds))
             model, feeds = rnnprim.Model(proto), {}
@@ -53,7 +54,9 @@ def check(case, as_constants=False):
                 floor = max(case.atol, 2e-6)
                 if "dft" in case.name or "stft" in case.name:  # each bin sums the whole signal
                     floor *= np.abs(expected).max()
-                np.testing.assert_allclose(got, expected, 1e-3, floor, err_msg=case.name)
+                np.testing.assert_allclose(
+                    got, expected, max(case.rtol, 1e-3), floor, True, case.name
+                )
             else:
                 np.testing.assert_array_equal(got, expected, case.name)
 

@@ -264,7 +264,9 @@ def convolved(g, v):
         group, filters = g.pick((1, 4), (1, 17), (1, 64), (v.channels, v.channels))
         shape = v.channels // group, *attributes["kernel_shape"]
         weights = g.weight(filters, *shape, depth=np.prod(shape)), g.weight(filters)
-        return Value(g("Conv", v.name, *weights, group=group, **attributes), g.fixed(filters), width)
+        return Value(
+            g("Conv", v.name, *weights, group=group, **attributes), g.fixed(filters), width
+        )
 
 
 def convolved_as_a_picture(g, v):
@@ -437,6 +439,9 @@ def open_graph(seed, calls, layers=LAYERS, count=8):
 
     def feeds(call):
         rows, steps, others = call
-        return {"x": noise(rows, g.channels, steps), "memory": noise(rows, g.channels, others, seed=1)}
+        return {
+            "x": noise(rows, g.channels, steps),
+            "memory": noise(rows, g.channels, others, seed=1),
+        }
 
     return with_constants(model, g.constants), feeds
