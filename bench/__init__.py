@@ -4,6 +4,7 @@ compare      whole networks beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
 programs     whole PyTorch and Keras programs, with and without `accelerate`
 cells        users' own cells under `Scan`, beside PyTorch's loops
 models       whole published models beside ONNX Runtime and OpenVINO
+varied       the same on streams of varying sizes, from the first call
 packages     published packages, unchanged, with and without the stand-in for ONNX Runtime
 primitives   gemm_int8, matmul and Linear beside oneDNN and NumPy
 reorders     reorders beside a plain copy

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 import rnnprim
-from bench import chart, compare, limits, scaling
+from bench import chart, compare, limits, scaling, varied
+from bench.models import Published
 from bench.table import Table
 from bench.workloads import TINY, Problem, Workload
 
@@ -166,3 +167,19 @@ def test_every_pytorch_program_gives_torchs_results():
 def test_cells_check_their_results_and_give_a_mean_for_each_pass():
     printed = bench("cells --rounds 1 --cells SLSTM Mamba --width 8 --steps 3 --batch 2")
     assert printed.count("geometric mean") == 2
+
+
+@pytest.mark.slow
+def test_a_stream_of_varying_sizes_has_fewer_plans_than_sizes():
+    _, row, last = bench("varied --calls 40 --only silero-callers").splitlines()
+    lead, sizes, plans, first_call = map(float, row.split()[4:8])
+    assert 0 < plans < sizes and min(lead, first_call) > 0
+    assert last.startswith("geometric mean")
+
+
+def test_an_engine_that_is_wrong_at_one_size_has_no_time():
+    stream = varied.Varied(Published("", "", {"x": ("n",)}, size=5), 1, 9)
+    oracle, right = (varied.Engine(lambda feeds: [feeds["x"]]) for _ in range(2))
+    wrong = varied.Engine(lambda feeds: [feeds["x"] * (np.nan if len(feeds["x"]) == 7 else 1)])
+    varied.play(stream, [*range(1, 10)] * 2, oracle, [right, wrong])
+    assert len(right.times) == 18 and right.mean > 0 and wrong.mean is None
