@@ -1,4 +1,4 @@
-"""One model meets many sizes: it is right, its bits do not depend on the past, and plans are few."""
+"""One model meets many sizes: it is right, with few plans and the bits of a fresh model."""
 
 import gc
 import sys
