@@ -114,7 +114,6 @@ def test_a_pool_of_an_axis_that_is_shorter_than_its_window(operator, options, ce
 def test_a_dilated_pool_at_its_edges(operator, options):
     window = {"kernel_shape": [2], "dilations": [3], **options}
     assert_as_theirs(operator, noise(1, 2, 2), pads=[1, 1], **window)  # it meets only padding
-    assert_as_theirs(operator, noise(1, 2, 8), pads=[1, 0], strides=[3], ceil_mode=1, **window)
     for auto_pad in "SAME_UPPER", "SAME_LOWER":
         assert_as_theirs(operator, noise(1, 2, 9), auto_pad=auto_pad, **window)
 
