@@ -6,7 +6,7 @@ arrays, and keeps the plan. An axis that may vary is a `Size`, so one plan serve
 Whatever reads no tensor is plain NumPy, and folds away. docs/graph-engine.md has the passes.
 """
 
-from .arithmetic import erf, integer_power, logistic, matmul, truncate_divide
+from .arithmetic import erf, first_true, integer_power, logistic, matmul, truncate_divide
 from .branches import branch
 from .counting import FOR_EVER, steps_until_false
 from .function import Function
@@ -47,6 +47,7 @@ __all__ = [
     "depthwise",
     "descendants",
     "erf",
+    "first_true",
     "from_sizes",
     "full",
     "integer_power",

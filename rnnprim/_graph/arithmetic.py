@@ -18,6 +18,7 @@ from .tensor import BOOL, F32, INT64, Tensor, constant, engine_type
 
 _INT32 = np.dtype(np.int32)
 _EXACT_IN_F32 = 2**24  # and so is every integer below it
+_MOST_FACTORS = 8  # of a power that is multiplied out, each of which adds a rounding
 _ON_BOOLEANS = {  # NumPy's sum of booleans is "or"
     **dict.fromkeys(["add", "maximum"], "bitwise_or"),
     **dict.fromkeys(["multiply", "minimum"], "bitwise_and"),
@@ -132,15 +133,15 @@ def _power(x: Any, y: Any) -> Any:
     if (dtype := _common_type(x, y)) is not F32:
         return integer_power(_operand(x, dtype), y)
     x, y, exponent = _operand(x, F32), _operand(y, F32), _scalar(y)
-    if exponent in (0.5, -0.5):
-        result = np.sqrt(x) if exponent > 0 else 1 / np.sqrt(x)
-    elif exponent is not None and exponent.is_integer() and 0 < abs(exponent) <= 8:
-        result = functools.reduce(np.multiply, [x] * int(abs(exponent)))
+    if exponent in (0.5, -0.5):  # unlike a root, a power of -0 or -inf is positive
+        result = np.sqrt(np.where(x == -np.inf, np.inf, x + 0))
         result = result if exponent > 0 else 1 / result
+    elif exponent == -1:
+        result = 1 / x
+    elif exponent is not None and exponent.is_integer() and 0 < exponent <= _MOST_FACTORS:
+        result = functools.reduce(np.multiply, [x] * int(exponent))
     else:
-        size = np.where((y == 0) | (np.abs(x) == 1), 1.0, np.exp(y * np.log(np.abs(x))))
-        signed = np.where(np.floor(y) == y, np.where(np.floor(y / 2) * 2 == y, size, -size), np.nan)
-        result = np.where(x < 0, signed, size)
+        result = elementwise("float_power", F32, x, y)
     return views.expand(result, views.broadcast(x.shape, y.shape))
 
 
@@ -179,6 +180,8 @@ def _has_wrong_sign(rest: Any, y: Any) -> Any:
 @offers(np.remainder)
 def _remainder(x: Any, y: Any) -> Any:
     rest = _dividing("fmod", x, y)
+    if rest.dtype is F32:  # a zero takes the divisor's sign too
+        rest = np.where(rest == 0, np.sign(y) * np.float32(0), rest)
     return np.where(_has_wrong_sign(rest, y), rest + y, rest)
 
 
@@ -273,21 +276,34 @@ def _mean(x: Tensor, axis: Any = None, keepdims: bool = False) -> Any:
     return np.sum(_astype(x, F32), axes, keepdims=keepdims) / math.prod(x.shape[a] for a in axes)
 
 
+def first_true(found: Any, axis: int, keepdims: bool = False) -> Any:
+    """Its place along an axis, or else that axis's length."""
+    (axis,) = axes_of(axis, found.ndim)
+    size = found.shape[axis]
+    places: Any = positions(size).astype(F32 if size < _EXACT_IN_F32 else INT64)  # for speed
+    places = _where(found, places.reshape(-1, *[1] * (found.ndim - axis - 1)), size)
+    return np.min(places, axis, keepdims=keepdims).astype(INT64)
+
+
 def _position(extreme: Callable[..., Any]) -> Callable[..., Any]:
     def apply(x: Any, axis: int, keepdims: bool = False) -> Any:
         (axis,) = axes_of(axis, x.ndim)
-        if not (size := x.shape[axis]):
+        if not x.shape[axis]:
             raise ValueError(f"axis {axis} is empty, so no element of it is the extreme")
-        places: Any = positions(size).astype(F32 if size < _EXACT_IN_F32 else INT64)  # for speed
-        found = (x == extreme(x, axis, keepdims=True)) | np.isnan(x)
-        places = _where(found, places.reshape(-1, *[1] * (x.ndim - axis - 1)), size)
-        return np.min(places, axis, keepdims=keepdims).astype(INT64)
+        return first_true((x == extreme(x, axis, keepdims=True)) | np.isnan(x), axis, keepdims)
 
     return apply
 
 
 offers(np.argmax)(_position(np.max))
 offers(np.argmin)(_position(np.min))
+
+
+@offers(np.cumsum)
+def _cumulative_sum(x: Any, axis: int) -> Any:
+    """As in a sum, integers keep their type and booleans are counted."""
+    rows: Any = np.moveaxis(_astype(x, INT64) if x.dtype == BOOL else x, axis, -1)
+    return np.moveaxis(primitives.cumulative_sum(rows) if rows.size else rows, -1, axis)
 
 
 @offers(np.argsort)

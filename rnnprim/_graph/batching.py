@@ -8,7 +8,7 @@ from . import views
 from .sizes import Integer
 from .tensor import VIEWS, Tensor, node, origin
 
-_ROW_BY_ROW = VIEWS | {"map", "reduce", "concat", "product", "check", "argsort"}
+_ROW_BY_ROW = VIEWS | {"map", "reduce", "concat", "product", "check", "argsort", "cumsum"}
 
 
 def can_batch(tensor: Tensor, varying: Container[Tensor]) -> bool:

@@ -8,29 +8,12 @@ from typing import Any
 import numpy as np
 
 from .arithmetic import erf
-from .primitives import full
 from .sizes import Integer
-from .tensor import constant
 
 
 def along(x: Any, axis: int, index: slice | Integer) -> Any:
     """x[index] on an axis, which is counted from the first."""
     return x[(slice(None),) * axis + (index,)]
-
-
-def delayed(x: Any, axis: int, count: int) -> Any:
-    """x moved `count` places on, behind zeros."""
-    x = constant(x)
-    zeros = full(along(x, axis, slice(count)).shape, 0, x.dtype)
-    return np.concatenate([zeros, along(x, axis, slice(-count))], axis)
-
-
-def cumulative_sum(x: Any, axis: int) -> Any:
-    """Each pass doubles how far back a sum reaches."""
-    reach = 1
-    while reach < x.shape[axis]:
-        x, reach = x + delayed(x, axis, reach), 2 * reach
-    return x
 
 
 def softmax(x: Any, axis: Any) -> Any:

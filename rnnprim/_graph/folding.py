@@ -24,6 +24,11 @@ def _whole_power(x: Array, y: Array) -> Any:
     return np.where((y < 0) & (np.abs(x) != 1), 0, np.power(x, np.where(y < 0, y % 2, y)))
 
 
+def _real_power(x: Array, y: Array) -> Any:
+    """By C's pow. `np.power` may take a square root, whose special cases differ."""
+    return np.float_power(x, y, dtype=np.float64)
+
+
 # The interpreter's operations that NumPy does not have under the same name.
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "logistic": lambda x: np.exp(-np.logaddexp(0, -x)),
@@ -31,7 +36,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "convert": lambda x: x,
     "truncate_divide": lambda x, y: (x - np.fmod(x, y)) // y,
     "power": _whole_power,
-    "real_power": lambda x, y: np.power(np.float64(x), np.float64(y)),
+    "real_power": _real_power,
+    "float_power": _real_power,
 }
 
 
@@ -63,6 +69,7 @@ KINDS: dict[str, Callable[..., Any]] = {
     "concat": lambda tensor, *parts: np.concatenate(parts, tensor.params),
     "map": _map,
     "reduce": lambda tensor, x: getattr(np, tensor.params).reduce(x, -1),
+    "cumsum": lambda _, x: np.cumsum(x, -1),
     "product": lambda _, a, b, start=0: a @ b + start,
 }
 

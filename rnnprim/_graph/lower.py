@@ -11,6 +11,7 @@ from .._core.base.targets import Target
 from .._core.graph import control, elements, layers
 from .._core.graph.maps import Depthwise, Reduce
 from .._core.graph.program import Program
+from .._core.graph.steps import Step
 from . import maps, products
 from .layout import LINE, PORTS, Buffer, Place, assign_slots, dense, merged, order_of
 from .plan import Draft, Plan, StageDraft
@@ -105,7 +106,8 @@ def _map(scope: Scope, group: list[Tensor]) -> None:
         stores[tensor] = homes
         if homes:
             scope.places[tensor] = (suited or homes)[-1]
-    scope.emit_map(*maps.compile_group(group, loads, stores), scope.mode_for(group))
+    program = maps.compile_group(group, loads, stores, scope.planner.delicate)
+    scope.emit_map(*program, scope.mode_for(group))
 
 
 def _reduce(scope: Scope, tensor: Tensor) -> None:
@@ -188,12 +190,13 @@ def _index(scope: Scope, tensor: Tensor) -> None:
         )
 
 
-def _argsort(scope: Scope, tensor: Tensor) -> None:
+def _row_by_row(step: type[Step], scope: Scope, tensor: Tensor) -> None:
+    """Each dense row of the argument gives one of the result."""
     (x,), shape = tensor.args, (math.prod(tensor.shape[:-1]), tensor.shape[-1])
     rows = scope.reshaped(scope.place(x), shape, dense_rows=True)
-    scope.places[tensor] = order = scope.planner.room_for(tensor)
-    walk, name = (shape, [rows, order], [rows.strides, (shape[1], 1)]), f"sort {shape}"
-    scope.emit(elements.Argsort, *walk, x.dtype.kind == "f", name=name, mode=scope.mode_for([x]))
+    scope.places[tensor] = to = scope.planner.room_for(tensor)
+    walk, name = (shape, [rows, to], [rows.strides, (shape[1], 1)]), f"{tensor.kind} {shape}"
+    scope.emit(step, *walk, x.dtype.kind == "f", name=name, mode=scope.mode_for([x, tensor]))
 
 
 def _numbers(scope: Scope, tensor: Tensor) -> None:
@@ -332,11 +335,12 @@ def _branch(scope: Scope, tensor: Tensor) -> None:
 
 
 _PRIMITIVES: dict[str, Callable[[Scope, Tensor], None]] = {
-    "argsort": _argsort,
+    "argsort": functools.partial(_row_by_row, elements.Argsort),
     "branch": _branch,
     "call": _call,
     "check": _check,
     "concat": Scope.join,
+    "cumsum": functools.partial(_row_by_row, elements.CumulativeSum),
     "depthwise": _depthwise,
     "loop": _loop,
     "nonzero": _nonzero,

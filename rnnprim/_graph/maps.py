@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -45,12 +45,17 @@ def _instruction(operation: str, tensor: Tensor) -> tuple[int, int]:
 
 
 def compile_group(
-    group: Sequence[Tensor], loads: Mapping[Tensor, Place], stores: Mapping[Tensor, list[Place]]
+    group: Sequence[Tensor],
+    loads: Mapping[Tensor, Place],
+    stores: Mapping[Tensor, list[Place]],
+    delicate: Container[Tensor],
 ) -> tuple[list[int], list[Place], int]:
     """The instructions, the places that they name, and how many registers they use."""
     uses = count_uses(group)
     operations = {tensor: (tensor.params, tensor.args) for tensor in group}
     for tensor in group:
+        if tensor.params == "logistic" and tensor in delicate:
+            operations[tensor] = "gradual_logistic", tensor.args
         for side, first in enumerate(tensor.args if len(tensor.args) == 2 else ()):
             is_free = first in operations and uses[first] == 1 and not stores[first]
             if is_free and first.dtype is F32 and operations[first][0] in _FIRSTS:

@@ -180,6 +180,11 @@ def argsort(x: Tensor) -> Tensor:
     return node("argsort", None, [in_order(x)], x.shape, INT64)
 
 
+def cumulative_sum(x: Tensor) -> Tensor:
+    """Along the last axis, which is not empty, from its first element to its last."""
+    return node("cumsum", None, [wide := widened(x)], x.shape, wide.dtype).astype(x.dtype)
+
+
 def outputs_of(step: Tensor, like: Sequence[tuple[Shape, Any]]) -> list[Tensor]:
     """The results of a primitive that has several."""
     return [node("output", index, [step], *form) for index, form in enumerate(like)]

@@ -15,6 +15,7 @@ from .sizes import is_fixed, same, same_shape
 from .tensor import F32, Tensor, ancestors, constant, count_uses, origin, with_args, with_new_args
 
 _MOST_CHAINED = 16
+_MOST_SCALE = 2.0**32
 _MOST_HOPS = 8  # through views, from a product to the table that its rows come from
 _ABSORBING = "product", "permute", "reshape"  # a product, or what may be a view of one
 
@@ -174,7 +175,7 @@ class _Rewriter:
             other = (
                 views.reshape(other, other.shape[-1:]) if other.size in other.shape[-1:] else other
             )
-            if other.ndim > 1 or not np.isfinite(value_of(other)).all():
+            if other.ndim > 1 or not _is_moderate(other):
                 return None
             b, start = b * other, None if start is None else start * other
         elif start is None:
@@ -212,6 +213,11 @@ def _looked_up(x: Tensor, hops: int) -> tuple[Tensor, Tensor] | None:
     if x.kind == "permute" and x.params[last] == last:
         return table, views.permute(indices, x.params[:last])
     return (table, views.reshape(indices, x.shape[:last])) if x.kind == "reshape" else None
+
+
+def _is_moderate(factors: Tensor) -> bool:
+    """Whether weights stay far from the ends of the floats' range when these scale them."""
+    return bool(1 / _MOST_SCALE <= np.abs(value_of(factors)).max(initial=0) <= _MOST_SCALE)
 
 
 def _starts_deep(start: Tensor) -> bool:

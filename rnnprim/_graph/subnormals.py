@@ -19,7 +19,7 @@ _BLUNT = "exp", "logistic", "less", "less_equal", "equal", "not_equal"
 
 
 def delicate(results: Sequence[Tensor], wanted: Iterable[Tensor] = ()) -> set[Tensor]:
-    """Those from which a subnormal can reach a logarithm, a divisor, or one of the `wanted`."""
+    """Those from which a subnormal can reach a logarithm, a power, a divisor or the `wanted`."""
     found, outputs = set(wanted), dict[Tensor, set[int]]()
     for tensor in reversed(ancestors(results, lambda tensor: tensor.is_constant)):
         if tensor.kind in ("loop", "branch"):
@@ -30,6 +30,8 @@ def delicate(results: Sequence[Tensor], wanted: Iterable[Tensor] = ()) -> set[Te
             found.update(tensor.args if tensor in found else ())
         elif tensor in found and tensor.params not in _BLUNT and not _is_offset(tensor):
             found.update(tensor.args)
+        elif tensor.params == "float_power" and not _is_safe(tensor.args[0]):
+            found.update([tensor, tensor.args[0]])
         elif tensor.params in ("log", "divide") and not _is_safe(tensor.args[-1]):
             found.update([tensor, tensor.args[-1]])
     return found

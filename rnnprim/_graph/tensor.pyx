@@ -26,7 +26,7 @@ F32, BOOL, INT64 = np.dtype(np.float32), np.dtype(np.bool_), np.dtype(np.int64)
 MAX_VIEW = 2**48  # elements of any tensor, so that no offset overflows
 VIEWS = frozenset({"reshape", "permute", "expand", "select"})
 cdef frozenset REARRANGING = VIEWS | {"concat"}
-cdef frozenset FOLDABLE = REARRANGING | {"map", "reduce", "product"}
+cdef frozenset FOLDABLE = REARRANGING | {"map", "reduce", "product", "cumsum"}
 
 cdef enum:
     SMALL_BYTES = 1024  # arrays up to this size are told apart by value, and larger ones by address

@@ -27,7 +27,7 @@ MAX_TENSORS = 200_000  # of one plan
 MAX_REPORTS = 256  # of one plan, each of which may cost a run of the graph so far
 _PLAIN_ELEMENTS = 1 << 22  # of an array that NumPy computes to spare such a run
 # NumPy has other last bits for these.
-_ROUNDED = "exp", "expm1", "log", "tanh", "logistic", "erf", "sin", "cos", "arctan"
+_ROUNDED = "exp", "expm1", "log", "tanh", "logistic", "erf", "sin", "cos", "arctan", "float_power"
 
 
 class UnknownError(ValueError):

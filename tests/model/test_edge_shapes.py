@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 from onnx_models import assemble, assert_matches, noise
-from single_nodes import assert_as_theirs, assert_gives
+from single_nodes import assert_as_theirs, assert_gives, with_fed
 
 each = pytest.mark.parametrize
 X, ONE, NONE = noise(2, 3, 4), np.float32(1.5), np.int64([])
@@ -56,7 +56,7 @@ def test_reductions_of_nothing_of_a_scalar_and_along_no_axis(name):
         ("GatherND", [X, np.zeros((0, 2), np.int64)], {}),
         ("ScatterND", [X, np.zeros((1, 0), np.int64), -X[None]], {}),
         ("ScatterND", [X, [1, 1, 1], ONE], {}),
-        ("OneHot", [np.float32([1.7, -0.5, -1.2, 9]), np.float32(3.5), [0, 1]], {}),
+        ("OneHot", [np.float32([1.7, -0.5, -1.2, 9]), np.float32(3.5), np.float32([0, 1])], {}),
         ("ReverseSequence", [X, [0, 1, 2]], {}),
         ("Dropout", [X], {"opset": 7, "outputs": 2}),
         ("Dropout", [X], {"opset": 10, "outputs": 2}),
@@ -72,6 +72,10 @@ def test_reductions_of_nothing_of_a_scalar_and_along_no_axis(name):
 )
 def test_rare_shapes_and_spellings(operator, arrays, options):
     assert_as_theirs(operator, *arrays, **options)
+
+
+def test_a_batch_of_no_rows_is_flattened():
+    assert_matches(*with_fed(2, "Reshape", noise(0, 3, 4), [0, -1], allowzero=1))
 
 
 @each(
@@ -114,8 +118,14 @@ def test_a_pool_of_an_axis_that_is_shorter_than_its_window(operator, options, ce
 def test_a_dilated_pool_at_its_edges(operator, options):
     window = {"kernel_shape": [2], "dilations": [3], **options}
     assert_as_theirs(operator, noise(1, 2, 2), pads=[1, 1], **window)  # it meets only padding
-    for auto_pad in "SAME_UPPER", "SAME_LOWER":
-        assert_as_theirs(operator, noise(1, 2, 9), auto_pad=auto_pad, **window)
+
+
+@each("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
+def test_same_padding_of_a_dilated_pool_is_onnx_runtimes_or_refused(auto_pad):
+    window = {"kernel_shape": [2], "dilations": [3], "auto_pad": auto_pad}
+    assert_as_theirs("MaxPool", noise(1, 2, 9), **window)
+    with pytest.raises(ValueError, match="dilations together with SAME"):
+        assert_as_theirs("AveragePool", noise(1, 2, 9), **window)
 
 
 @each("auto_pad", ["SAME_UPPER", "SAME_LOWER"])
@@ -126,6 +136,11 @@ def test_same_padding_with_a_stride_that_is_longer_than_the_window(auto_pad):
         assert_as_theirs("Conv", x, w, **options)
         assert_as_theirs("ConvTranspose", x, w, **options)
         assert_as_theirs("AveragePool", x, **options)
+
+
+@each("size", [8, 9, 10])
+def test_a_transposed_convolution_is_cut_or_padded_to_a_given_size(size):
+    assert_as_theirs("ConvTranspose", X, noise(3, 2, 3), strides=[2], output_shape=[size])
 
 
 @each("storage_order", [0, 1])

@@ -321,7 +321,7 @@ def test_a_sequence_fills_until_the_data_stops_it(filling):
     check(FILLING % FILLINGS[filling], calls, 12, back=-1, three=3)
 
 
-@each("filling", ["alike", "from the last"])
+@each("filling", ["alike", pytest.param("from the last", marks=pytest.mark.slow)])
 def test_a_sequence_may_have_more_items_than_a_plan_could_have_steps(filling):
     """ONNX Runtime would copy the sequence at each step."""
     model = rnnprim.Model(parse(FILLING % FILLINGS[filling], 18, **CONSTANTS, back=-1))

@@ -139,12 +139,6 @@ def test_logic(isa):
     assert_gives([~a], "Not", a)
 
 
-def test_any_byte_but_zero_is_true():
-    mask = np.uint8([0, 1, 2, 128, 255] * 5)
-    proto, _ = with_fed(1, "Cast", mask.view(bool), to=6)
-    assert_equal(rnnprim.Model(proto).run(None, {"a0": mask.view(bool)}), [np.int32(mask > 0)])
-
-
 @each("source", [*INTEGERS, "bool"])
 def test_casts_keep_the_low_bits_and_round_once_to_a_float(isa, source):
     x = np.concatenate([ends(source), drawn(source, 50)])

@@ -99,6 +99,54 @@ INLINE vec natural_logarithm(vec x) {
     return choose(x <= 0, special, choose(x < __builtin_inff(), result, x));
 }
 
+/* |x|^y = 2^(y log2 |x|), by the series above but in float64, since the exponential magnifies the
+ * logarithm's error up to 100 times. Under 0.51 units, so a power that a float can hold is exact.
+ */
+INLINE vec power_of_size(vec size, vec y) {
+#define WIDE(v) __builtin_convertvector(v, doubles)
+    const ivec is_tiny = size < 0x1p-126f;
+    const vec normal = choose(is_tiny, size * 0x1p24f, size);
+    const ivec exponent = ((ivec)normal - (ivec)splat(0.70710678f)) >> 23;
+    const doubles m = WIDE((vec)((uvec)normal - ((uvec)exponent << 23)));
+    const doubles s = (m - 1) / (m + 1), square = s * s;
+    doubles series = {0};
+    UNROLL
+    for (int power = 15; power > 0; power -= 2) series = series * square + 2 * LOG2_E / power;
+    vec whole = to_float(exponent - (is_tiny & 24));
+    whole =
+        choose(size == 0, splat(-__builtin_inff()), choose(size < __builtin_inff(), whole, size));
+    const doubles t = WIDE(y) * (WIDE(whole) + s * series);
+    const vec near = __builtin_convertvector(t, vec);
+    const vec rounded = at_most(at_least(near, splat(-200)), splat(200)) + ROUNDER;
+    const doubles r = (t - WIDE(rounded - ROUNDER)) * LN_2;
+    doubles sum = {0};
+    UNROLL
+    for (int power = 10, factorial = 3628800; power >= 0; factorial /= power + !power, power--)
+        sum = sum * r + 1.0 / factorial;
+    const ivec n = (ivec)rounded - (ivec)splat(ROUNDER), half = n >> 1;
+    sum = sum * WIDE((vec)((uvec)(half + 127) << 23)) * WIDE((vec)((uvec)(n - half + 127) << 23));
+#undef WIDE
+    const vec beyond = choose(near < 0, splat(0), near + __builtin_inff());
+    return choose(absolute(near) < 200, __builtin_convertvector(sum, vec), beyond);
+}
+
+/* With the special cases of C's pow. */
+INLINE vec float_power(vec x, vec y) {
+    const vec size = absolute(x), result = power_of_size(size, y);
+    const ivec is_whole = nearest_integer(y) == y;
+    const ivec is_odd = is_whole & (nearest_integer(y * 0.5f) != y * 0.5f);
+    const vec positive = choose((y == 0) | (size == 1), splat(1), result);
+    const ivec is_complex = (x < 0) & (size < __builtin_inff()) & ~is_whole;
+    return choose(is_complex, splat(__builtin_nanf("")),
+                  choose(is_odd, with_sign_of(positive, x), positive));
+}
+
+/* The cells' logistic gives 0 in place of a subnormal. Far down it is e^x, which can be shifted. */
+INLINE vec gradual_logistic(vec x) {
+    const ivec is_far = x < -80;
+    return logistic(choose(is_far, x + 32, x)) * choose(is_far, splat(1.2664166e-14f), splat(1));
+}
+
 /* Near zero by its series, and from 1/2 on by formula 7.1.26 of Abramowitz and Stegun. The
  * relative error is under 1e-6. */
 INLINE vec error_function(vec x) {

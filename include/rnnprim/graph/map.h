@@ -82,6 +82,8 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(log, natural_logarithm(a));
         EACH_VECTOR(tanh, hyperbolic_tangent(a));
         EACH_VECTOR(logistic, logistic(a));
+        EACH_VECTOR(gradual_logistic, gradual_logistic(a));
+        EACH_VECTOR(float_power, float_power(a, b));
         EACH_VECTOR(erf, error_function(a));
         EACH_VECTOR(sin, sine(a, 0));
         EACH_VECTOR(cos, sine(a, 1));

@@ -13,7 +13,8 @@
     X(expm1) X(log) X(tanh) X(logistic) X(erf) X(add_add) X(add_multiply) X(subtract_multiply) \
     X(multiply_add) X(multiply_subtract) X(multiply_from) X(multiply_multiply) \
     X(subtract_subtract) X(maximum_minimum) X(bitwise_and) X(bitwise_or) X(bitwise_xor) \
-    X(to_float) X(to_integer) X(from_half) X(to_half) X(sin) X(cos) X(arctan) \
+    X(to_float) X(to_integer) X(from_half) X(to_half) X(sin) X(cos) X(arctan) X(float_power) \
+    X(gradual_logistic) \
     X(convert) X(truncate_divide) X(power) X(real_power)
 /* The types of elements. Those of one word come first, and a boolean is a uint8 of 0 or 1. */
 #define RP_ELEMENTS(X) \

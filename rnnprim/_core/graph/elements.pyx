@@ -6,7 +6,7 @@ Indices are int64, and other values are f32 or int64 wherever they are computed 
 from .maps import OPERATIONS
 
 from libc.math cimport isnan
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy
 
 from rnnprim._core.base.kernels cimport rp_view
@@ -155,6 +155,39 @@ cdef class Argsort(Step):
                 sort_row(<float*>values, order, source.columns)
             else:
                 sort_row(<int64_t*>values, order, source.columns)
+
+
+cdef void add_up(const number* values, number* sums, Py_ssize_t count) noexcept nogil:
+    cdef number total = values[0]
+    cdef Py_ssize_t index
+    sums[0] = total
+    for index in range(1, count):
+        if number is float:
+            total += values[index]
+        else:
+            total = <int64_t>(<uint64_t>total + <uint64_t>values[index])
+        sums[index] = total
+
+
+cdef class CumulativeSum(Step):
+    """The sums so far along each dense row of the first place, into the second."""
+
+    cdef bint has_floats
+
+    def __cinit__(self, target, form, table, bint has_floats):
+        self.has_floats = has_floats
+
+    cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
+        cdef rp_view source = self.view(run, 0), to = self.view(run, 1)
+        cdef Py_ssize_t row
+        cdef char* values
+        cdef char* sums
+        for row in range(source.rows * share // shares, source.rows * (share + 1) // shares):
+            values, sums = source.data + row * source.row_stride, to.data + row * to.row_stride
+            if self.has_floats:
+                add_up(<float*>values, <float*>sums, source.columns)
+            else:
+                add_up(<int64_t*>values, <int64_t*>sums, source.columns)
 
 
 cdef class Numbers(Step):

@@ -109,7 +109,7 @@ def Mod(a: Value, b: Value, /, *, fmod: Flag = 0) -> Value:
 
 @define()
 def Pow(x: Value, y: Value, /) -> Value:
-    return np.power(x, y.astype(x.dtype)) if x.dtype.kind == "f" else integer_power(x, y)
+    return np.power(constant(x), y) if x.dtype.kind == "f" else integer_power(x, y)
 
 
 @define()
@@ -119,8 +119,14 @@ def Where(condition: Value, yes: Value, no: Value, /) -> Value:
 
 @define()
 def Clip(x: Value, /, min: Value = None, max: Value = None) -> Value:
-    x = x if min is None else np.maximum(x, min)
-    return x if max is None else np.minimum(x, max)
+    """A bound that is left out is the type's last finite number, so it stops an infinity."""
+    limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
+    for function, bound, default in (np.maximum, min, limits.min), (np.minimum, max, limits.max):
+        if getattr(bound, "size", 0) == 1:
+            x = function(x, bound.reshape(()))
+        elif bound is not None or x.dtype.kind == "f":
+            x = function(x, default if bound is None else bound)
+    return x
 
 
 @define()
@@ -150,11 +156,12 @@ def CastLike(x: Value, like: Value, /, *, saturate: int = 1, round_mode: str = "
 
 @define(outputs=2, since=7)
 def Dropout(
-    x: Value, /, ratio: Value = 0.5, training_mode: Value = None, *, seed: int = 0
+    x: Value, /, ratio: Value = 0.5, training_mode: Value = None, *, seed: int = 0, opset: int
 ) -> list[Value]:
+    """Before opset 12 the mask is not specified, and ONNX Runtime gives zeros."""
     if training_mode is not None and integer(training_mode) and np.any(known(ratio)):
         raise ValueError("training_mode is true, but a model only infers")
-    return [x, full(x.shape, True, np.bool_)]
+    return [x, full(x.shape, opset >= 12, np.bool_ if opset >= 10 else x.dtype)]
 
 
 # Activations with parameters

@@ -11,6 +11,7 @@ from ..._graph import (
     checked,
     constant,
     from_sizes,
+    full,
     is_fixed,
     known,
     nonzero,
@@ -62,11 +63,15 @@ def _places(x: Value, indices: Value, axis: int) -> Value:
 def _rows(x: Value, indices: Value, batch: int) -> tuple[Value, Value]:
     """x as a table, and the rows of it that the last axis of `indices` names."""
     depth = batch + indices.shape[-1]
-    if not 0 <= batch < depth <= x.ndim or indices.shape[:-1][:batch] != x.shape[:batch]:
+    fits = 0 <= batch < indices.ndim and depth <= x.ndim
+    if not fits or indices.shape[:batch] != x.shape[:batch]:
         raise ValueError(f"indices of shape {indices.shape} do not fit an array of shape {x.shape}")
     coordinates = [_counting(x.shape[axis], axis, indices.ndim - 1) for axis in range(batch)]
     coordinates += [_from_start(indices[..., i], n) for i, n in enumerate(x.shape[batch:depth])]
     table = x.reshape(math.prod(x.shape[:depth]), *x.shape[depth:])
+    if depth == batch:  # no index at all picks a whole part
+        first = _flat(coordinates, x.shape[:depth]) if batch else 0
+        return table, full(indices.shape[:-1], 0, np.int64) + first
     return table, _flat(coordinates, x.shape[:depth])
 
 

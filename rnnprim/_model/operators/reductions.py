@@ -6,18 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import constant, full, positions
-from ..._graph.composites import (
-    along,
-    cumulative_sum,
-    delayed,
-    log_softmax,
-    log_sum_exp,
-    normalize,
-    softmax,
-)
+from ..._graph import constant, first_true, full, positions, truncate_divide
+from ..._graph.composites import along, log_softmax, log_sum_exp, normalize, softmax
 from ..scope import Value
-from .table import Flag, Ints, axis_of, define, integer, integers, per_channel, plus
+from .table import Flag, Ints, axis_of, define, integer, integers, lowest, per_channel, plus
 
 Axes = tuple[int, ...]
 
@@ -48,14 +40,24 @@ def _product(x: Value, axes: Axes, keepdims: bool) -> Value:
 
 
 def _mean(x: Value, axes: Axes, keepdims: bool = True) -> Value:
-    return _sum(x, axes, keepdims) / math.prod(x.shape[axis] for axis in axes)
+    """As in ONNX Runtime, that of no elements is 0."""
+    count = math.prod(x.shape[axis] for axis in axes) or 1
+    if x.dtype.kind == "f":
+        return _sum(x, axes, keepdims) / count
+    wide = x if x.dtype.itemsize == 8 else x.astype(np.int64)
+    return truncate_divide(_sum(constant(wide), axes, keepdims), count)
+
+
+def _real(x: Value) -> Value:
+    """Integers as floats, so that they do not wrap on the way to a root or a logarithm."""
+    return x if x.dtype.kind == "f" else x.astype(np.float32)
 
 
 _max, _min = _extreme(np.max, 0), _extreme(np.min, 1)
 
 
 def _log_sum_exp(x: Value, axes: Axes, keepdims: bool) -> Value:
-    return log_sum_exp(x, axes, keepdims) if x.size else _max(x, axes, keepdims)
+    return log_sum_exp(_real(x), axes, keepdims) if x.size else _max(x, axes, keepdims)
 
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,8 +74,8 @@ def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
     "L1": lambda x, *how: _sum(np.abs(x), *how),
-    "L2": lambda x, *how: np.sqrt(_sum(x * x, *how)),
-    "LogSum": lambda x, *how: np.log(_sum(x, *how)),
+    "L2": lambda x, *how: np.sqrt(_sum(np.square(_real(x)), *how)),
+    "LogSum": lambda x, *how: np.log(_sum(_real(x), *how)),
     "LogSumExp": _log_sum_exp,
     "Max": _max,
     "Mean": _mean,
@@ -86,20 +88,27 @@ for _name, _function in _REDUCTIONS.items():
     define(f"Reduce{_name}")(_reduction(_function))
 
 
-def _position(function: Callable[..., Any]) -> Callable[..., Any]:
+def _position(extreme: Callable[..., Any], worst: float) -> Callable[..., Any]:
+    """As in ONNX Runtime, a NaN is passed over unless it is the first element."""
+
     def apply(
         x: Value, /, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0
     ) -> Value:
-        found = function(
-            np.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims)
-        )
-        return x.shape[axis] - 1 - found if select_last_index else found
+        x, axis, is_float = constant(x), axis_of(axis, x.ndim), x.dtype.kind == "f"
+        if not (size := x.shape[axis]):
+            raise ValueError(f"axis {axis} is empty, so no element of it is the extreme")
+        found = x == extreme(np.where(x == x, x, worst) if is_float else x, axis, keepdims=True)
+        place = first_true(np.flip(found, axis) if select_last_index else found, axis, True)
+        place = size - 1 - place if select_last_index else place
+        if is_float:
+            place = np.where(np.isnan(along(x, axis, slice(1))), 0, place)
+        return place if keepdims else np.squeeze(place, axis)
 
     return apply
 
 
-define("ArgMax")(_position(np.argmax))
-define("ArgMin")(_position(np.argmin))
+define("ArgMax")(_position(np.max, -np.inf))
+define("ArgMin")(_position(np.min, np.inf))
 
 
 @define()
@@ -109,14 +118,17 @@ def GlobalAveragePool(x: Value, /) -> Value:
 
 @define()
 def GlobalMaxPool(x: Value, /) -> Value:
-    return _max(x, tuple(range(2, x.ndim)), True)
+    return np.maximum(_max(x, tuple(range(2, x.ndim)), True), lowest(x.dtype))
 
 
 @define()
 def CumSum(x: Value, axis: Value, /, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
     axis = axis_of(integer(axis), x.ndim)
-    x = np.flip(x, axis) if reverse else x
-    x = cumulative_sum(delayed(x, axis, 1) if exclusive else x, axis)
+    x = np.flip(constant(x), axis) if reverse else constant(x)
+    if exclusive:
+        zeros = full(along(x, axis, slice(1)).shape, 0, x.dtype)
+        x = np.concatenate([zeros, along(x, axis, slice(-1))], axis)
+    x = np.cumsum(x, axis)
     return np.flip(x, axis) if reverse else x
 
 
@@ -145,12 +157,16 @@ def BatchNormalization(
     *,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
-    spatial: Literal[1] = 1,
+    spatial: Flag = 1,
     training_mode: Literal[0] = 0,
 ) -> Value:
-    scale, bias, mean, variance = (each.reshape(-1) for each in (scale, bias, mean, variance))
+    """Unless it is `spatial`, each element of a row has statistics of its own."""
+    if spatial:
+        scale, bias, mean, variance = (
+            per_channel(v, x.ndim) for v in (scale, bias, mean, variance)
+        )
     factor = scale / np.sqrt(variance + epsilon)
-    return x * per_channel(factor, x.ndim) + per_channel(bias - mean * factor, x.ndim)
+    return x * factor + (bias - mean * factor)
 
 
 @define()
@@ -161,7 +177,7 @@ def InstanceNormalization(
     return normal * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
 
 
-@define(since=21)
+@define(since=18)
 def GroupNormalization(
     x: Value,
     scale: Value,
@@ -170,11 +186,15 @@ def GroupNormalization(
     *,
     num_groups: int,
     epsilon: float = 1e-5,
-    stash_type: Literal[1] = 1,
+    stash_type: Flag = 1,
+    opset: int,
 ) -> Value:
+    """Before opset 21 the scale and the bias are for each group, and not for each channel."""
     groups = constant(x).reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    normal = normalize(groups, _from(2, groups), epsilon)[0].reshape(x.shape)
-    return normal * per_channel(scale, x.ndim) + per_channel(bias, x.ndim)
+    normal = normalize(groups, _from(2, groups), epsilon)[0]
+    normal = normal if opset < 21 else normal.reshape(x.shape)
+    y = normal * per_channel(scale, normal.ndim) + per_channel(bias, normal.ndim)
+    return y.reshape(x.shape)
 
 
 @define(outputs=3)
@@ -186,7 +206,7 @@ def LayerNormalization(
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
-    stash_type: Literal[1] = 1,
+    stash_type: Flag = 1,
 ) -> list[Value]:
     normal, mean, factor = normalize(constant(x), _from(axis, x), epsilon)
     return [plus(normal * scale, bias), mean, factor]
@@ -194,7 +214,7 @@ def LayerNormalization(
 
 @define()
 def RMSNormalization(
-    x: Value, scale: Value, /, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Literal[1] = 1
+    x: Value, scale: Value, /, *, axis: int = -1, epsilon: float = 1e-5, stash_type: Flag = 1
 ) -> Value:
     return x * (1 / np.sqrt(_mean(x * x, _from(axis, x)) + epsilon)) * scale
 

@@ -11,9 +11,11 @@ from ..._graph import Tensor, constant, from_sizes, is_fixed, largest, listed, s
 from ..._graph.composites import along
 from ..._graph.indexing import with_ones
 from ..graph import DTYPES, type_name
-from ..limits import MAX_NODES, growing, positions
+from ..limits import MAX_NODES, extent, growing, positions
 from ..scope import Value
 from .table import ANY_NUMBER, Flag, Ints, axis_of, define, integer, integers
+
+_TO_THE_END = 2**31 - 1, 2**63 - 1  # in ONNX Runtime, also for a slice that goes backwards
 
 
 def _lazy_beside(x: Value, numbers: Sequence[Any]) -> Value:
@@ -48,8 +50,17 @@ def ConstantOfShape(shape: Value, /, *, value: np.ndarray[Any, Any] | None = Non
     return Expand(np.zeros((), np.float32) if value is None else value.reshape(()), shape)
 
 
+def _exact_count(start: Value, limit: Value, delta: Value) -> Value:
+    """ceil((limit - start) / delta), in which no rounding loses or adds an element."""
+    span = limit - start
+    back = span - limit
+    lost = (limit - (span - back)) - (start + back)  # Knuth's sum of two
+    return span // delta + np.ceil((span % delta + lost) / delta)
+
+
 @define()
 def Range(start: Value, limit: Value, delta: Value, /, *, stash_type: int = 1) -> Value:
+    """Floats come from adding delta again and again, as in ONNX Runtime."""
     given = start, limit, delta = [x.reshape(()) for x in (start, limit, delta)]
     if start.dtype.kind != "f" or all(from_sizes(x) for x in given):
         first, end, step = (sizes_of(x)[0] for x in given)
@@ -57,10 +68,11 @@ def Range(start: Value, limit: Value, delta: Value, /, *, stash_type: int = 1) -
             raise ValueError("its delta is 0")
         return (positions(largest(-((first - end) // step), 0)) * step + first).astype(start.dtype)
     if any(type(x) is Tensor for x in given):
-        count = integer(np.ceil((limit - start) / delta).astype(np.int64))
-        return positions(largest(count, 0)).astype(np.float32) * delta + start
-    first, end, step = (x.item() for x in given)
-    return (first + positions(max(math.ceil((end - first) / step), 0)) * step).astype(start.dtype)
+        count = integer(_exact_count(constant(start), limit, delta).astype(np.int64))
+    else:
+        count = math.ceil((limit.item() - start.item()) / delta.item())
+    terms = np.where(positions(largest(count, 0)) == 0, start, constant(delta))
+    return np.cumsum(terms, 0)
 
 
 @define()
@@ -78,6 +90,8 @@ def Reshape(x: Value, shape: Value, /, *, allowzero: Flag = 0) -> Value:
     sizes = [size if size or allowzero else x.shape[i] for i, size in enumerate(integers(shape))]
     if any(size < -1 for size in sizes):
         raise ValueError(f"the shape {sizes} has a negative size")
+    if allowzero and not x.size and 0 in sizes and -1 in sizes:  # as if each 0 were a 1
+        sizes[sizes.index(-1)] = extent(x.shape) // -extent(sizes)
     return _lazy_beside(x, sizes).reshape(sizes)
 
 
@@ -89,7 +103,7 @@ def Flatten(x: Value, /, *, axis: int = 1) -> Value:
 
 @define()
 def Squeeze(x: Value, /, axes: Value = None) -> Value:
-    return np.squeeze(x, tuple(integers(axes)) or None)
+    return np.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in integers(axes)}) or None)
 
 
 @define()
@@ -124,7 +138,12 @@ def Tile(x: Value, repeats: Value, /) -> Value:
 
 @define()
 def Concat(first: Value, /, *rest: Value, axis: int) -> Value:
-    return np.concatenate([first, *rest], axis)
+    """As in ONNX Runtime, a part that adds nothing need not fit the others."""
+    parts, axis = [first, *rest], axis_of(axis, first.ndim)
+    beside = [x.shape[:axis] + x.shape[axis + 1 :] for x in parts]
+    if beside.count(beside[0]) < len(parts):
+        parts = [x for x in parts if x.ndim != first.ndim or x.shape[axis]] or [first]
+    return np.concatenate(parts, axis)
 
 
 @define(outputs=ANY_NUMBER)
@@ -156,8 +175,9 @@ def Slice(
     starts, ends, index = integers(starts), integers(ends), [slice(None)] * x.ndim
     steps, axes = integers(steps) or [1] * len(starts), _axes(axes, len(starts), x.ndim)
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        # A start before the first element is that element, also when going backwards.
-        index[axis] = slice(max(start, -x.shape[axis]), end, step)
+        if step < 0:  # a start before the first element is that element
+            start, end = max(start, -x.shape[axis]), None if end in _TO_THE_END else end
+        index[axis] = slice(start, end, step)
     return _lazy_beside(x, [*starts, *ends, *steps])[tuple(index)]
 
 

@@ -70,6 +70,8 @@ def by_halves(windows: Value, mirror: Mirror, precision: str) -> Value:
 
     def products(x: Value) -> list[Value]:
         head, tail = x[..., mirror.skipped :][..., :half], x[..., ::-1][..., :half]
+        if mirror.skipped:  # a NaN still passes that tap of zero
+            head = np.broadcast_to(x[..., :1], head.shape) * 0 + head
         pairs = (head + tail, mirror.even), (head - tail, mirror.odd)
         return [matmul(a, b, precision) for a, b in pairs if b.size]
 

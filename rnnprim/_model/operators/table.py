@@ -142,6 +142,11 @@ def axis_of(axis: int, rank: int) -> int:
     return axis % rank
 
 
+def lowest(dtype: Any) -> Any:
+    """The least finite number. A pool gives no less, as in ONNX Runtime."""
+    return np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min
+
+
 def plus(x: Value, bias: Value) -> Value:
     return x if bias is None else x + bias
 

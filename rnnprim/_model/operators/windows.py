@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..._graph import (
+    FOR_EVER,
     constant,
     depthwise,
     full,
@@ -26,7 +27,7 @@ from ..._runtime.checks import Array
 from ..limits import SMALL, positions
 from ..scope import Value
 from .shortcuts import by_halves, by_tiles, has_tiles, mirror_of
-from .table import Flag, Ints, define, plus, total
+from .table import Flag, Ints, define, lowest, plus, total
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 _FUSED_TAPS = 32  # up to this many shifted slices make one pass; more become a product or reduction
@@ -60,7 +61,7 @@ def _channels_last(x: Value) -> Value:
 
 def _unplaced(x: Value, kernel: Ints, strides: Ints, dilations: Ints, pads: Ints) -> list[Axis]:
     rank = x.ndim - 2
-    given = kernel, strides or [1] * rank, dilations or [1] * rank
+    given = [*map(int, kernel)], strides or [1] * rank, dilations or [1] * rank
     pads = pads or [0] * (2 * rank)
     fits = [*map(len, given), len(pads)] == [rank, rank, rank, 2 * rank]
     if rank < 1 or not fits or min(map(min, given)) < 1 or min(pads) < 0:
@@ -76,14 +77,28 @@ def _halves(padding: int, auto_pad: AutoPad) -> tuple[int, int]:
     return before, padding - before
 
 
+def _same(axis: Axis, size: Any, auto_pad: AutoPad, slack: int) -> Axis:
+    """The axis with an output for each stride.
+
+    Windows that are shorter than their stride may leave elements over. ONNX Runtime then skips
+    half of those at the start, beyond a `slack` that depends on the operator.
+    """
+    outputs = (size - 1) // axis.stride + 1
+    missing = (outputs - 1) * axis.stride + axis.span - size
+    before, after = _halves(largest(missing, 0), auto_pad)
+    slack += auto_pad == "SAME_LOWER"
+    if axis.stride - axis.span > slack + 1:
+        before -= largest(-missing - slack, 0) // 2
+    margins = _halves(axis.span - 1, auto_pad)
+    return axis._replace(before=before, after=after, outputs=outputs, margins=margins)
+
+
 def _placed(axis: Axis, size: Any, auto_pad: AutoPad, ceil_mode: int = 0) -> Axis:
     """The axis with its padding and its number of outputs, which may be none."""
-    margins = before, after = (axis.before, axis.after) if auto_pad == "NOTSET" else (0, 0)
     if auto_pad.startswith("SAME"):
-        outputs = (size - 1) // axis.stride + 1
-        padding = largest((outputs - 1) * axis.stride + axis.span - size, 0)
-        (before, after), margins = _halves(padding, auto_pad), _halves(axis.span - 1, auto_pad)
-    elif (spare := size + before + after - axis.span) < 0 and not ceil_mode:
+        return _same(axis, size, auto_pad, slack=1)
+    margins = before, after = (axis.before, axis.after) if auto_pad == "NOTSET" else (0, 0)
+    if (spare := size + before + after - axis.span) < 0 and not ceil_mode:
         outputs = 1 - -spare // axis.stride  # ONNX Runtime rounds towards zero
     elif ceil_mode:  # a last window may reach past the end, but starts before it
         reach = smallest(spare + axis.stride - 1, largest(spare, size + before - 1))
@@ -112,8 +127,9 @@ def _padded(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[
             ahead = min(max(-low, 0), high - low)
             widths[index] = ahead, high - low - ahead - x.shape[index]
         else:
-            widths[index] = margins[0], max(margins[1], high - size)
-            spans[index] = slice(margins[0] + low, margins[0] + high)
+            ahead = max(0, margins[0], -low)
+            widths[index] = ahead, max(margins[1], high - size)
+            spans[index] = slice(ahead + low, ahead + high)
         kept.append(slice(first, last + 1))
     return np.pad(x, widths, constant_values=filler)[tuple(spans)], kept
 
@@ -278,11 +294,14 @@ def ConvTranspose(
     _check_weights(x, w, len(w), group, kernel_shape)
     axes, rank = _unplaced(x, w.shape[2:], strides, dilations, pads), x.ndim - 2
     for index, (axis, size) in enumerate(zip(axes, x.shape[2:], strict=True)):
-        whole = (size - 1) * axis.stride + axis.span + (output_padding or [0] * rank)[index]
+        overlap = axis.span + (output_padding or [0] * rank)[index] - axis.stride
+        whole = size * axis.stride + overlap
         before, after = (axis.before, axis.after) if auto_pad == "NOTSET" else (0, 0)
+        if auto_pad.startswith("SAME"):  # as in ONNX Runtime, it never adds to the end
+            before, after = _halves(max(overlap, 0), auto_pad)
         outputs = whole - before - after
-        if output_shape or auto_pad.startswith("SAME"):
-            outputs = output_shape[index - rank] if output_shape else size * axis.stride
+        if output_shape:
+            outputs = output_shape[index - rank]
             before = _halves(max(whole - outputs, 0), auto_pad)[0]
         if outputs < 1:
             raise ValueError(f"its padding leaves nothing of an axis of {whole}")
@@ -295,6 +314,17 @@ def ConvTranspose(
     for index, axis in enumerate(axes, 1):
         y = along(y, index, slice(start := axis.before % axis.stride, start + axis.outputs))
     return np.moveaxis(y, -1, 1)
+
+
+def _pool_axis(axis: Axis, size: Any, auto_pad: AutoPad, ceil_mode: int) -> Axis:
+    """ONNX Runtime pads a pool as if it had no dilation."""
+    if not auto_pad.startswith("SAME"):
+        return _placed(axis, size, auto_pad, ceil_mode)
+    plain = _same(axis._replace(dilation=1), size, auto_pad, slack=0)
+    if axis.span == plain.span:
+        return plain
+    axis = axis._replace(before=int(plain.before), after=int(plain.after))
+    return _placed(axis, size, "NOTSET", ceil_mode)
 
 
 def _pool(
@@ -310,7 +340,24 @@ def _pool(
     return x
 
 
-@define()
+def _places_of(maxima: Value, x: Value, axes: list[Axis], storage_order: int) -> Value:
+    """The first place of each in the flattened x. With `storage_order`, planes are transposed."""
+    sizes, taps = x.shape[2:], tuple(range(-len(axes), 0))
+    if not maxima.size:
+        return full(maxima.shape, 0, np.int64)
+    area = math.prod(sizes)
+    own = constant(positions(area)).reshape(1, *sizes, 1)
+    values = _windows(*_padded(_channels_last(x), axes, lowest(x.dtype)), axes)
+    places = _windows(*_padded(own, axes, FOR_EVER), axes)
+    is_less = np.maximum(values, lowest(x.dtype)) < np.expand_dims(maxima, taps)
+    first = np.minimum(np.min(np.where(is_less, FOR_EVER, places), taps), area - 1)
+    if storage_order:
+        first = np.take(own.reshape(sizes[::-1]).transpose().reshape(area), first, 0)
+    planes = positions(x.shape[0] * x.shape[1]).reshape(x.shape[0], *[1] * len(axes), x.shape[1])
+    return planes * area + first
+
+
+@define(outputs=2)
 def MaxPool(
     x: Value,
     /,
@@ -322,15 +369,17 @@ def MaxPool(
     pads: Ints = (),
     storage_order: Flag = 0,
     strides: Ints = (),
-) -> Value:
+    outputs: int,
+) -> list[Value]:
     axes = _unplaced(x, kernel_shape, strides, dilations, pads)
-    axes = [_placed(a, n, auto_pad, ceil_mode) for a, n in zip(axes, x.shape[2:], strict=True)]
-    lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
-    return np.moveaxis(_pool(x, axes, lowest, np.maximum, np.max), -1, 1)
+    axes = [_pool_axis(a, n, auto_pad, ceil_mode) for a, n in zip(axes, x.shape[2:], strict=True)]
+    maxima = np.maximum(_pool(x, axes, lowest(x.dtype), np.maximum, np.max), lowest(x.dtype))
+    results = [maxima, _places_of(maxima, x, axes, storage_order)] if outputs > 1 else [maxima]
+    return [np.moveaxis(each, -1, 1) for each in results]
 
 
 def _tap_counts(axis: Axis, low: int, high: int) -> Value:
-    """For each output, the taps that read a position from `low` to before `high`."""
+    """For each output, the taps that read a position from `low` to before `high`, or 1."""
     last = (axis.outputs - 1) * axis.stride - axis.before + axis.span
     if low <= -axis.before and last <= high:
         return np.array([axis.taps], np.float32)
@@ -338,14 +387,16 @@ def _tap_counts(axis: Axis, low: int, high: int) -> Value:
     first, end = (
         np.clip(-((starts - edge) // axis.dilation), 0, axis.taps) for edge in (low, high)
     )
-    return (end - first).astype(np.float32)
+    return np.maximum(end - first, 1).astype(np.float32)
 
 
 def _is_unambiguous(attributes: Mapping[str, Any]) -> None:
-    """ONNX's own test counts the taps past the padding, and ONNX Runtime does not."""
+    """For these, ONNX's own tests and ONNX Runtime give different results."""
     is_dilated = max(attributes.get("dilations", ()), default=1) > 1
     if is_dilated and attributes.get("ceil_mode") and attributes.get("count_include_pad"):
         raise ValueError("dilations together with ceil_mode and count_include_pad")
+    if is_dilated and attributes.get("auto_pad", "").startswith("SAME"):
+        raise ValueError("dilations together with SAME padding")
 
 
 @define(check=_is_unambiguous)
@@ -363,7 +414,7 @@ def AveragePool(
 ) -> Value:
     axes, counts = _unplaced(x, kernel_shape, strides, dilations, pads), full((), 1)
     for index, size in enumerate(x.shape[2:]):
-        axis = axes[index] = _placed(axes[index], size, auto_pad, ceil_mode)
+        axis = axes[index] = _pool_axis(axes[index], size, auto_pad, ceil_mode)
         edges = (-axis.before, size + axis.after) if count_include_pad else (0, size)
         counts = counts[..., None] * _tap_counts(axis, *edges)
     return np.moveaxis(_pool(x, axes, 0, np.add, np.sum) / counts[..., None], -1, 1)

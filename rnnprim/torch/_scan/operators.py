@@ -186,7 +186,7 @@ def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, variance: Any, *optio
 
 
 def _cumulative_sum(x: Any, dim: int, dtype: Any = None) -> Any:
-    return composites.cumulative_sum(x + 0, dim % x.ndim)
+    return np.cumsum(x + 0, dim % x.ndim)
 
 
 _REDUCTIONS: dict[str, Callable[..., Any]] = {
