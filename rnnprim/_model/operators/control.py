@@ -14,6 +14,7 @@ from ..._graph import (
     constant,
     known,
     largest,
+    listed,
     loop,
     placeholder,
     positions,
@@ -25,6 +26,7 @@ from ..graph import Port
 from ..scope import Body, Scope, Step, Value, truth
 from ..sequences import TensorSequence, rows_joined
 from ..stepping import run_by_steps
+from .indexing import Gather
 from .table import ANY_NUMBER, Ints, define, integer
 
 
@@ -186,6 +188,18 @@ def _appended(first: Value, rows: Tensor, step: Step) -> Value:
     return np.concatenate([first, rows_joined(rows, axis)], axis)
 
 
+def _as_loop(body: Body, sequences: list[str]) -> Body:
+    """A Scan's body as a Loop's, which picks its items from the values of these names."""
+    step, going = Port("#step", "", []), Port("#going", "", [])
+    states, items = body.graph.inputs[: -len(sequences)], body.inputs[-len(sequences) :]
+    picks = [
+        Step(item, "Gather", Gather, [name, step.name], [item], [name, step.name], {}, False)
+        for name, item in zip(sequences, items, strict=True)
+    ]
+    graph = body.graph._replace(inputs=[step, going, *states], outputs=[going, *body.graph.outputs])
+    return Body(graph, [*picks, *body.steps], body.constants)
+
+
 @define(outputs=ANY_NUMBER, since=9)
 def Scan(
     first: Value,
@@ -198,6 +212,7 @@ def Scan(
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
     scope: Scope,
+    cache: dict[Any, Any],
 ) -> list[Value]:
     """The body takes (*states, *items), and gives (*states, *outputs)."""
     inputs = [constant(x) for x in (first, *rest)]
@@ -220,6 +235,13 @@ def Scan(
     lengths = [x.shape[0] for x in sequences]
     if lengths.count(lengths[0]) < len(lengths):
         raise ValueError(f"its sequences have the lengths {lengths}")
-    finals, stacked, _ = loop(turn, states, sequences, lengths[0])
+    try:
+        finals, stacked, _ = loop(turn, states, sequences, lengths[0])
+    except UnknownError:
+        named = {f"#sequence {number}": x for number, x in enumerate(sequences)}
+        inner = Scope(scope.allowance, scope.values | named)
+        start = listed((lengths[0],), ()), np.array(True)
+        results = run_by_steps(inner, _as_loop(body, list(named)), start, states, cache)
+        finals, stacked = results[: len(states)], results[len(states) :]
     made = each(stacked, scan_output_axes, scan_output_directions)
     return [*finals, *(np.moveaxis(y[::way], 0, axis) for y, axis, way in made)]
