@@ -33,6 +33,7 @@ def test_vector_functions_are_accurate():
     names += "sin", "cos", "arctan"
     functions = [*(getattr(np, name) for name in names), graph.erf, graph.logistic]
     functions += [lambda x: np.maximum(x, x[::-1]), lambda x: np.minimum(x, x[::-1]) / x]
+    functions += [lambda x: np.power(np.abs(x), np.float32(1.25))]
     for function, got in zip(functions, run(lambda x: [f(x) for f in functions], x), strict=True):
         with np.errstate(all="ignore"):
             np.testing.assert_allclose(got, np.float32(function(np.float64(x))), 8e-6, 1e-37)
