@@ -133,6 +133,7 @@ def _power(x: Any, y: Any) -> Any:
     if (dtype := _common_type(x, y)) is not F32:
         return integer_power(_operand(x, dtype), y)
     x, y, exponent = _operand(x, F32), _operand(y, F32), _scalar(y)
+    result: Any
     if exponent in (0.5, -0.5):  # unlike a root, a power of -0 or -inf is positive
         result = np.sqrt(np.where(x == -np.inf, np.inf, x + 0))
         result = result if exponent > 0 else 1 / result
@@ -302,8 +303,10 @@ offers(np.argmin)(_position(np.min))
 @offers(np.cumsum)
 def _cumulative_sum(x: Any, axis: int) -> Any:
     """As in a sum, integers keep their type and booleans are counted."""
-    rows: Any = np.moveaxis(_astype(x, INT64) if x.dtype == BOOL else x, axis, -1)
-    return np.moveaxis(primitives.cumulative_sum(rows) if rows.size else rows, -1, axis)
+    x = _astype(x, INT64) if x.dtype == BOOL else x
+    sums: Any = np.moveaxis(x, axis, -1)
+    sums = primitives.cumulative_sum(sums) if x.size else sums
+    return np.moveaxis(sums, -1, axis)
 
 
 @offers(np.argsort)
