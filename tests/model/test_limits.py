@@ -19,7 +19,7 @@ def test_everything_that_cannot_run_is_named_at_once():
         b = Relu<slope = 2>(a)
         c = Pad<mode = "mirror">(b, pads)
         d = Cast<to = 16>(c)
-        e, places = MaxPool(d)
+        e, places, more = MaxPool(d)
         f = com.microsoft.Relu(e)
         g = LSTM<clip = 1.0, input_forget = 2>(f)
         h = GRU<activations = ["Gelu", "Tanh"]>(g, g, g)
@@ -31,7 +31,7 @@ def test_everything_that_cannot_run_is_named_at_once():
     for part in [
         *("operator Det", "Relu attribute slope=2", "Pad attribute mode='mirror'"),
         *("tensor(double) of input 'wide'", "Cast to type bfloat16", "constant of type string"),
-        *("MaxPool with 2 outputs", "MaxPool without its attribute kernel_shape"),
+        *("MaxPool with 3 outputs", "MaxPool without its attribute kernel_shape"),
         *("operator com.microsoft.Relu", "LSTM with 1 inputs", "input_forget=2"),
         *("activations has 'Gelu'", "axis='last'", "operator RoiAlign", "with astype"),
     ]:
