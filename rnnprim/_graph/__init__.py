@@ -7,6 +7,7 @@ Whatever reads no tensor is plain NumPy, and folds away. docs/graph-engine.md ha
 """
 
 from .arithmetic import erf, first_true, integer_power, logistic, matmul, truncate_divide
+from .bodies import each_row
 from .branches import branch
 from .counting import FOR_EVER, steps_until_false
 from .function import Function
@@ -46,6 +47,7 @@ __all__ = [
     "constant",
     "depthwise",
     "descendants",
+    "each_row",
     "erf",
     "first_true",
     "from_sizes",

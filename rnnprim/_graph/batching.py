@@ -14,7 +14,8 @@ _ROW_BY_ROW = VIEWS | {"map", "reduce", "concat", "product", "check", "argsort",
 def can_batch(tensor: Tensor, varying: Container[Tensor]) -> bool:
     if any(arg.kind == "pack" and arg in varying for arg in tensor.args):
         return False  # an inner loop's packed matrix, which cannot be stacked
-    return tensor.kind in _ROW_BY_ROW or (tensor.kind == "take" and tensor.args[0] not in varying)
+    has_table = tensor.kind in ("take", "lookup") and tensor.args[0] not in varying
+    return has_table or tensor.kind in _ROW_BY_ROW
 
 
 def with_steps(tensor: Tensor, stacks: Mapping[Tensor, Tensor], steps: Integer) -> Tensor:

@@ -159,6 +159,11 @@ def order_of(place: Place) -> list[int]:
     return sorted(range(len(reaches)), key=reaches.__getitem__)
 
 
+def spread(floats: Integer) -> Integer:
+    """Room for a row. An odd count of cache lines keeps long rows off each other's cache sets."""
+    return floats + LINE if type(floats) is int and floats % (4 * LINE) == 0 else floats
+
+
 def dense(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None) -> Place:
     strides: list[Integer] = [0] * len(shape)
     stride: Any = 1

@@ -7,7 +7,6 @@ large products with no rule about either.
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +14,9 @@ import numpy as np
 
 from . import views
 from .batching import can_batch, with_steps
+from .bodies import Tensors, plain_loop, varying_in
 from .folding import is_zero
-from .primitives import elementwise, full, outputs_of, product, reduce, unpacked
+from .primitives import elementwise, full, product, reduce, unpacked
 from .rewrite import simplify
 from .shapes import sizes_of
 from .sizes import Integer, largest, present, smallest
@@ -38,52 +38,6 @@ from .tensor import (
 _SMALL_FLOATS = 2048
 # A chunk's arrays should stay in L2, yet have enough rows to pay for fetching a matrix.
 _CHUNK_FLOATS, _CHUNK_ROWS = 1 << 14, 256
-# A loop that may stop early starts with room for this many rows, within this many elements.
-_FIRST_ROWS, _FIRST_ELEMENTS = 4096, 1 << 18
-
-Tensors = list[Tensor]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Body:
-    """Each input stands for the loop's argument in that position: the states, then a row of each
-    sequence, then what stays the same. The results are the new states, then the outputs."""
-
-    inputs: Tensors
-    results: Tensors
-    states: int
-    sequences: int
-    steps: Integer
-    reverse: bool
-    conditional: bool
-
-
-def _varying(inputs: Tensors, results: Tensors) -> Tensors:
-    """The inputs, and what the results compute from them, in order."""
-    oldest, given = min((each.serial for each in inputs), default=np.inf), set(inputs)
-    tensors = ancestors(results, lambda tensor: tensor in given or tensor.serial < oldest)
-    varying = descendants(inputs, tensors)
-    return [tensor for tensor in tensors if tensor in varying]
-
-
-def _plain(
-    inputs: Tensors, results: Tensors, states: Tensors, sequences: Tensors, *settings: Any
-) -> Tensors:
-    """A loop that runs its whole body at each step. Gives the last states, then the outputs."""
-    varying, given = _varying(inputs, results), set(inputs)
-    read = [*results, *(arg for tensor in varying if tensor not in given for arg in tensor.args)]
-    given.update(varying)
-    fixed = [
-        tensor for tensor in dict.fromkeys(read) if not (tensor in given or tensor.is_constant)
-    ]
-    body = Body([*inputs, *fixed], results, len(states), len(sequences), *settings)
-    forms = [(state.shape, state.dtype) for state in states]
-    outputs, rows = results[len(states) :], body.steps
-    if body.conditional:  # the native loop makes more room when it needs it
-        fitting = _FIRST_ELEMENTS // sum([1, *(each.size for each in outputs)])
-        rows = smallest(rows, smallest(fitting + 2, _FIRST_ROWS))
-    forms += [((rows, *each.shape), each.dtype) for each in outputs]
-    return outputs_of(node("loop", body, [*states, *sequences, *fixed], (), F32), forms)
 
 
 def loop(
@@ -141,7 +95,7 @@ def loop(
 
 def summands_of(terms: Tensors, inputs: Tensors) -> Tensors:
     """What has to be summed at each step. The terms are linear in these, so they follow once."""
-    varying = _varying(inputs, terms)
+    varying = varying_in(inputs, terms)
     changes, linear = set(varying), set()
     of_weights = set()  # linear in weight gradients, and so as large as a weight
     for tensor in varying:
@@ -173,8 +127,8 @@ def summands_of(terms: Tensors, inputs: Tensors) -> Tensors:
 
 def _prepare_products(old: Tensors, items: Tensors, results: Tensors) -> Tensors:
     """Packs each fixed b outside, and cuts a product of which the state needs only some columns."""
-    varying = _varying(old + items, results)
-    changes, needed = set(varying), set(_varying(old + items, results[: len(old)]))
+    varying = varying_in(old + items, results)
+    changes, needed = set(varying), set(varying_in(old + items, results[: len(old)]))
     readers: dict[Tensor, Tensors] = {result: [result] for result in results}
     for tensor in varying:
         for arg in tensor.args:
@@ -214,7 +168,7 @@ class _Step:
         self.old, self.items, self.conditional = old, items, conditional
         self.new, self.outputs = results[: len(old)], results[len(old) : len(old) + outputs]
         self.summands = results[len(old) + outputs :]
-        self.varying = _varying(old + items, results)
+        self.varying = varying_in(old + items, results)
         self.before: set[Tensor] = set()
         self.after: set[Tensor] = set()
         if not conditional:
@@ -227,7 +181,7 @@ class _Step:
             if sources and early.issuperset(sources) and can_batch(tensor, changes):
                 early.add(tensor)
         pinned = [tensor for tensor in self.varying if not can_batch(tensor, changes)]
-        inside = set(_varying(self.old + self.items, [*self.new, *pinned]))
+        inside = set(varying_in(self.old + self.items, [*self.new, *pinned]))
         late = [tensor for tensor in self.varying if tensor not in inside and tensor not in early]
         computed = [t for t in self.varying if t.kind not in VIEWS and t.kind != "product"]
         if all(tensor.size <= _SMALL_FLOATS for tensor in computed):
@@ -236,7 +190,7 @@ class _Step:
         # Large elementwise work is better left where it fuses, and needs no room for a chunk.
         products = [tensor for tensor in [*early, *late] if tensor.kind == "product"]
         operands = [views.source(arg) for tensor in products for arg in tensor.args]
-        self.before = set(_varying(self.items, [t for t in products + operands if t in early]))
+        self.before = set(varying_in(self.items, [t for t in products + operands if t in early]))
         stacked = {
             views.source(arg) for tensor in products if tensor not in early for arg in tensor.args
         }
@@ -281,7 +235,7 @@ class _Step:
             main = [views.reshape(each, (count, size, *each.shape[1:])) for each in main]
             items = [placeholder("", each.shape[1:], each.dtype) for each in main]
             new, outputs = self._chunk(old, items, size, reverse)
-            results = _plain(old + items, new + outputs, states, main, count, reverse, False)
+            results = plain_loop(old + items, new + outputs, states, main, count, reverse, False)
             states, stacked = results[: len(old)], results[len(old) :]
             stacked = [views.reshape(each, (count * size, *each.shape[2:])) for each in stacked]
         if rest:
@@ -325,7 +279,7 @@ class _Step:
         stack(items := [tensor for tensor in read if is_given(tensor)])
         first = [*states[: len(self.old)], *(totals[each] for each in within)]
         settings = [stacks[item] for item in items], steps, reverse, self.conditional
-        results = _plain([*self.old, *sums, *items], results, first, *settings)
+        results = plain_loop([*self.old, *sums, *items], results, first, *settings)
         totals.update(zip(within, results[len(self.old) :], strict=False))
         collected = dict(zip(kept, results[len(first) :], strict=True))
         stacks.update({each: rows for each, rows in collected.items() if each in changes})

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from .._core.base.targets import Target
 from .._core.graph import control, elements, layers
-from .._core.graph.maps import Depthwise, Reduce
+from .._core.graph.maps import Depthwise, Lookup, Reduce
 from .._core.graph.program import Program
 from .._core.graph.steps import Step
 from . import maps, products
@@ -145,10 +145,20 @@ def _depthwise(scope: Scope, tensor: Tensor) -> None:
         [x, to, weights],
         strides,
         len(offsets),
+        int(tensor.args[1].shape[1]),
         numbers=offsets,
         name=f"depthwise {tensor.shape} by {taps}",
         mode=scope.mode_for([tensor], flushes=True),
     )
+
+
+def _lookup(scope: Scope, tensor: Tensor) -> None:
+    tables, indices = tensor.args
+    scope.places[tensor] = to = scope.planner.room_for(tensor)
+    shape, name = (math.prod(tensor.shape[:-1]), tensor.shape[-1]), f"lookup {tensor.shape}"
+    places = [scope.flat(indices), scope.flat(tables), to]
+    walk = shape, places, [(tables.shape[0], 0), (0, 0), (shape[1], 1)]
+    scope.emit(Lookup, *walk, *tables.shape[:2], name=name, mode=scope.mode_for([tensor]))
 
 
 def _complaint(x: Tensor, what: str, form: str, found: int, low: int, high: int) -> str:
@@ -342,6 +352,7 @@ _PRIMITIVES: dict[str, Callable[[Scope, Tensor], None]] = {
     "concat": Scope.join,
     "cumsum": functools.partial(_row_by_row, elements.CumulativeSum),
     "depthwise": _depthwise,
+    "lookup": _lookup,
     "loop": _loop,
     "nonzero": _nonzero,
     "pack": products.lower_pack,

@@ -19,7 +19,7 @@ from .._core.graph.maps import Map
 from .._core.graph.steps import ANY_MODE, FLUSHING, GRADUAL
 from . import maps
 from .folding import MAX_FOLDED, value_of
-from .layout import ABSOLUTE, LINE, Buffer, Place, dense, order_of, touch
+from .layout import ABSOLUTE, LINE, Buffer, Place, dense, order_of, spread, touch
 from .plan import Draft
 from .schedule import Schedule
 from .sizes import Integer, Shape, present, roughly
@@ -196,10 +196,17 @@ class Scope:
     def settle(self, tensor: Tensor, order: Sequence[int] | None, hops: int = 0) -> Place:
         """The place for a result that is written once, with any strides: a home that suits it."""
         like = dense(NOWHERE, tensor.shape, order)
+        if order and order[-1] == tensor.ndim - 1 and roughly(tensor.shape[-1]) >= LINE:
+            reshapes = [each for each in self.readers.get(tensor, ()) if each.kind == "reshape"]
+            if not all(map(like.viewed, reshapes)):  # whole rows move freely, and spare it a copy
+                like, order = dense(NOWHERE, tensor.shape), None
         homes = self.homes(tensor, like, hops)
         suited = [home for home in homes if home.inner_axis == like.inner_axis]
         if homes := suited if suited or self.is_read(tensor) else homes:
             return self.fill(homes[0])
+        if any(each.kind == "depthwise" for each in self.readers.get(tensor, ())):
+            room = self.planner.allocate((*tensor.shape[:-1], spread(tensor.shape[-1])))
+            return room.laid(tensor.shape, room.strides)
         return self.planner.room_for(tensor, order)
 
     def fill(self, home: Place) -> Place:

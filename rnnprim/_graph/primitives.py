@@ -1,4 +1,4 @@
-"""The primitives that compute. Each becomes one kind of native step; loops.py has the last."""
+"""The primitives that compute. Each becomes one kind of native step; bodies.py has the last."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .layout import LINE
+from .layout import LINE, spread
 from .sizes import Integer, Shape, is_fixed
 from .tensor import BOOL, F32, INT64, Tensor, ancestors, constant, node
 from .views import broadcast, expand, reshape
@@ -94,6 +94,7 @@ def depthwise(x: Any, weights: Any, taps: Shape, strides: Shape, dilations: Shap
     is_empty = any(size < 1 for size in (*sizes, *taps, *strides, *dilations))
     if is_empty or shape[-1] < LINE or weights.shape != fits:
         raise ValueError(f"weights of shape {weights.shape} do not fit an array of shape {x.shape}")
+    weights = np.pad(constant(weights), [(0, 0), (0, spread(shape[-1]) - shape[-1])])
     return node("depthwise", (taps, strides, dilations), [x, weights], shape, F32)
 
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from . import views
 from .folding import value_of
-from .primitives import elementwise, product, take, unpacked
+from .lookups import by_tables
+from .primitives import elementwise, product, unpacked
 from .sizes import is_fixed, same, same_shape
 from .tensor import F32, Tensor, ancestors, constant, count_uses, origin, with_args, with_new_args
 
 _MOST_CHAINED = 16
 _MOST_SCALE = 2.0**32
-_MOST_HOPS = 8  # through views, from a product to the table that its rows come from
 _ABSORBING = "product", "permute", "reshape"  # a product, or what may be a view of one
 
 
@@ -90,20 +90,13 @@ class _Rewriter:
         return self.note(tensor)
 
     def by_table(self, tensor: Tensor) -> Tensor | None:
-        """table[indices] · b = (table · b)[indices], if that table is no larger than b.
-
-        So the first product of a model of characters or phonemes is done once, for each symbol.
-        """
         a, b, *start = tensor.args
         if start or tensor.params != "f32" or not b.is_constant or b.ndim > 2:
             return None
-        table, indices = _looked_up(a, _MOST_HOPS) or (b, None)
-        if indices is None or len(table) > len(b):
-            return None
         with origin(tensor.origin):
-            made = self.note(take(product(table, b), indices))
-        self.late.update([made] if a in self.late else [])
-        return made
+            made = by_tables(a, b)
+        self.late.update([made] if made is not None and a in self.late else [])
+        return None if made is None else self.note(made)
 
     def fewer_rows(self, rows: Tensor) -> Tensor | None:
         """A product of which only some rows are read computes only those."""
@@ -187,32 +180,6 @@ class _Rewriter:
             if not may_chain or (start := self.absorb("add", other, start)) is None:
                 return None
         return self.note(product(a, constant(b), start, whole.params))
-
-
-def _looked_up(x: Tensor, hops: int) -> tuple[Tensor, Tensor] | None:
-    """A constant matrix, and the indices of its rows that x consists of."""
-    if not (hops and x.ndim and x.args and x.args[0].ndim):
-        return None
-    source, last = x.args[0], x.ndim - 1
-    if x.kind == "take" and source.is_constant and source.ndim == 2:
-        return source, x.args[1]
-    if x.kind == "map" and x.params == "multiply" and same_shape(source.shape, x.shape):
-        factor = views.source(x.args[1])  # Keras leaves its masks for dropout in, as ones
-        is_one = factor.is_constant and factor.size == 1 and value_of(factor).item() == 1
-        return _looked_up(source, hops - 1) if is_one else None
-    if x.kind not in ("take", "select", "permute", "reshape"):
-        return None
-    if (found := _looked_up(source, hops - 1)) is None or not same(source.shape[-1], x.shape[-1]):
-        return None
-    table, indices = found
-    if x.kind == "take" and indices.ndim:
-        return table, take(indices, x.args[1])
-    if x.kind == "select" and x.params[0] < indices.ndim:
-        axis, first, steps = x.params
-        return table, views.select(indices, axis, first, steps, x.shape[axis : axis + len(steps)])
-    if x.kind == "permute" and x.params[last] == last:
-        return table, views.permute(indices, x.params[:last])
-    return (table, views.reshape(indices, x.shape[:last])) if x.kind == "reshape" else None
 
 
 def _is_moderate(factors: Tensor) -> bool:

@@ -18,6 +18,7 @@ from .._core.graph.program import Program
 from .._runtime.checks import Array
 from .folding import KINDS, value_of
 from .lower import build_program
+from .pairs import by_rows
 from .primitives import outputs_of
 from .rewrite import simplify
 from .sizes import Integer, Sizes, present
@@ -68,6 +69,7 @@ class Tracing:
         """Without results, it stops at its last report."""
         if results is not None:
             results = simplify([*map(constant, results)], done=self._simplified)
+            results = by_rows(results, self._simplified.values(), self._reporters)
         if len(self._simplified) > MAX_TENSORS:
             raise ValueError(f"the graph has more than {MAX_TENSORS} operations")
         return build_program(
@@ -171,7 +173,6 @@ def is_careful() -> bool:
     return bool(current.get().is_careful)
 
 
-def trusted(x: Any) -> Any:
-    """x, which is expected to be finite. If it is not, the call starts again, and `is_careful`."""
-    total = np.sum(np.sum(x, -1))
+def trusted(x: Any, total: Any) -> Any:
+    """x, whose `total` should be finite. If it is not, the call starts again, and `is_careful`."""
     return node("trust", None, [x, (total - total != 0).astype(INT64)], x.shape, x.dtype)

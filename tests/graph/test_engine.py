@@ -294,6 +294,34 @@ def test_a_product_of_rows_from_a_small_table_becomes_a_table_itself():
     assert steps(function, ids).count("product") == 1
 
 
+@each("columns", [16, 19, 70, 200])
+@each("taps", [1, 3])
+def test_windows_of_embedded_symbols_become_sums_of_rows_from_tables(taps, columns, isa):
+    def function(ids):
+        table = noise(40, 16) if isinstance(ids, np.ndarray) else graph.constant(noise(40, 16))
+        rows = (np.take(table, ids, 0) * noise(16)).transpose(0, 2, 1) + noise(16, 1)
+        frames = sliding_window_view(np.pad(rows, [(0, 0), (0, 0), (2, 1)]), taps, 2)
+        frames = frames.transpose(0, 2, 3, 1).reshape(len(ids), -1, 16 * taps)
+        return [frames @ noise(16 * taps, columns)]
+
+    check(function, ids := np.array([[1, -2, 39, 0], [0, -40, 3, 3]]))
+    assert "lookup" in steps(function, ids) and "product" not in steps(function, ids)
+    with pytest.raises(ValueError, match="is 40; expected -40 to 39"):
+        run(function, ids + 1)
+
+
+@each("batch, length", [(1, 70), (90, 9)])
+def test_a_map_over_all_pairs_goes_row_by_row_with_the_same_bits(batch, length):
+    def function(q, k):
+        pairs, apart = np.tanh(q[:, :, None] + k[:, None]), q[:, :, None] - k[:, None]
+        return [pairs @ noise(64, 1) + noise(1), np.sum(apart * apart, -1), pairs, apart]
+
+    q, k = noise(batch, length, 64), noise(batch, 80, 64, seed=1)
+    shrunk = compiled(lambda q, k: function(q, k)[:2], q, k)
+    assert same_bits(shrunk([q, k]), run(function, q, k)[:2])
+    assert not any(str((batch, length, 80, 64)) in name for name, _, _ in shrunk.profile([q, k]))
+
+
 @each("rows", [1, 5, 70])
 def test_a_single_column_has_the_bits_of_matmul(rows, isa):
     x, column = noise(rows, 300), noise(300, 1)

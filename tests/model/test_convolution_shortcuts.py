@@ -78,6 +78,37 @@ def test_three_taps_go_in_tiles_of_two_outputs(sizes, has_bias, isa):
     check(noise(3, channels, *sizes), w, bias, sign=sign, pads=[1] * (2 * rank))
 
 
+@each(
+    "sizes, attributes",
+    [
+        ((21, 9), {"dilations": [2, 1], "pads": [1, 1, 1, 1]}),
+        ((14, 17), {"dilations": [3, 2], "pads": [0, 4, 5, 1]}),
+        ((9, 10), {"auto_pad": "SAME_LOWER"}),
+        ((203, 30), {"dilations": [2, 1], "pads": [2, 1, 2, 1]}),  # in bands
+        ((77,), {"dilations": [4], "pads": [4, 4]}),
+        ((3001,), {"pads": [0, 2]}),
+    ],
+)
+def test_tiles_take_any_dilation_and_any_padding_of_the_ends(sizes, attributes):
+    rank = len(sizes)
+    channels = 16 if rank == 2 else 64
+    x, w = noise(2, channels, *sizes), noise(24 * 3 ** (2 - rank), channels, *[3] * rank)
+    check(x, w, noise(len(w)), sign=f"by {(*[4] * rank, channels, len(w))}", **attributes)
+
+
+def test_tiles_in_bands_need_few_plans_and_mend_an_infinity():
+    w = noise(16, 16, 3, 3)
+    proto, _ = one_node("Conv", noise(1, 16, 8, 8), w, pads=[1] * 4)
+    model = rnnprim.Model(proto)
+    for height in range(300, 340):
+        x = noise(1, 16, height, 40)
+        assert same_bits(model.run(None, {"x": x})[0], run(x, w, pads=[1] * 4))
+    assert model._whole.plans_made <= 3
+    x[0, 3, 200, 20] = np.inf
+    (y,) = model.run(None, {"x": x})
+    assert np.isinf(y[..., 199:202, 19:22]).all() and np.isfinite(y).sum() == y.size - 16 * 9
+
+
 @each("row, column", [(3, 3), (4, 4), (0, 7)])
 def test_a_nan_in_a_tile_reaches_only_the_windows_that_hold_it(row, column):
     x = noise(1, 16, 8, 8)

@@ -69,8 +69,15 @@ typedef struct {
 typedef struct {
     ptrdiff_t taps;
     const ptrdiff_t *offsets; /* floats from a window's first element to each tap's */
-    const float *weights;     /* dense rows of channels: the bias, and then one for each tap */
+    const float *weights;     /* rows of channels: the bias, and then one for each tap */
+    ptrdiff_t stride;         /* floats from one of those to the next */
 } rp_filters;
+
+/* `count` dense matrices of `rows` rows, one after the other. */
+typedef struct {
+    const float *values;
+    ptrdiff_t count, rows;
+} rp_tables;
 
 typedef struct rp_graph_kernels {
     /* Tiles first to last, counted along the columns, then the rows, then the other axes. */
@@ -81,6 +88,8 @@ typedef struct rp_graph_kernels {
     void (*reduce)(int operation, int type, char *to, const rp_view *from);
     /* `from` has the windows' first elements. Rows are dense, of RP_PANEL channels or more. */
     void (*depthwise)(const rp_view *to, const rp_view *from, const rp_filters *);
+    /* Each row, of RP_PANEL columns or more, has an index into each table and sums those rows. */
+    void (*look_up)(const rp_view *to, const rp_tables *, const int64_t *indices);
 } rp_graph_kernels;
 
 static inline const rp_place *rp_place_of(const rp_walk *walk, ptrdiff_t number) {

@@ -3,12 +3,13 @@
 import numpy as np
 
 cimport numpy as cnp
+from libc.stdint cimport int64_t
 
 from rnnprim._core.base.kernels cimport RP_PANEL, divide_up, rp_block, rp_round_up, rp_view
 from rnnprim._core.graph.steps cimport (
     RP_AS_int64, RP_AS_uint64, RP_ELEMENT_NAMES, RP_MAX_AXES, RP_OPERATION_NAMES,
     RP_REGISTER_FLOATS, RP_REGISTERS, Run, Step, rp_filters, rp_graph_kernels, rp_instruction,
-    rp_map, rp_matrix_at, rp_unravel,
+    rp_map, rp_matrix_at, rp_tables, rp_unravel,
 )
 
 cnp.import_array()
@@ -23,6 +24,7 @@ cdef enum:
     # registers and the operands that stream past them share L1.
     TILE_WORDS = 1024
     NEAR_WORDS = RP_REGISTER_FLOATS // 2
+    BAND_FLOATS = 2048  # of a depthwise convolution's rows, beyond the first few
     COPY_TILE = 1 << 14  # a plain copy has no registers, and is cut only for the threads' sake
 
 
@@ -109,10 +111,10 @@ cdef class Depthwise(Step):
     Its numbers are the offsets of the taps.
     """
 
-    cdef Py_ssize_t taps
+    cdef Py_ssize_t taps, stride
 
-    def __cinit__(self, target, form, table, Py_ssize_t taps):
-        self.taps = taps
+    def __cinit__(self, target, form, table, Py_ssize_t taps, Py_ssize_t stride):
+        self.taps, self.stride = taps, stride
 
     cdef void resize(self) noexcept nogil:
         Step.resize(self)
@@ -123,12 +125,41 @@ cdef class Depthwise(Step):
         cdef Py_ssize_t matrix, rows = self.walk.shape[self.walk.rank - 2]
         cdef Py_ssize_t first = rows * share // shares, last = rows * (share + 1) // shares
         cdef const float* weights = <float*>self.view(run, 2).data
-        cdef rp_filters filters = rp_filters(self.taps, self.numbers, weights)
+        cdef rp_filters filters = rp_filters(self.taps, self.numbers, weights, self.stride)
         cdef rp_view source, to
-        for matrix in range(self.matrices):
-            rp_unravel(&self.walk, matrix, index)
-            source = rp_matrix_at(&self.walk, 0, run.bases, index)
-            to = rp_matrix_at(&self.walk, 1, run.bases, index)
-            source = rp_block(&source, first, 0, last - first, source.columns)
-            to = rp_block(&to, first, 0, last - first, to.columns)
-            kernels_of(self).depthwise(&to, &source, &filters)
+        # The matrices of one picture read much the same rows, so they take a band in turn.
+        cdef Py_ssize_t lines = self.walk.shape[self.walk.rank - 3] if self.walk.rank > 2 else 1
+        cdef Py_ssize_t band = BAND_FLOATS // self.walk.shape[self.walk.rank - 1] // LINE * LINE
+        cdef Py_ssize_t picture, row, count
+        for picture in range(self.matrices // lines):
+            row = first
+            while row < last:
+                count = last - row if last - row < 2 * (band + LINE) else band + LINE
+                for matrix in range(picture * lines, (picture + 1) * lines):
+                    rp_unravel(&self.walk, matrix, index)
+                    source = rp_matrix_at(&self.walk, 0, run.bases, index)
+                    to = rp_matrix_at(&self.walk, 1, run.bases, index)
+                    source = rp_block(&source, row, 0, count, source.columns)
+                    to = rp_block(&to, row, 0, count, to.columns)
+                    kernels_of(self).depthwise(&to, &source, &filters)
+                row += count
+
+
+cdef class Lookup(Step):
+    """Sums rows of the second place's tables into the third. The first place has their indices."""
+
+    cdef Py_ssize_t count, rows
+
+    def __cinit__(self, target, form, table, Py_ssize_t count, Py_ssize_t rows):
+        self.count, self.rows = count, rows
+
+    cdef void resize(self) noexcept nogil:
+        Step.resize(self)
+        self.work *= self.count
+
+    cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
+        cdef rp_view indices = self.view(run, 0), to = self.view(run, 2)
+        cdef Py_ssize_t first = to.rows * share // shares, last = to.rows * (share + 1) // shares
+        cdef rp_tables tables = rp_tables(<float*>self.view(run, 1).data, self.count, self.rows)
+        to = rp_block(&to, first, 0, last - first, to.columns)
+        kernels_of(self).look_up(&to, &tables, <int64_t*>indices.data + first * self.count)

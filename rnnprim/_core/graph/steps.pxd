@@ -33,6 +33,11 @@ cdef extern from "rnnprim/graph/steps.h" nogil:
         Py_ssize_t taps
         const Py_ssize_t* offsets
         const float* weights
+        Py_ssize_t stride
+
+    ctypedef struct rp_tables:
+        const float* values
+        Py_ssize_t count, rows
 
     ctypedef struct rp_graph_kernels:
         void (*map)(const rp_map*, const rp_kernels*, const uintptr_t* bases, Py_ssize_t first,
@@ -40,6 +45,7 @@ cdef extern from "rnnprim/graph/steps.h" nogil:
         void (*reduce)(int operation, int type, char* to, const rp_view* source) noexcept nogil
         void (*depthwise)(const rp_view* to, const rp_view* source,
                           const rp_filters*) noexcept nogil
+        void (*look_up)(const rp_view* to, const rp_tables*, const int64_t* indices) noexcept nogil
 
     const rp_place* rp_place_of(const rp_walk* walk, Py_ssize_t number)
     void rp_unravel(const rp_walk* walk, size_t number, Py_ssize_t* index)

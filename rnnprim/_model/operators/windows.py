@@ -150,13 +150,12 @@ def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: 
 
     The result is (N, *outputs, groups * filters).
     """
-    first_bias = None if bias is None else bias[0]
-    if precision == "f32" and all(axis[:5] == (3, 1, 1, 1, 1) for axis in axes) and has_tiles(x, w):
-        y = by_tiles(x, w)
-        if not is_careful():
-            return plus(y, first_bias)
-        return plus(np.where(np.abs(y) < np.inf, y, _directly(x, w, None, axes, "f32")), first_bias)
-    return _directly(x, w, bias, axes, precision)
+    if precision != "f32" or not has_tiles(x, w, axes):
+        return _directly(x, w, bias, axes, precision)
+    y = by_tiles(x, w, None if bias is None else bias[0], axes)
+    return (
+        np.where(np.abs(y) < np.inf, y, _directly(x, w, bias, axes, "f32")) if is_careful() else y
+    )
 
 
 def _directly(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
