@@ -162,7 +162,8 @@ def by_tiles(x: Value, w: Value, bias: Value, axes: Sequence[Axis]) -> Value:
     if is_fixed([bands]) and bands == 1:
         y, total = convolve(x)
     else:
-        x = np.moveaxis(windows(x, 1, bands, spans[0], (hop, 1)), (1, -1), (0, 2))
+        x = windows(x, 1, bands, spans[0], (hop, 1))
+        x = np.moveaxis(x, (1, -1), (0, 2))
         y, totals = each_row(lambda items: convolve(*items), [x])
         y, total = y.swapaxes(0, 1).reshape(x.shape[1], bands * hop, *y.shape[3:]), np.sum(totals)
     y = y if is_careful() else trusted(y, total)
