@@ -185,3 +185,15 @@ def test_all_sizes_share_one_packing_of_the_weights(shape, pads, monkeypatch):
     for rows, times in (1, 1), (2, 3), (3, 40):
         model.run(None, {"x": noise(rows, shape[1], shape[2] * times)})
         assert len(packed) == (4 if pads[0] else 2)
+
+
+@each("activation", ["Relu", "LeakyRelu", "Sigmoid"])
+@each("pool", ["MaxPool", "AveragePool"])
+def test_an_activation_shares_the_pass_of_the_pool_after_it(activation, pool):
+    text = f"""(float[N, 20, H, W] x) => (float[N, 20, A, B] y) {{
+        active = {activation}(x)
+        y = {pool}<kernel_shape = [2, 2], strides = [2, 3]>(active)
+    }}"""
+    feeds = {"x": noise(2, 20, 9, 13)}
+    assert "(2, 20, 9, 13)" not in steps(parse(text), feeds)
+    assert_matches(parse(text), feeds)

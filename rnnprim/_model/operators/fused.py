@@ -10,10 +10,11 @@ from ..._graph import constant, full, logistic, matmul, positions
 from ..._graph.composites import gelu, normalize
 from ..scope import Value
 from .activations import FUSED_ACTIVATIONS, Activation
+from .convolutions import Conv
 from .indexing import Gather
 from .products import Gemm
 from .table import Flag, Ints, axis_of, define, plus
-from .windows import AutoPad, Conv
+from .windows import AutoPad
 
 
 def _activation(name: str, given: Sequence[float] = ()) -> Activation:

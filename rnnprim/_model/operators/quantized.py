@@ -14,8 +14,9 @@ from ..._graph import constant, matmul
 from ..graph import type_name
 from ..limits import positions
 from ..scope import Value
+from .convolutions import Conv
 from .table import Ints, axis_of, define
-from .windows import AutoPad, Conv
+from .windows import AutoPad
 
 F32 = np.float32
 _EXACT_IN_F32 = 2**24

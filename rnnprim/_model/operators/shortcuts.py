@@ -1,15 +1,13 @@
 """Convolutions that can do with fewer multiplications.
 
 Which way one goes depends on its weights and on the sizes of one row, and never on the batch. As in
-windows.py, x has its channels last, and w is (groups, filters, channels, *taps).
+convolutions.py, x has its channels last, and w is (groups, filters, channels, *taps).
 """
-
-from __future__ import annotations
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,9 +16,7 @@ from ..._graph.composites import along
 from ..._graph.indexing import windows
 from ..scope import Value
 from .table import plus
-
-if TYPE_CHECKING:
-    from .windows import Axis
+from .windows import Axis
 
 # With fewer, the additions cost what the multiplications save.
 _FEWEST_TAPS = _FEWEST_FILTERS = 32

@@ -23,8 +23,8 @@ from ..scope import Value
 
 # The modules that define operators, the most used first.
 FAMILIES = (
-    *("shapes", "elementwise", "indexing", "products", "windows", "reductions", "control"),
-    *("recurrent", "sequences", "quantized", "quantized_extras"),
+    *("shapes", "elementwise", "indexing", "products", "convolutions", "reductions", "control"),
+    *("recurrent", "pools", "sequences", "quantized", "quantized_extras"),
     *("functions", "resizing", "signals", "fused", "attention"),
 )
 Ints = Sequence[int]

@@ -1,0 +1,209 @@
+"""Convolutions, with their channels last inside, as windows.py lays them out."""
+
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from ..._graph import (
+    constant,
+    depthwise,
+    full,
+    is_careful,
+    matmul,
+    roughly,
+)
+from ..._graph.composites import along
+from ..._runtime.checks import Array
+from ..limits import SMALL, positions
+from ..scope import Value
+from .shortcuts import by_halves, by_tiles, has_tiles, mirror_of
+from .table import Ints, define, plus, total
+from .windows import (
+    FUSED_TAPS,
+    AutoPad,
+    Axis,
+    channels_last,
+    each_tap,
+    halves,
+    padded,
+    placed,
+    unplaced,
+    windows_of,
+)
+
+# A depthwise convolution gets a step of its own from this many channels, and elements in a row.
+_DEPTHWISE_CHANNELS, _DEPTHWISE_ELEMENTS = 16, 2048
+_MOST_PHASES = 256  # of a transposed convolution that has both a stride and a dilation
+
+
+def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
+    """x is (N, *sizes, C), w (groups, filters, C / groups, *taps), and bias (groups, filters).
+
+    The result is (N, *outputs, groups * filters).
+    """
+    if precision != "f32" or not has_tiles(x, w, axes):
+        return _directly(x, w, bias, axes, precision)
+    y = by_tiles(x, w, None if bias is None else bias[0], axes)
+    return (
+        np.where(np.abs(y) < np.inf, y, _directly(x, w, bias, axes, "f32")) if is_careful() else y
+    )
+
+
+def _directly(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
+    rank, (groups, filters, channels) = len(axes), w.shape[:3]
+    first_bias = None if bias is None else bias[0]
+    folds = x.is_constant and w.is_constant  # which a loop or the depthwise step would prevent
+    x, kept = padded(x, axes, 0)
+    w = w[(..., *kept)]
+    is_depthwise, taps = groups > 1 and channels == filters == 1, math.prod(w.shape[3:])
+    is_small = groups * math.prod(roughly(axis.outputs) for axis in axes) < _DEPTHWISE_ELEMENTS
+    fuses = is_depthwise and taps <= FUSED_TAPS
+    has_step = is_depthwise and groups >= _DEPTHWISE_CHANNELS and not (fuses and is_small)
+    if has_step and x.size and not folds:
+        rows = full((1, groups), -0.0) if bias is None else bias.T, w.reshape(groups, taps).T
+        _, strides, dilations, *_ = zip(*axes, strict=True)
+        return depthwise(x, np.concatenate(rows), w.shape[3:], strides, dilations)
+    x = windows_of(x, kept, axes)
+    lead = x.shape[: 1 + rank]
+    if not folds and (mirror := mirror_of(w)):
+        return plus(by_halves(x[:, :, 0], mirror, precision), first_bias)
+    if fuses:
+        terms = map(np.multiply, each_tap(x, rank), each_tap(w[:, 0, 0], rank))
+        return total(terms) if bias is None else total(terms, bias[:, 0])
+    # The depth of the product runs over (taps, channels), which in one dimension is a plain view.
+    x = np.moveaxis(x.reshape(*lead, groups, channels, *w.shape[3:]), rank + 2, -1)
+    w = np.moveaxis(w, (2, 1), (-2, -1)).reshape(groups, taps * channels, filters)
+    if groups == 1:
+        return plus(matmul(x.reshape(*lead, taps * channels), w[0], precision), first_bias)
+    y = matmul(x.reshape(*lead, groups, taps * channels).swapaxes(-2, -3), w, precision)
+    y = y if bias is None else y + bias[:, None]
+    return y.swapaxes(-2, -3).reshape(*lead, groups * filters)
+
+
+def _check_weights(x: Value, w: Value, channels: int, group: int, kernel_shape: Ints) -> None:
+    fits = w.ndim == x.ndim and group > 0 and len(w) % group == 0 and x.shape[1] == channels
+    if not fits or tuple(kernel_shape) not in ((), w.shape[2:]):
+        raise ValueError(
+            f"weights of shape {w.shape} do not fit an array of shape {x.shape}, with "
+            f"group={group} and kernel_shape={kernel_shape or None}"
+        )
+
+
+@define()
+def Conv(
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    /,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+    precision: str,
+) -> Value:
+    _check_weights(x, w, w.shape[1] * group, group, kernel_shape)
+    axes = unplaced(x, w.shape[2:], strides, dilations, pads)
+    axes = [placed(axis, size, auto_pad) for axis, size in zip(axes, x.shape[2:], strict=True)]
+    for axis, size in zip(axes, x.shape[2:], strict=True):
+        if size + axis.before + axis.after < axis.span:
+            raise ValueError(f"a window of {axis.span} does not fit an axis of {size}")
+    w = constant(w).reshape(group, len(w) // group, *w.shape[1:])
+    bias = None if bias is None else constant(bias).reshape(w.shape[:2])
+    return np.moveaxis(_convolve(channels_last(x), w, bias, axes, precision), -1, 1)
+
+
+def _phases(axis: Axis) -> Iterator[tuple[Array, Axis]]:
+    """Splits an axis of a transposed convolution into plain convolutions.
+
+    Input i and tap k add to position i * stride + k * dilation, whose phase is its remainder by the
+    stride. Neighbouring phases that read the same inputs make one convolution. For each, this gives
+    the taps (for each input, for each phase), and its axis over the whole strides that are kept.
+    """
+    taps, stride, dilation, before, _, outputs, _ = axis
+    if stride > (SMALL if dilation == 1 else _MOST_PHASES):
+        raise ValueError(f"a stride of {stride} with a dilation of {dilation} is past the limit")
+    bounds = sorted({0, taps % stride, stride}) if dilation == 1 else range(stride + 1)
+    common, skipped = math.gcd(stride, dilation), int(before // stride)
+    count = -(-(before + outputs) // stride) - skipped
+    for phase, end in itertools.pairwise(bounds):
+        first = next((k for k in range(min(taps, stride)) if k * dilation % stride == phase), taps)
+        own = positions(taps)[first :: stride // common][::-1]
+        lag = int(own[0]) * dilation // stride if own.size else 0
+        table = own[:, None] + positions(end - phase)
+        yield table, Axis(len(own), 1, dilation // common, lag - skipped, 0, count)
+
+
+def _spread(
+    x: Value, w: Value, bias: Value, todo: list[Axis], done: list[Axis], precision: str
+) -> Value:
+    """(N, strides, phases, strides, phases, ..., groups, filters) of a transposed convolution.
+
+    w is (groups, filters, channels, taps, phases, ...) as far as it is done, and then taps alone.
+    """
+    rank = len(done)
+    if todo:
+        parts = [
+            _spread(x, np.take(w, table, 3 + 2 * rank), bias, todo[1:], [*done, axis], precision)
+            for table, axis in _phases(todo[0])
+        ]
+        return np.concatenate(parts, 2 + 2 * rank)
+    (groups, filters), phases = w.shape[:2], w.shape[4::2]
+    lead, inner = (x.shape[0], *(axis.outputs for axis in done)), (groups, *phases, filters)
+    if bias is not None:
+        bias = np.broadcast_to(bias.reshape(groups, *[1] * rank, filters), inner)
+    if all(axis.taps for axis in done):
+        w = np.moveaxis(w, range(4, w.ndim, 2), range(1, 1 + rank))
+        w = w.reshape(groups, math.prod(phases) * filters, *w.shape[2 + rank :])
+        y = _convolve(x, w, None if bias is None else bias.reshape(w.shape[:2]), done, precision)
+    else:
+        y = plus(full(lead + inner, 0), bias)
+    own = range(2 + rank, 2 + 2 * rank)
+    return np.moveaxis(y.reshape(lead + inner), own, range(2, 2 + 2 * rank, 2))
+
+
+@define()
+def ConvTranspose(
+    x: Value,
+    w: Value,
+    bias: Value = None,
+    /,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+    precision: str,
+) -> Value:
+    _check_weights(x, w, len(w), group, kernel_shape)
+    axes, rank = unplaced(x, w.shape[2:], strides, dilations, pads), x.ndim - 2
+    for index, (axis, size) in enumerate(zip(axes, x.shape[2:], strict=True)):
+        overlap = axis.span + (output_padding or [0] * rank)[index] - axis.stride
+        whole = size * axis.stride + overlap
+        before, after = (axis.before, axis.after) if auto_pad == "NOTSET" else (0, 0)
+        if auto_pad.startswith("SAME"):  # as in ONNX Runtime, it never adds to the end
+            before, after = halves(max(overlap, 0), auto_pad)
+        outputs = whole - before - after
+        if output_shape:
+            outputs = output_shape[index - rank]
+            before = halves(max(whole - outputs, 0), auto_pad)[0]
+        if outputs < 1:
+            raise ValueError(f"its padding leaves nothing of an axis of {whole}")
+        axes[index] = axis._replace(before=before, outputs=outputs)
+    w = constant(w).reshape(group, len(w) // group, *w.shape[1:]).swapaxes(1, 2)
+    bias = None if bias is None else constant(bias)
+    y = _spread(channels_last(x), w, bias, axes, [], precision)
+    sizes = map(operator.mul, y.shape[1:-2:2], y.shape[2:-2:2])
+    y = y.reshape(x.shape[0], *sizes, group * w.shape[1])
+    for index, axis in enumerate(axes, 1):
+        y = along(y, index, slice(start := axis.before % axis.stride, start + axis.outputs))
+    return np.moveaxis(y, -1, 1)
