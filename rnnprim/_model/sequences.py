@@ -46,13 +46,16 @@ class TensorSequence:
 class Runs(TensorSequence):
     """The rows of a few tensors, one after another. The number of rows may vary in each."""
 
-    def __init__(self, runs: Sequence[Tensor], dtype: Any) -> None:
-        self.runs = [run for run in runs if run.shape[0]]
+    def __init__(self, runs: Sequence[Tensor], dtype: Any, start: Runs | None = None) -> None:
+        """The runs follow those of `start`."""
+        earlier, length = (start.runs, start.length) if start else ([], 0)
+        self.runs: list[Tensor] = earlier + [run for run in runs if run.shape[0]]
         self.dtype = self.runs[0].dtype if self.runs else dtype
+        self._length = length + sum(run.shape[0] for run in runs)
 
     @property
     def length(self) -> Any:
-        return sum(run.shape[0] for run in self.runs)
+        return self._length
 
     def at(self, position: Any) -> Tensor:
         position, shapes = constant(position).reshape(()), [run.shape[1:] for run in self.runs]
@@ -74,7 +77,7 @@ class Runs(TensorSequence):
                 middle = run[:position], items, run[position:]
                 return Runs([*self.runs[:index], *middle, *self.runs[index + 1 :]], self.dtype)
             position -= run.shape[0]
-        return Runs([*self.runs, items], self.dtype)
+        return Runs([items], self.dtype, self)
 
     def without(self, position: Any) -> Runs:
         runs: list[Tensor] = []

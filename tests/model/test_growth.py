@@ -1,5 +1,6 @@
 """The work and the memory of a model grow no faster than its nodes. Work is counted, not timed."""
 
+import gc
 import itertools
 import pickle
 import sys
@@ -16,6 +17,7 @@ from bench.scaling import GRAPHS, graph_of
 def cost(action):
     """The calls that Python makes, the most memory that it holds, and the result."""
     calls = itertools.count()
+    gc.collect()  # or a dead model would lend its small constants
     tracemalloc.start()
     sys.setprofile(lambda *_: next(calls))
     try:
