@@ -2,7 +2,7 @@
 
 Each engine takes arrays and gives new ones. The lead is the faster peer's time over rnnprim's, and
 the error is the largest relative L2 distance of an output from ONNX Runtime's. With --costs, the
-figures are those of loading, and of calls whose size has not been seen before.
+figures are those of loading, and of the first call.
 """
 
 from __future__ import annotations
@@ -11,7 +11,6 @@ import importlib.util
 import itertools
 import os
 import runpy
-import statistics
 import tempfile
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -29,7 +28,6 @@ from .workloads import distance
 Feeds = dict[str, Any]
 Run = Callable[[Feeds], list[Any]]
 TOLERANCE = 1e-4
-NEW_SIZES = 20
 
 
 class Published(NamedTuple):
@@ -162,30 +160,21 @@ def costs(name: str, rounds: int, table: Table) -> None:
             partial(with_onnxruntime, path),
         )
         times = time_together(rounds, *loads)
-    ours, theirs = with_rnnprim(path), with_onnxruntime(path)
-    times.append(time_once(partial(ours, model.feeds())))
-    theirs(model.feeds())
-    plan = lead = None
-    if any("n" in shape for shape in model.shapes.values()):
-        samples = [model.feeds(size=model.size + 1 + more) for more in range(NEW_SIZES)]
-        rows = [[time_once(partial(run, x)) for run in (ours, ours, theirs)] for x in samples]
-        plan = 1e3 * statistics.median(new - again for new, again, _ in rows)
-        lead = statistics.median(peer / new for new, _, peer in rows)
-    table.row(name, *(seconds * 1e3 for seconds in times), plan, lead)
+    times.append(time_once(partial(with_rnnprim(path), model.feeds())))
+    table.row(name, *(seconds * 1e3 for seconds in times))
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=MODELS, default=list(MODELS), metavar="MODEL")
     parser.add_argument("--threads", type=positive, default=1)
-    parser.add_argument("--costs", action="store_true", help="of loading, and of new sizes")
+    parser.add_argument("--costs", action="store_true", help="of loading, and of the first call")
     args = parser.parse_args()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     rnnprim.set_num_threads(args.threads)
     if args.costs:
-        titles = "load saved", "load ONNX", "peer's load", "first call", "a new plan"
-        columns = ((title, ".2f") for title in (*titles, "new sizes' lead"))
-        table = Table("milliseconds", *columns)
+        titles = "load saved", "load ONNX", "peer's load", "first call"
+        table = Table("milliseconds", *((title, ".2f") for title in titles))
         for name in args.only:
             costs(name, args.rounds, table)
     else:
