@@ -10,27 +10,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from . import views
 from .bodies import each_row
 from .sizes import Shape, present, roughly, same_shape
-from .tensor import Tensor, ancestors, count_uses, node, origin, with_new_args
+from .tensor import Tensor, ancestors, count_uses, node, origin
 
 _LARGE = 1 << 17  # elements of a map that would not stay in L2
 _LONG_ROW = 1 << 12  # repays a step of a loop
 _SHRINKING = 8  # from the map to its operands, and to the result
 
 
-def by_rows(results: list[Tensor], known: Iterable[Tensor], done: Sequence[Tensor]) -> list[Tensor]:
-    """`known` includes all that the results need. What is `done` by earlier stages stays."""
-    if not any(map(_shrinks_a_map, known)):
-        return results
-    earlier = set(ancestors(done))
-    tensors = [
-        tensor for tensor in ancestors(results, earlier.__contains__) if tensor not in earlier
-    ]
-    uses, new = count_uses(tensors) | dict.fromkeys([*earlier, *results], 0), dict[Tensor, Tensor]()
-    for tensor in tensors:
+def by_rows(tensors: Sequence[Tensor], wanted: Iterable[Tensor]) -> dict[Tensor, Tensor]:
+    """Loops in place of some of these tensors. The `wanted` must be in memory."""
+    if not (shrinking := [*filter(_shrinks_a_map, tensors)]):
+        return {}
+    uses, made = count_uses(tensors) | dict.fromkeys(wanted, 0), {}
+    for tensor in shrinking:
         with origin(tensor.origin):
-            made = _looped(tensor, uses, new) if _shrinks_a_map(tensor) else None
-        new[tensor] = with_new_args(tensor, new) if made is None else made
-    return [new.get(result, result) for result in results]
+            made[tensor] = _looped(tensor, uses)
+    return {tensor: loop for tensor, loop in made.items() if loop is not None}
 
 
 def _shrinks_a_map(tensor: Tensor) -> bool:
@@ -42,7 +37,7 @@ def _shrinks_a_map(tensor: Tensor) -> bool:
     return is_large and is_plain and wide.ndim > 2 and not wide.is_constant
 
 
-def _looped(tensor: Tensor, uses: Mapping[Tensor, int], new: dict[Tensor, Tensor]) -> Tensor | None:
+def _looped(tensor: Tensor, uses: Mapping[Tensor, int]) -> Tensor | None:
     """The same values by a loop, if the map's operands are small and nothing else reads it."""
     wide = tensor.args[0]
 
@@ -61,7 +56,7 @@ def _looped(tensor: Tensor, uses: Mapping[Tensor, int], new: dict[Tensor, Tensor
         is_spread and 1 < rows <= size // _LONG_ROW and all(uses[x] == inside[x] for x in maps)
     ):
         return None
-    ranked = {x: views.with_rank(new.get(x, x), wide.ndim) for x in operands}
+    ranked = {x: views.with_rank(x, wide.ndim) for x in operands}
     moving = {x: y for x, y in ranked.items() if y.shape[axis] != 1}
     still = {x: views.reshape(y, without(y.shape)) for x, y in ranked.items() if x not in moving}
 

@@ -18,8 +18,8 @@ from .._core.graph.program import Program
 from .._runtime.checks import Array
 from .folding import KINDS, value_of
 from .lower import build_program
-from .pairs import by_rows
 from .primitives import outputs_of
+from .rearranging import rearranged
 from .rewrite import simplify
 from .sizes import Integer, Sizes, present
 from .tensor import F32, INT64, Tensor, ancestors, constant, node, placeholder
@@ -69,7 +69,7 @@ class Tracing:
         """Without results, it stops at its last report."""
         if results is not None:
             results = simplify([*map(constant, results)], done=self._simplified)
-            results = by_rows(results, self._simplified.values(), self._reporters)
+            results = rearranged(results, self._reporters)
         if len(self._simplified) > MAX_TENSORS:
             raise ValueError(f"the graph has more than {MAX_TENSORS} operations")
         return build_program(

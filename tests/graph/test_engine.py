@@ -310,6 +310,20 @@ def test_windows_of_embedded_symbols_become_sums_of_rows_from_tables(taps, colum
         run(function, ids + 1)
 
 
+def test_steps_that_were_written_out_share_one_product_with_the_same_bits():
+    w, u, bias = graph.constant(noise(12, 20)), noise(20, 20), graph.constant(noise(20))
+
+    def apart(h, *frames):
+        return [h := np.tanh(x @ w + bias + h @ u) for x in frames]
+
+    def sliced(h, x):
+        return apart(h, *(x[:, step] for step in range(1, 9)))
+
+    h, x = noise(3, 20), noise(3, 10, 12)
+    assert steps(sliced, h, x).count("product") <= 2 + 8
+    assert same_bits(run(sliced, h, x), run(apart, h, *x.swapaxes(0, 1)[1:9]))
+
+
 @each("batch, length", [(1, 70), (90, 9)])
 def test_a_map_over_all_pairs_goes_row_by_row_with_the_same_bits(batch, length):
     def function(q, k):
