@@ -44,6 +44,12 @@ class _Lifter:
         node = self.makers.get(name)
         return node if node and node.operator.removeprefix("com.microsoft.") in operators else None
 
+    def is_constant(self, codes: str) -> bool:
+        """Weights that were in a Constant node are left for the graph itself to round."""
+        rounding = self.maker(codes, "DynamicQuantizeLinear")
+        name = rounding.inputs[0] if rounding else codes
+        return name in self.constants or self.maker(name, "Constant") is not None
+
     def new_name(self, like: str) -> str:
         while like in self.taken:
             like += "'"
@@ -94,7 +100,7 @@ class _Lifter:
         x_scale = rounding.outputs[1]
         source, scale = self.rounded(codes, x_scale, zero), self.other_factor(factor, x_scale)
         bias = self.float_bias(add.inputs[1], x_scale, scale) if add and scale else []
-        if not (source and scale) or bias is None or weights not in self.constants:
+        if not (source and scale) or bias is None or not self.is_constant(weights):
             return
         operator, axis = _FLOAT_FORMS[product.operator]
         one, floats, plain, scaled = (self.new_name(node.outputs[0]) for _ in range(4))

@@ -138,6 +138,43 @@ def test_a_static_file_keeps_its_rounding(tmp_path, text, form, kind):
     assert "int16" in rnnprim.Model(made).precisions.values()
 
 
+@each("dtype", [np.int8, np.uint8, np.int16])
+def test_rounding_and_reading_back_gives_the_integers_values_and_keeps_nan(dtype, isa):
+    text = """(float[N] x) => (float[N] y, float[N] codes) {
+        q = QuantizeLinear(x, scale, zero)
+        y = DequantizeLinear(q, scale, zero)
+        codes = Cast<to = 1>(q)
+    }"""
+    source = parse(text, scale=np.array(0.25, np.float32), zero=np.array(3, dtype))
+    model, ends = rnnprim.Model(source), np.iinfo(dtype)
+    x = np.array([*np.arange(-80, 80, 0.125), 1e30, -np.inf, np.nan], np.float32)
+    y, codes = model.run(None, {"x": x})
+    expected = np.clip(np.rint(x.astype(np.float64) * 4) + 3, ends.min, ends.max)
+    np.testing.assert_array_equal(y, (expected - 3) / 4)
+    np.testing.assert_array_equal(codes[:-1], expected[:-1])
+
+
+def test_weights_in_constant_nodes_run_in_int8_too(tmp_path):
+    """Paddle writes them so, and the quantizer then leaves their rounding to the graph."""
+    text = """(float[N, 6, 4, T] x) => (float[N, 40, 1, ?] y) {
+        c = Conv<pads = [1, 1, 1, 1]>(x, kernel)
+        y = Conv<group = 2>(c, tall)
+    }"""
+    source = onnx.load(path := original(text, tmp_path))
+    for tensor in list(source.graph.initializer):
+        node = helper.make_node("Constant", [], [tensor.name], value=tensor)
+        source.graph.node.insert(0, node)
+        source.graph.initializer.remove(tensor)
+    onnx.save(source, path)
+    made = str(tmp_path / "dynamic.onnx")
+    quantization.quantize_dynamic(path, made, op_types_to_quantize=["Conv"])
+    rounded = [n.input[0] for n in onnx.load(made).graph.node if "DynamicQuantize" in n.op_type]
+    assert "kernel" in rounded
+    ours, theirs = errors(path, made)
+    assert ours < 1.1 * theirs
+    assert list(rnnprim.Model(made).precisions.values()).count("int8") == 2
+
+
 def codes(dtype, *shape):
     bounds = np.iinfo(dtype)
     return np.random.default_rng(shape).integers(bounds.min, bounds.max, shape, dtype, True)

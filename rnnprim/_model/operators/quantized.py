@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import constant, matmul
+from ..._graph import Tensor, constant, matmul
 from ..graph import type_name
 from ..limits import positions
 from ..scope import Value
@@ -38,10 +38,26 @@ def _spread(values: Value, x: Value, axis: int, block_size: int = 0) -> Value:
     return values.reshape(-1, *[1] * (x.ndim - 1 - axis))
 
 
+def _saturated(values: Value, dtype: Any) -> Value:
+    """Of whole numbers. The integers of an activation remember them, for `_as_floats`."""
+    floats = np.clip(values, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    codes = floats.astype(dtype)
+    if type(codes) is Tensor and not codes.is_constant:
+        codes.kept["floats"] = floats
+    return codes
+
+
+def _as_floats(codes: Value) -> Value:
+    """Integers that are only read back are never computed, which saves three conversions."""
+    if type(codes) is Tensor and "floats" in codes.kept:
+        return codes.kept["floats"]
+    return codes.astype(F32)
+
+
 def centred(x: Value, zero: Value, axis: int, block_size: int = 0) -> Value:
     if x.dtype.kind not in "iu":
         raise ValueError(f"it is given {x.dtype} where it takes integers")
-    x = (constant(x) if x.ndim > 1 else x).astype(F32)  # so that a product can find the integers
+    x = _as_floats(constant(x) if x.ndim > 1 else x)  # so that a product can find the integers
     return x if zero is None else x - _spread(zero, x, axis, block_size)
 
 
@@ -57,10 +73,6 @@ def DequantizeLinear(
     output_dtype: Literal[0, 1, 10] = 0,
 ) -> Value:
     return centred(x, zero, axis, block_size) * _spread(scale, x, axis, block_size)
-
-
-def _saturated(values: Value, dtype: Any) -> Value:
-    return np.clip(values, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
 
 
 @define(since=10, attributes=["precision"])
