@@ -202,12 +202,13 @@ class _Step:
         moved = [t for t in self.before | self.after if t.kind not in VIEWS and t.kind != "input"]
         if not moved:
             return 1, steps
-        floats, rows = 1, _CHUNK_ROWS
+        floats, rows, changes = 1, _CHUNK_ROWS, set(self.varying)
         for tensor in sorted(moved, key=lambda each: each.serial):
             is_gradient = tensor in set(self.summands) and tensor.kind == "product"
             for each in tensor.args if is_gradient else [tensor]:
                 floats = largest(floats, each.size)
-            if tensor.kind == "product":
+            # Only a matrix that the steps share is fetched once for a chunk.
+            if tensor.kind == "product" and (is_gradient or tensor.args[1] not in changes):
                 a = tensor.args[0]
                 rows = smallest(rows, a.shape[-1] if is_gradient else a.shape[-2])
         wanted = largest(_CHUNK_FLOATS // floats, (_CHUNK_ROWS - 1) // largest(rows, 1) + 1)

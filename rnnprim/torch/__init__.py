@@ -12,7 +12,7 @@ from . import _modules
 from ._models import accelerate, report, restore
 from ._modules import _blank_module
 from ._runner import _new_runner
-from ._scan import Scan
+from ._scan import Scan, scan
 
 __all__ = [
     "AUGRU",
@@ -26,52 +26,54 @@ __all__ = [
     "accelerate",
     "report",
     "restore",
+    "scan",
 ]
 
 _Any = _typing.Any
 
 # Pickles name these, so they keep this address wherever they are defined.
-Scan.__module__ = _blank_module.__module__ = _new_runner.__module__ = __name__
+Scan.__module__ = scan.__module__ = __name__
+_blank_module.__module__ = _new_runner.__module__ = __name__
 
 
 class RNN(_modules.Layer, _nn.RNN):
     """`torch.nn.RNN`, run by rnnprim."""
 
-    _rnnprim_cell = "rnn"
+    _rnnprim_cell, _rnnprim_original = "rnn", _nn.RNN
 
 
 class LSTM(_modules.Layer, _nn.LSTM):
     """`torch.nn.LSTM`, run by rnnprim."""
 
-    _rnnprim_cell = "lstm"
+    _rnnprim_cell, _rnnprim_original = "lstm", _nn.LSTM
 
 
 class GRU(_modules.Layer, _nn.GRU):
     """`torch.nn.GRU`, run by rnnprim."""
 
-    _rnnprim_cell = "lbr_gru"
+    _rnnprim_cell, _rnnprim_original = "lbr_gru", _nn.GRU
 
 
 class RNNCell(_modules.Cell, _nn.RNNCell):
     """`torch.nn.RNNCell`, run by rnnprim."""
 
-    _rnnprim_cell = "rnn"
+    _rnnprim_cell, _rnnprim_original = "rnn", _nn.RNNCell
 
 
 class LSTMCell(_modules.Cell, _nn.LSTMCell):
     """`torch.nn.LSTMCell`, run by rnnprim."""
 
-    _rnnprim_cell = "lstm"
+    _rnnprim_cell, _rnnprim_original = "lstm", _nn.LSTMCell
 
 
 class GRUCell(_modules.Cell, _nn.GRUCell):
     """`torch.nn.GRUCell`, run by rnnprim."""
 
-    _rnnprim_cell = "lbr_gru"
+    _rnnprim_cell, _rnnprim_original = "lbr_gru", _nn.GRUCell
 
 
 _modules.DROP_INS.update(
-    {kind.__bases__[1]: kind for kind in (RNN, LSTM, GRU, RNNCell, LSTMCell, GRUCell)}
+    {kind._rnnprim_original: kind for kind in (RNN, LSTM, GRU, RNNCell, LSTMCell, GRUCell)}
 )
 
 

@@ -17,6 +17,7 @@ from .._core.rnn.network import Network
 from .._network.rnn import RNN
 from .._runtime.checks import Array
 from . import _tickets, _unfused
+from ._dynamo import outside_graphs
 from ._plan import PRECISIONS, Plan
 
 _Result = TypeVar("_Result")
@@ -230,7 +231,7 @@ class Recurrence(torch.autograd.Function):
         return results
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def backward(ctx: Any, *dresults: Tensor | None) -> tuple[Tensor | None, ...]:
         (ticket, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if _unfused.is_needed_for(dresults):

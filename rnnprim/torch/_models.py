@@ -16,6 +16,7 @@ from .._runtime.checks import flag
 from . import _keras, _modules
 from ._arguments import obstacle
 from ._runner import Runner
+from ._scan import reports
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -143,8 +144,13 @@ class Report(tuple[Row, ...]):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def report(model: nn.Module) -> Report:
-    """Each recurrent module of `model`, whether its last call ran in rnnprim, and if not, why."""
+def report(model: nn.Module | None = None) -> Report:
+    """Each recurrent module of `model`, whether its last call ran in rnnprim, and if not, why.
+
+    With no model, it has a row for each step that `scan` has run lately. The latest comes last.
+    """
+    if model is None:
+        return Report(Row(h.name, h.kind, h.reason is None, h.reason) for h in reports.latest())
     rows: list[Row] = []
     for name, module in _named_modules(model):
         if rows and rows[-1].in_rnnprim and name.startswith(rows[-1].name and f"{rows[-1].name}."):

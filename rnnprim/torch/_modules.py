@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import copyreg
 import functools
 import types
@@ -21,7 +22,23 @@ DROP_INS: dict[type[Any], type[Any]] = {}
 _MIXED: dict[type[Any], type[Any]] = {}
 
 
-class Accelerated(nn.Module):
+class _LikeTheOriginal(abc.ABCMeta):
+    """An accelerated class equals PyTorch's, so a table of types has it wherever it has that.
+
+    Tools that count operations or convert layers look them up in such tables. `is` and `isinstance`
+    still tell the two apart.
+    """
+
+    __instancecheck__, __subclasscheck__ = type.__instancecheck__, type.__subclasscheck__
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or vars(cls).get("_rnnprim_original", cls) is other
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_rnnprim_original", cls))
+
+
+class Accelerated(nn.Module, metaclass=_LikeTheOriginal):
     """A module that has a runner."""
 
     _rnnprim_cell: ClassVar[str]
@@ -96,7 +113,7 @@ class Cell(DropIn):
 
 def equip(module: nn.Module, runner: Runner) -> None:
     vars(module)["_rnnprim"] = runner
-    if type(module) in DROP_INS.values():
+    if any(type(module) is kind for kind in DROP_INS.values()):
         # By this name torch.fx knows a layer that it should call, and not trace into.
         vars(module)["__module__"] = "torch.nn"
 
@@ -126,10 +143,12 @@ def _mixed_class(kind: type[Any]) -> type[Any]:
             "__module__": kind.__module__,
             "__doc__": kind.__doc__,
             "__reduce_ex__": __reduce_ex__,
+            "_rnnprim_original": kind,
         }
-        _MIXED[kind] = types.new_class(
-            kind.__name__, (kind, drop_in), None, lambda to: to.update(body)
-        )
+        meta: type = _LikeTheOriginal
+        if not issubclass(meta, type(kind)):
+            meta = type(meta.__name__, (meta, type(kind)), {})
+        _MIXED[kind] = meta(kind.__name__, (kind, drop_in), body)
     return _MIXED[kind]
 
 
@@ -155,5 +174,4 @@ def accelerated_class(module: nn.Module) -> type[Any]:
 
 
 def plain_class(module: nn.Module) -> type[Any]:
-    originals = {ours: theirs for table in (DROP_INS, _MIXED) for theirs, ours in table.items()}
-    return _changed(module, lambda kind: originals.get(kind, kind))
+    return _changed(module, lambda kind: vars(kind).get("_rnnprim_original", kind))

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .._core.base import targets
 from .._core.pytorch.shortcut import IN_PLACE, IN_TORCH, KEPT, SHORT, Kept, Setup
@@ -20,6 +19,8 @@ from .._core.pytorch.step import Stepper
 from .._core.pytorch.tensors import in_memory, transform_in_force
 from .._core.rnn.network import Network
 from . import _arguments, _engine, _operator, _steps, _unfused, _ways
+from ._dynamo import outside_graphs, while_tracing
+from ._optimizers import watch_fused_optimizers
 from ._plan import ATTRIBUTES, GATE_ORDERS, Form, Plan, computes_weights, form_of
 
 NOT_CALLED = "no call has reached it"
@@ -61,8 +62,11 @@ class Runner:
             self.kept = kept
             if self.frozen:
                 self.trusted = {*map(id, sources)}
-                _watch_optimizers()
+                watch_fused_optimizers(self)
         return kept.network  # type: ignore[no-any-return]
+
+    def forget(self) -> None:
+        self.kept = None
 
     @_engine.within_torchs_threads
     def step(
@@ -77,7 +81,7 @@ class Runner:
             self.pool = weakref.ref(pool)
         return _arguments.joined(setup.form, _steps.step(pool, pool.token, x, h, c, *weights))
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def sequence(self, form: Form, x: Tensor, h: Any, c: Any, weights: list[Tensor]) -> Any:
         """A plain call in f32, whose weights the shortcut has checked. The core checks the rest."""
         plan = Plan(form.settings, GATE_ORDERS[form.settings.cell], form.biased, form.projected > 0)
@@ -85,7 +89,7 @@ class Runner:
         y, *state = _engine.run(plan, None, x, None, h, c, *weights)
         return _arguments.joined(form, [y.transpose(0, 1) if form.batch_first else y, *state])
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def call(self, module: Any, input: Any, hx: Any, **extras: Any) -> Any:
         """What the module's `forward` returns, or None if PyTorch's own is to run."""
         setup = self.setup
@@ -113,26 +117,12 @@ class Runner:
         return result
 
 
-@functools.cache
-def _watch_optimizers() -> None:
-    """A fused optimizer does not count its writes, so a frozen module would miss them."""
-
-    def forget(optimizer: Any, *_: Any) -> None:
-        groups = [group["params"] for group in optimizer.param_groups if group.get("fused")]
-        if changed := {*map(id, itertools.chain(*groups))}:
-            for runner in [*_operator.RUNNERS.values()]:
-                if runner.trusted & changed:
-                    runner.kept = None
-
-    register_optimizer_step_post_hook(forget)
-
-
 def _new_runner(frozen: bool, precision: Any) -> Runner:
     """For the pickle of a frozen module."""
     return Runner(frozen, precision)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@while_tracing
 def _note(runner: Runner, reason: str | None) -> None:
     """Runs while the call is traced, and leaves no side effect in the graph."""
     runner.reason = reason
@@ -153,10 +143,10 @@ def _override(module: Any, form: Form) -> str | None:
         return (
             None if form.settings.activation in ("tanh", "relu") else "its nonlinearity is unknown"
         )
-    return _overridden_helper(type(module))  # type: ignore[no-any-return]
+    return _overridden_helper(type(module))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@while_tracing
 def _overridden_helper(kind: type) -> str | None:
     for base in kind.__mro__:
         if not base.__module__.startswith(("torch.", "rnnprim.")):

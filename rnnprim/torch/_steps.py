@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import compiled_autograd
 
 from .._core.pytorch.shortcut import Setup, Stamp
 from .._core.pytorch.step import Ledger
 from .._core.pytorch.tensors import in_memory
 from . import _unfused
+from ._dynamo import is_in_compiled_backward, outside_graphs
 from ._engine import direct, within_torchs_threads
 from ._plan import GATE_ORDERS, Plan
 
@@ -26,8 +26,7 @@ from ._plan import GATE_ORDERS, Plan
 def _current_pass() -> int | None:
     """The backward pass's number; None in a compiled one, where every node must give gradients."""
     number = torch._C._current_graph_task_id()
-    is_compiled = getattr(compiled_autograd, "in_compiled_autograd_region", False)
-    return None if is_compiled or number < 0 else number
+    return None if is_in_compiled_backward() or number < 0 else number
 
 
 class Pool:
@@ -56,7 +55,7 @@ class Settle(torch.autograd.Function):
         return weights[0].new_empty(0)
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def backward(ctx: Any, dtoken: Tensor | None) -> tuple[Tensor | None, ...]:
         if dtoken is not None:  # the steps have given the weights their gradients themselves
             return None, *map(dtoken.new_zeros, ctx.shapes)
@@ -79,7 +78,7 @@ class Step(torch.autograd.Function):
         return results  # type: ignore[no-any-return]
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @outside_graphs
     def backward(ctx: Any, *dresults: Tensor | None) -> tuple[Tensor | None, ...]:
         (saved, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
         if _unfused.is_needed_for(dresults):

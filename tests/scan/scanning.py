@@ -1,15 +1,16 @@
 """An independent statement of a scan, piece by piece in float64, and the comparison with it."""
 
 import copy
+import functools
 
 import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map, tree_structure
 
 from bench.zoo import CELLS
-from rnnprim.torch import Scan
+from rnnprim.torch import Scan, scan
 
-__all__ = ["CELLS", "H", "Lambda", "X", "agrees", "assert_close", "check", "pieces", "plain"]
+__all__ = ["CELLS"]
 
 X, H = torch.linspace(-2, 2, 24).view(4, 2, 3), torch.linspace(-1, 1, 6).view(2, 3)
 
@@ -111,3 +112,39 @@ def check(cell, x, state, *, layer=None, chosen=None, tolerance=2e-5, **options)
         tolerance,
     )
     return layer
+
+
+def loop(step, xs, state=None, *, steps=None, until=None, strict=False):
+    """The plain Python loop, which says what `scan` must give."""
+    ys = []
+    for t in range(len(tree_leaves(xs)[0]) if steps is None else steps):
+        y, state = step(None if xs is None else tree_map(lambda part, t=t: part[t], xs), state)
+        ys.append(y)
+        if until is not None and until(y, state).all():
+            break
+    return tree_map(lambda *each: None if each[0] is None else torch.stack(each), *ys), state
+
+
+def outcome(program, run, sources=()):
+    """What `program(run)` gives from a fixed seed, its gradients, and the next random number."""
+    torch.manual_seed(1)
+    results = program(run)
+    leaves = [t for t in tree_leaves(results) if isinstance(t, torch.Tensor)]
+    noise = torch.Generator().manual_seed(0)
+    terms = [(t * torch.randn(t.shape, generator=noise)).sum() for t in leaves if t.requires_grad]
+    slopes = torch.autograd.grad(sum(terms), [*sources], allow_unused=True) if terms else ()
+    return results, slopes, [t.requires_grad for t in leaves], torch.rand(1)
+
+
+def like_the_loop(program, sources=(), strict=True):
+    """`program` takes `scan` or the loop. A gradient of None is not taken for one of zero."""
+    expected = outcome(program, loop, sources)
+    found = outcome(program, functools.partial(scan, strict=strict), sources)
+    torch.testing.assert_close(found, expected, rtol=2e-4, atol=2e-5, equal_nan=True)
+    return found[0]
+
+
+def with_a_side_effect(cell):
+    """The cell, which now has to run as the Python loop."""
+    cell.register_forward_hook(lambda *_, calls=[]: calls.append(None))
+    return cell

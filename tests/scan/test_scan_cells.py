@@ -4,7 +4,7 @@ from collections import namedtuple
 
 import pytest
 import torch
-from scanning import CELLS, Lambda, assert_close, check, pieces
+from scanning import CELLS, Lambda, assert_close, check, pieces, with_a_side_effect
 from torch import nn
 
 import rnnprim
@@ -27,14 +27,12 @@ def example(name, steps=7, rows=4):
 
 
 def either_way(cell, native, **options):
-    """A layer that runs in the engine, or else one that a hook sends to the Python loop."""
-    if not native:
-        cell.register_forward_hook(lambda *_: None)
-    return Scan(cell, strict=native, **options)
+    """A layer that runs in the engine, or else one that a side effect sends to the Python loop."""
+    return Scan(cell if native else with_a_side_effect(cell), strict=native, **options)
 
 
 both_ways = pytest.mark.parametrize("native", [True, False], ids=["engine", "loop"])
-pytestmark = pytest.mark.filterwarnings("ignore:Scan runs .* has a hook")
+pytestmark = pytest.mark.filterwarnings("ignore:Scan runs .* has a side effect")
 
 
 @pytest.mark.parametrize("name", CELLS)
@@ -183,7 +181,7 @@ X, H = torch.zeros(5, 2, 3), torch.zeros(2, 3)
     [
         ((X.numpy(), H), TypeError, "x has a ndarray; expected a tensor"),
         (((), H), TypeError, "x is empty"),
-        ((X, None), TypeError, "state has a NoneType"),
+        ((X, (H, 1)), TypeError, "state has a int"),
         ((X[0, 0], H), ValueError, r"x has shape \(3,\); expected \(steps, batch, ...\)"),
         (((X, X[1:]), H), ValueError, r"x has shape \(4, 2, 3\).* \(5, 2, ...\)"),
         ((X, H[None]), ValueError, r"state has shape \(1, 2, 3\); expected .* \(2, ...\)"),
@@ -211,7 +209,28 @@ def test_a_wrong_cell_or_option_is_named():
 
 @pytest.mark.filterwarnings("error")
 def test_the_cells_own_error_comes_through():
-    with pytest.raises(RuntimeError, match="input_size"):
-        Scan(nn.GRUCell(4, 3))(X, H)
-    with pytest.raises(ValueError, match=r"the cell raised RuntimeError: .*input_size"):
-        Scan(nn.GRUCell(4, 3), strict=True)(X, H)
+    for strict in False, True:
+        with pytest.raises(RuntimeError, match="input_size"):
+            Scan(nn.GRUCell(4, 3), strict=strict)(X, H)
+
+
+class Paired(nn.Module):
+    """Its result is a pair of tensors either way."""
+
+    def __init__(self, is_state):
+        super().__init__()
+        self.is_state, self.cell = is_state, nn.LSTMCell(3, 3) if is_state else nn.GRUCell(3, 3)
+
+    def forward(self, x, state):
+        new = self.cell(x, state)
+        return new if self.is_state else (2 * new, new)
+
+
+@pytest.mark.parametrize("steps", [1, 5])
+@pytest.mark.parametrize("kind", ["GRUCell", "LSTMCell", "state", "y and state"])
+def test_the_state_may_be_left_out(kind, steps):
+    cell = getattr(nn, kind)(3, 3) if kind.endswith("Cell") else Paired(kind == "state")
+    layer, x = Scan(cell, strict=True), torch.randn(steps, 2, 3)
+    found = layer(x)
+    assert rnnprim.torch.report(layer)[0].in_rnnprim
+    assert_close(found, layer(x, (H, H.clone()) if kind in ("LSTMCell", "state") else H), 0)

@@ -1,19 +1,27 @@
 """When a cell has to run as the Python loop."""
 
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import itertools
+import logging
+import math
 import queue
 import random
+import sys
+import types
 
 import numpy as np
 import pytest
 import torch
-from scanning import CELLS, H, Lambda, X, agrees, assert_close, check, plain
+from scanning import CELLS, H, Lambda, X, agrees, assert_close, check, like_the_loop, plain
 from torch import nn
 from torch.nn import functional as F
 
-from rnnprim.torch import Scan, report
+from rnnprim.torch import Scan, report, scan
 
-KEPT = []
-OUTSIDE = (torch.full((3,), 0.5, requires_grad=True),)
+COUNT, KEPT = 0, []
 GENERATORS = random.Random(), np.random.RandomState()
 
 
@@ -59,38 +67,103 @@ class InNumPy(torch.autograd.Function):
         return torch.from_numpy(np.tanh(slope.numpy()))
 
 
+class Logged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, slope):
+        KEPT.append(1)
+        return slope
+
+
+def _counts_deep(m, x, h):
+    m.options.inner.table["count"] += 1
+    return x + h * (m.options.inner.table["count"] > 3)
+
+
+def _extends(m, x, h):
+    log = m.log
+    log += [1]
+    return x + h * len(log)
+
+
+def _counts_globally(m, x, h):
+    global COUNT
+    COUNT += 1
+    return x + h * COUNT
+
+
+def _through_memory(m, x, h):
+    twin = torch.empty_like(h)
+    ctypes.memmove(twin.data_ptr(), h.data_ptr(), h.nbytes)
+    return x + twin / 2
+
+
+def _catches(m, x, h):
+    try:
+        return h + torch.linalg.cholesky(x[..., None, None])[..., 0, 0]
+    except torch.linalg.LinAlgError:
+        return h / 2
+
+
+def _clamps_data(m, x, h):
+    h = (x + h * m.w).tanh()
+    h.data.clamp_(-0.5, 0.5)
+    return h
+
+
+@torch.jit.script
+def _scripted(h):
+    values: list[float] = h.flatten().tolist()
+    return values[0] > 0
+
+
+READS = "branch on data"
 LOOPS = {
     "operator": (lambda m, x, h: torch.lgamma(2 + (x + h).tanh()), "no operator for aten::lgamma"),
-    "branch": (lambda m, x, h: x + h if x.sum() > 0 else h, "branch on data"),
-    "item": (lambda m, x, h: x + h * m.w[0].item(), "branch on data"),
-    "numpy": (lambda m, x, h: h + torch.from_numpy(x.detach().numpy() * 2), "branch on data"),
+    "branch": (lambda m, x, h: x + h if x.sum() > 0 else h, READS),
+    "item": (lambda m, x, h: x + h * h[0, 0].item(), READS),
+    "list of tensors": (lambda m, x, h: x + torch.tensor([h.min(), h.max(), 1.0]), READS),
+    "list of indices": (lambda m, x, h: x + h[:, [h[0].argmax(), 0, 1]], READS),
+    "size from data": (lambda m, x, h: x + h[:, : h[0].argmax() + 1].sum(1, True), READS),
+    "numpy": (lambda m, x, h: h + torch.from_numpy(x.detach().numpy() * 2), "by numpy"),
+    "address": (_through_memory, "by data_ptr"),
+    "script": (lambda m, x, h: x + h * _scripted(h.detach()), "side effect: it calls"),
+    "new parameter": (lambda m, x, h: x + nn.Parameter(h.detach(), False), "side effect|none of"),
     "one_hot": (lambda m, x, h: h + F.one_hot(x.argmax(1)).sum(1, True), "no operator for one_hot"),
-    "swallowed": (_swallows, "branch on data"),
-    "mean": (lambda m, x, h: x + h.detach().mean(0), "mixes the rows of a batch, in aten::mean"),
-    "maximum": (lambda m, x, h: x + h * (h > 0).max(), "mixes the rows"),
-    "product": (lambda m, x, h: (x @ h.T).softmax(1) @ h, "mixes the rows"),
-    "roll": (lambda m, x, h: x + h.roll(1, 0), "mixes the rows"),
-    "reshape": (lambda m, x, h: x + h.T.reshape(-1, 3), "mixes the rows"),
-    "batch norm": (lambda m, x, h: m.norm(x * h), "side effect|mixes the rows"),
-    "batch statistics": (lambda m, x, h: F.batch_norm(x * h, None, None, training=True), "mixes"),
-    "attribute": (_counts, "side effect: it changes cell.count"),
-    "list": (_logs, "side effect: it changes cell.log"),
-    "escape": (lambda m, x, h: m.queue.put(h.detach()) or x + h, "it keeps a tensor of the step"),
-    "buffer": (_accumulates, "side effect: it changes a tensor of its own in place"),
+    "mask": (lambda m, x, h: h + x[x > 0].sum(), "an index is a mask"),
+    "bits": (lambda m, x, h: h + (x.detach().view(torch.int32) < 0), "viewed as another type"),
+    "caught": (_catches, "has raised an error"),
+    "swallowed": (_swallows, READS),
+    "batch norm": (lambda m, x, h: m.norm(x * h), "side effect"),
+    "attribute": (_counts, "side effect: it changes Lambda.count"),
+    "deep counter": (_counts_deep, "side effect: it changes the item 'count'"),
+    "global": (_counts_globally, "side effect: it changes COUNT"),
+    "setattr": (lambda m, x, h: setattr(m.options, "n", m.options.n + 1) or x + h, "changes .*n"),
+    "list": (_logs, "side effect: it calls list.append"),
+    "list by +=": (_extends, "side effect: it changes a list"),
+    "list by map": (lambda m, x, h: [*map(m.log.append, [1])] and x + h, "calls list.append"),
+    "growing": (lambda m, x, h: setattr(m, "log", [*m.log, h]) or x + h, "another form"),
+    "iterator": (lambda m, x, h: x + h / next(m.ticks), "uses an iterator"),
+    "zipped": (lambda m, x, h: x + h / dict(zip("a", m.ticks, strict=False))["a"], "an iterator"),
+    "partial": (lambda m, x, h: x + h / m.tick(), "uses an iterator"),
+    "escape": (lambda m, x, h: m.queue.put(h.detach()) or x + h, "calls SimpleQueue.put"),
+    "print": (lambda m, x, h: print(end="") or x + h, "calls print"),
+    "buffer": (_accumulates, "side effect: it changes a tensor that the step reads in place"),
+    "data": (_clamps_data, "behind the back of autograd"),
     "tensor hook": (_clips_gradients, "side effect: it uses a tensor's register_hook"),
-    "sample": (lambda m, x, h: x + h * x.exp().multinomial(1), "numbers, in aten::multinomial"),
-    "shared noise": (lambda m, x, h: x + h * torch.rand(3), "do not lie row after row"),
-    "generator": (lambda m, x, h: h + torch.rand(x.shape, generator=m.own), "generator of its own"),
-    "coin": (lambda m, x, h: x + h * random.random(), "random numbers, in Python"),
-    "numpy coin": (lambda m, x, h: x + h * np.random.rand(), "random numbers, in Python"),
-    "own coin": (lambda m, x, h: x + h * m.coin.random(), "random numbers, in Python"),
-    "global coin": (lambda m, x, h: x + h * GENERATORS[0].random(), "random numbers, in Python"),
-    "older coin": (lambda m, x, h: x + h * GENERATORS[1].rand(), "random numbers, in Python"),
-    "array": (_counts_in_array, "side effect: it changes cell.array"),
-    "global list": (lambda m, x, h: KEPT.append(1) or x + h, "side effect: it changes KEPT"),
-    "numpy in backward": (lambda m, x, h: InNumPy.apply(x + h * m.w), "branch on data"),
-    "outside": (lambda m, x, h: x + h * OUTSIDE[0], r"tensor of shape \(3,\) that is not among"),
-    "hidden parameter": (lambda m, x, h: x + h * m.pair[0], "that is not among"),
+    "sample": (lambda m, x, h: x + torch.poisson(h.detach().abs()), "numbers, in aten::poisson"),
+    "seed": (lambda m, x, h: torch.manual_seed(3) and x + h * torch.rand(3), "side effect"),
+    "coin": (lambda m, x, h: x + h * random.random(), "calls Random.random"),
+    "numpy coin": (lambda m, x, h: x + h * np.random.rand(), "calls RandomState.rand"),
+    "own coin": (lambda m, x, h: x + h * m.coin.random(), "calls Generator.random"),
+    "global coin": (lambda m, x, h: x + h * GENERATORS[0].uniform(0, 1), "calls Random.random"),
+    "array": (_counts_in_array, "side effect: it changes a ndarray"),
+    "array by out": (lambda m, x, h: x + h * np.add(m.array, 1, out=m.array).item(), "an array"),
+    "numpy in backward": (lambda m, x, h: InNumPy.apply(x + h * m.w), "by numpy"),
+    "list in backward": (lambda m, x, h: Logged.apply(x + h * m.w), "backward .* list.append"),
     "double": (lambda m, x, h: (x.double() + h).float(), "torch.float64, not float32"),
     "state": (lambda m, x, h: torch.cat([h, x], 1), "another shape"),
 }
@@ -101,8 +174,10 @@ def loop_cell(step):
     for generator in random, np.random, *GENERATORS:
         generator.seed(1)
     cell = Lambda(step, w=(3,), norm=nn.BatchNorm1d(3), count=0, log=[], total=torch.zeros(3))
-    cell.pair, cell.queue = (cell.w, None), queue.SimpleQueue()
-    cell.own = torch.Generator()
+    globals().update(COUNT=0, KEPT=[])
+    cell.queue, cell.ticks = queue.SimpleQueue(), itertools.count(2)
+    cell.tick = functools.partial(next, cell.ticks)
+    cell.options = types.SimpleNamespace(n=0, inner=types.SimpleNamespace(table={"count": 0}))
     cell.coin, cell.array = np.random.default_rng(1), np.zeros(1)
     return cell
 
@@ -110,12 +185,15 @@ def loop_cell(step):
 @pytest.mark.parametrize("name", LOOPS)
 def test_any_other_cell_runs_as_the_loop_with_one_warning(name):
     step, cause = LOOPS[name]
-    x = X[:1] if name == "state" else X
+    x = torch.cat([X, -X])
+    if name == "state":
+        step = lambda m, x, h: (x, LOOPS[name][0](m, x, h))  # noqa: E731
 
     def outcome(cell, run):
         results = [run(x.clone().requires_grad_(), H)[0] for _ in range(2)]
         sum(results).sum().backward() if results[0].requires_grad else None
-        sizes = torch.tensor([cell.count, len(cell.log)])
+        counts = cell.count, len(cell.log), next(cell.ticks), cell.queue.qsize(), cell.options.n
+        sizes = torch.tensor([*counts, COUNT, len(KEPT), random.random(), torch.rand(())])
         return (
             results,
             sizes,
@@ -132,7 +210,7 @@ def test_any_other_cell_runs_as_the_loop_with_one_warning(name):
     assert [each.filename for each in seen] == [__file__]
     assert not report(layer)[0].in_rnnprim and report(layer)[0].reason in str(seen[0].message)
     with pytest.raises(ValueError, match=f"Scan cannot run Lambda natively: .*({cause})"):
-        Scan(loop_cell(step), strict=True)(x, H)
+        Scan(loop_cell(step), strict=True)(x.requires_grad_(), H)
 
 
 def test_a_cell_that_counts_in_a_closure_runs_as_the_loop():
@@ -167,9 +245,10 @@ def test_a_hook_on_a_module_runs_at_every_step():
         layer.cell.linear.register_forward_hook,
         nn.modules.module.register_module_forward_hook,
     ):
-        with add(lambda module, *_: calls.append(module)), pytest.warns(match="has a hook"):
-            layer(X, H)
+        with add(lambda module, *_: calls.append(module)), pytest.warns(match="list.append"):
+            Scan(layer.cell)(X, H)
     assert calls.count(layer.cell.linear) == 2 * len(X)
+    layer.cell.linear.register_forward_hook(lambda module, args, y: y.tanh())
     agrees(layer)
     assert report(layer)[0].in_rnnprim
 
@@ -188,3 +267,78 @@ def test_autocast_and_another_device_run_as_the_loop():
         agrees(layer)
     with pytest.warns(UserWarning, match="x is on meta"):
         assert layer.to("meta")(X.to("meta"), H.to("meta"), [4, 2])[0].shape == X.shape
+
+
+@dataclasses.dataclass
+class Pair:
+    low: torch.Tensor
+    high: torch.Tensor
+
+
+def _builds(x, h):
+    parts, table, total = [], {}, 0
+    for name, part in zip("ab", (x, h), strict=True):
+        parts.append(part)
+        table[name] = []
+        table[name] += [part]
+
+    def add(value):
+        nonlocal total
+        total = total + value
+
+    for each in (part * (place + 1) for place, part in enumerate(reversed(parts))):
+        add(each)
+    pair = Pair(*sorted([total, table["b"][0]], key=lambda each: each.ndim))
+    pair.low = pair.low / 4
+    return pair.low + pair.high / 2
+
+
+def _restores(x, h):
+    SETTINGS.depth += 1
+    with contextlib.suppress(KeyError), torch.no_grad():
+        {}["absent"]
+    SETTINGS.depth, SETTINGS.mode = SETTINGS.depth - 1, "same"
+    return x + h / 2
+
+
+SETTINGS, LAZY = types.SimpleNamespace(depth=0, mode="same"), {}
+PURE = {
+    "its own objects": _builds,
+    "a change that it undoes": _restores,
+    "a cache": lambda x, h: x + h * (LAZY["gain"] if LAZY else LAZY.setdefault("gain", 0.5)),
+    "a new module": lambda x, h: nn.Softmax(-1)(x + h),
+    "numbers": lambda x, h: x + h / math.sqrt(3) / np.sqrt(h.shape[1]) / int(np.prod(h.shape)),
+    "a weight's value": lambda x, h: x + h * H[0, 0].item() * (0.5 if H.sum() < 1 else 2),
+    "text": lambda x, h: x + h * len(f"{h.shape}".split(",")) / 4,
+    "logging that is off": lambda x, h: logging.getLogger().debug("step") or x + h / 2,
+}
+
+
+@pytest.mark.parametrize("name", PURE)
+def test_python_without_a_lasting_effect_runs_natively(name):
+    LAZY.clear()
+    x = X.clone().requires_grad_()
+    step = lambda x, h: (h, PURE[name](x, h))  # noqa: E731
+    first = scan(step, x, H, strict=True)
+    assert_close(first, like_the_loop(lambda scan: scan(step, x, H), [x]))
+
+
+def test_a_debugger_goes_on_getting_its_events():
+    lines = []
+
+    def step(x, h):
+        h = x + h
+        return h, h
+
+    def tracer(frame, event, _):
+        lines.extend([event] if frame.f_code is step.__code__ else [])
+        return tracer
+
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        scan(step, X, H, strict=True)
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(before)
+    assert lines == ["call", "line", "line", "return"]

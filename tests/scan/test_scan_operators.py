@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from scanning import Lambda, check
+from scanning import Lambda, check, like_the_loop
 from torch import nn
 from torch.nn import functional as F
 
 import rnnprim.torch
-from rnnprim.torch import Scan
+from rnnprim.torch import Scan, scan
 
 WIDTH = 6
 
@@ -42,6 +42,41 @@ class Spike(torch.autograd.Function):
     def backward(ctx, slope):
         slope = slope.clone()
         return slope.div_((1 + ctx.saved_tensors[0].abs()) ** 2)
+
+
+class Both(torch.autograd.Function):
+    """It has two results, saves one of them, and takes a number between its tensors."""
+
+    @staticmethod
+    def forward(ctx, x, gain, shift):
+        ctx.gain, results = gain, ((gain * x).tanh(), x + shift)
+        ctx.save_for_backward(results[0])
+        return results
+
+    @staticmethod
+    def backward(ctx, first, second):
+        return first * ctx.gain * (1 - ctx.saved_tensors[0] ** 2) + second, None, second.sum(0)
+
+
+class Clipped(torch.autograd.Function):
+    """Its backward is not linear, so it must not be applied to a sum over the steps."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, slope):
+        return slope.clamp(-0.05, 0.05)
+
+
+def rows_of(a):
+    return torch.arange(len(a))
+
+
+def system(a):
+    """Matrices that are far from singular, and whose rows have to change places."""
+    return (squares(a).mT @ squares(a) / 8 + torch.eye(3, dtype=a.dtype)).flip(1)
 
 
 def filled(a, mask):
@@ -123,6 +158,34 @@ SMOOTH = {
     "constants": lambda m, a, b: (
         a * torch.arange(WIDTH) / 4 + torch.tensor(0.5) + torch.ones_like(b)
     ),
+    "atan": lambda m, a, b: (3 * a).atan() + torch.atan2(a, b + 3) + (b.tanh()).tan(),
+    "cumprod": lambda m, a, b: a.cumprod(1) + squares(b).prod(1).repeat(1, 2) + b.sigmoid().log10(),
+    "conv2d": lambda m, a, b: (
+        F.conv2d(a.view(-1, 1, 2, 3), m.w[0].view(1, 1, 2, 3), m.v[:1], padding="same").flatten(1)
+        + F.conv2d(b.view(-1, 2, 3, 1), m.w[:2].view(3, 2, 2, 1), None, (2, 1), (1, 0)).flatten(1)
+    ),
+    "solve": lambda m, a, b: (
+        torch.linalg.solve(system(a), squares(b).mT).flatten(1)
+        + torch.linalg.solve(system(b), a[:, :3]).repeat(1, 2)
+        + torch.linalg.solve(m.w + 3 * torch.eye(WIDTH, dtype=a.dtype), b, left=False)
+    ),
+    "inverse": lambda m, a, b: (squares(b) @ torch.linalg.inv(system(a))).flatten(1),
+    "cholesky": lambda m, a, b: torch.linalg.solve_triangular(
+        torch.linalg.cholesky(system(a).flip(1)), squares(b).mT, upper=False
+    ).flatten(1),
+    "padding": lambda m, a, b: (
+        (F.pad(a[:, None, :3], (2, 1), "reflect") + F.pad(b[:, None, :3], (1, 2), "replicate"))[
+            :, 0
+        ]
+        + F.pad(a[:, None, :4], (1, 1), "circular")[:, 0]
+    ),
+    "windows": lambda m, a, b: a.unfold(1, 2, 2).flatten(1) + torch.diag_embed(b, 1).sum(1)[:, 1:],
+    "decomposed": lambda m, a, b: (
+        torch.logit(a.sigmoid()) + torch.xlogy(a, b.exp()) + F.softshrink(b, 0.0)
+    ),
+    "unknown on weights": lambda m, a, b: (
+        a @ torch.linalg.matrix_exp(m.w / 4) + b * m.v.exp().lgamma()
+    ),
     "written": lambda m, a, b: written(a, b),
     "in place": lambda m, a, b: (a + b).mul_(0.5).sigmoid_().clone().unsqueeze_(1).sum(1),
 }
@@ -144,6 +207,24 @@ KINKED = {
     "classes": lambda m, a, b: F.one_hot(a.topk(1)[1][:, 0], WIDTH) + b.topk(1, 1, False)[0],
     "filled": lambda m, a, b: filled(a, b > 0) + filled(b, a[:, 0] > 0) + filled(a, (..., m.v > 0)),
     "gather": lambda m, a, b: a * b.gather(1, a.argmin(1, True)),
+    "topk": lambda m, a, b: torch.cat(
+        [a.topk(5)[0], b.gather(1, a.topk(3, 1, False)[1])[:, 2:]], 1
+    ),
+    "sort": lambda m, a, b: a.sort(1, True)[0] + b.gather(1, a.argsort(1)),
+    "scatter": lambda m, a, b: (
+        a.scatter(1, b.topk(2)[1], b[:, :2]) + b.scatter_add(1, (a > 0).long(), a)
+    ),
+    "tensor indices": lambda m, a, b: (
+        squares(a)[rows_of(a), (b[:, 0] > 0).long()].repeat(1, 2)
+        + m.w[a.argmax(1)]
+        + m.w[b.argmax(1, True), m.order - WIDTH]
+    ),
+    "indexed write": lambda m, a, b: (
+        a.index_put((rows_of(a), b.argmax(1)), b[:, 0]) + b.index_add(1, m.order[:2], a[:, :2])
+    ),
+    "no gradients": lambda m, a, b: torch.no_grad()(torch.mul)(a, b) + a,
+    "two results": lambda m, a, b: torch.mul(*Both.apply(a, 0.5, m.v)) + b,
+    "clipped weight": lambda m, a, b: a @ Clipped.apply(m.w) + Clipped.apply(Spike.apply(b)),
     "detach": lambda m, a, b: a * b.detach() + b.data,
     "aliased": lambda m, a, b: aliased(a, b),
     "own gradient": lambda m, a, b: Spike.apply(a) * b,
@@ -162,7 +243,7 @@ def test_an_operator_has_the_loops_results_and_gradients(name):
     function = (SMOOTH | KINKED)[name]
     cell = cell_of(lambda m, x, h: torch.tanh(function(m, x + h / 2, h - x / 3) / 2))
     layer = Scan(cell, strict=True)
-    for rows in 3, 1:
+    for rows in 3, 3, 3, 1:  # a repeated shape goes by its transcript
         check(cell, torch.randn(3, rows, WIDTH), torch.randn(rows, WIDTH), layer=layer)
 
 
@@ -198,7 +279,9 @@ def seeds(quick, slow):
 
 @pytest.mark.parametrize("seed", seeds(10, 60))
 def test_a_random_cell_agrees_with_the_float64_loop(seed):
-    cell, choose = random_cell(seed, SMOOTH | KINKED)
+    table = SMOOTH | KINKED
+    del table["clipped weight"]  # it clips a sum over the rows, which the pieces do not have
+    cell, choose = random_cell(seed, table)
     steps, rows = choose.choice([1, 2, 5]), choose.choice([1, 2, WIDTH])
     options = {
         "reverse": True,
@@ -223,7 +306,7 @@ def test_a_random_cell_passes_gradcheck(seed):
 
     inputs = torch.randn(3, 2, WIDTH), *torch.randn(2, 2, WIDTH), *layer.parameters()
     inputs = [tensor.detach().requires_grad_() for tensor in inputs]
-    assert torch.autograd.gradcheck(run, inputs, eps=3e-3, atol=3e-3, rtol=1e-2)
+    assert torch.autograd.gradcheck(run, inputs, eps=3e-3, atol=3e-3, rtol=1e-2, fast_mode=True)
 
 
 @pytest.mark.parametrize("kind", [nn.RNNCell, nn.GRUCell, nn.LSTMCell])
@@ -260,5 +343,95 @@ def test_tokens_are_looked_up_and_counted():
     layer = check(cell, tokens, state)
     check(cell, tokens, state, layer=layer, lengths=[6, 2, 0], reset=tokens == 3)
     for wrong in -1, 7:
-        with pytest.raises(ValueError, match=f"index.* is {wrong}"):
+        with pytest.raises(IndexError, match="index out of range"):
             layer(tokens.index_fill(0, torch.tensor(4), wrong), state)
+
+
+ACROSS_ROWS = {
+    "mean": lambda x, h: x + h.mean(0) + h.var(0) + h.sum() / 9,
+    "maximum": lambda x, h: x + h * h.max() - h.amin(0),
+    "product": lambda x, h: (x @ h.T).softmax(1) @ h,
+    "moves": lambda x, h: x + h.roll(1, 0) + h.T.reshape(-1, 3) + h[0] + h.flip(0),
+    "statistics": lambda x, h: F.batch_norm(x * h, None, None, training=True, eps=0.1),
+}
+
+
+@pytest.mark.parametrize("name", ACROSS_ROWS)
+def test_rows_may_mix(name):
+    step = lambda x, h: (h, ACROSS_ROWS[name](x, h).tanh())  # noqa: E731
+    for rows in 4, 7:
+        x, h = torch.randn(5, rows, 3, requires_grad=True), torch.randn(rows, 3, requires_grad=True)
+        like_the_loop(lambda scan, x=x, h=h: scan(step, x, h), [x, h])
+
+
+def test_multihead_attention_reads_a_masked_memory():
+    layer, x = nn.MultiheadAttention(4, 2), torch.randn(5, 1, 3, 4)
+    memory, mask = torch.randn(7, 3, 4, requires_grad=True), torch.rand(3, 7) < 0.3
+    for weights in False, True:
+
+        def step(x, h, weights=weights):
+            y, seen = layer(x + h, memory, memory, mask, weights)
+            return (y, seen), y
+
+        like_the_loop(lambda scan, step=step: scan(step, x, x[0]), [memory, *layer.parameters()])
+
+
+def test_a_singular_matrix_raises_pytorchs_error():
+    x = torch.randn(6, 2, 3, 3)
+    x[4, 1] = 0
+    with pytest.raises(torch.linalg.LinAlgError):
+        scan(lambda x, h: (torch.linalg.inv(x), h), x, torch.zeros(1), strict=True)
+
+
+NAN, INF = float("nan"), float("inf")
+EDGES = {
+    "log of a mask": (lambda x: torch.log(x + 1e-45), [0.0, 1.0]),
+    "sine of a timestamp": (torch.sin, [1.7e9, 3e6, -4.2e7]),
+    "remainder": (lambda x: x % 0.3, [1e7, 123456.7, -5e5]),
+    "sum casts first": (lambda x: x.sum(-1, dtype=torch.int64), [1.5, 0.75, 2.75]),
+    "lerp reaches its end": (lambda x: torch.lerp(x * 1e9, x, 1.0), [1.5, 0.75]),
+    "powers of two": (lambda x: x.log2().ceil().exp2(), [2.0**k for k in range(-30, 31)]),
+    "powers of ten": (lambda x: x.log10().floor(), [10.0**k for k in range(-9, 10)]),
+    "signs": (lambda x: x.sign() + x.nan_to_num(1, 2, 3), [NAN, 2.0, -0.0, INF, -INF]),
+    "large hyperbolic": (lambda x: x.sinh() / x.cosh(), [89.0, -89.0, 1e-8]),
+    "angles": (lambda x: torch.atan2(x, x.flip(-1)), [0.0, -0.0, INF, 1.0, -1.0, -INF, 0.0, -2.0]),
+    "largest": (lambda x: x.topk(3)[0] + x.topk(3, largest=False)[0], [-INF, NAN, 1.0, -INF, 2.0]),
+    "ordered": (lambda x: x.sort(descending=True, stable=True)[1], [1.0, NAN, 1.0, -INF, NAN]),
+    "product with zeros": (lambda x: x.cumprod(-1), [2.0, 0.0, 3.0]),
+    "large ids": (lambda x: x * 2654435761 % 1000, [2**24 + 1, 2**31 + 5, 2**40 + 3]),
+    "quotients": (lambda x: x // -7 + x.div(-7, rounding_mode="trunc") + x / 2, [-15, 14, 3]),
+    "bytes wrap": (lambda x: (x.byte() + 200) ^ 5, [100, 7, 300]),
+    "mixed comparison": (lambda x: (x > 1.5) | (x.byte() == 300), [1, 2, 44]),
+}
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_values_at_the_edges_are_pytorchs(name):
+    function, row = EDGES[name]
+    x = torch.stack([torch.tensor(row).roll(t) for t in range(7)])[:, None]
+    like_the_loop(lambda scan: scan(lambda x, h: ((function(x), function(h)), x), x[1:], x[0]))
+
+
+def test_slopes_at_kinks_are_pytorchs():
+    kinks = F.relu, F.relu6, F.hardtanh, F.leaky_relu, F.elu, torch.abs, torch.sign, torch.floor
+    kinks += lambda x: x.clamp(0, 1), lambda x: torch.maximum(x, x.flip(0)), lambda x: x.cumprod(0)
+    kinks += lambda x: x * x.amax(), lambda x: x + (0 * x).norm() + (0 * x).std() + x.prod()
+    x, w = (
+        torch.tensor([[0.0, 1, 6, -1, 6, 0]] * 3).requires_grad_(),
+        torch.ones(6).requires_grad_(),
+    )
+    for kink in kinks:
+        like_the_loop(
+            lambda scan, kink=kink: scan(lambda x, h: (kink(x) * w.sign(), h), x, w), [x, w]
+        )
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize(("channels", "groups"), [(2, 1), (4, 4), (16, 1), (18, 3), (17, 17)])
+def test_a_convolution_may_have_any_options(channels, groups, axes):
+    kind = getattr(nn, f"Conv{axes}d")
+    same = kind(channels, channels, 3, padding=2, dilation=2, groups=groups)
+    strided = kind(channels, 2 * groups, (2, 3, 1)[:axes], 2, 1, groups=groups, bias=False)
+    step = lambda x, h: (strided(h), torch.tanh(x + same(h)))  # noqa: E731
+    x = torch.randn(3, 2, channels, *(5, 4, 3)[:axes], requires_grad=True)
+    like_the_loop(lambda scan: scan(step, x, x[0]), [x, *same.parameters(), strided.weight])

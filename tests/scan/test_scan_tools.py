@@ -7,7 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from scanning import CELLS, Lambda, assert_close, pieces
+from scanning import CELLS, Lambda, assert_close, loop, pieces
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -214,3 +214,46 @@ def test_an_exported_model_takes_lengths_and_resets(way, tmp_path):
     run = exported(model, (x, state, *masks), tmp_path / "a.onnx", **options.get(way, {}))
     masks = torch.tensor([0, 4, 1]), ~masks[1]
     assert_close(run(x, state, *masks), [*model.by_loop(x, state, *masks)])
+
+
+class Closing(nn.Module):
+    """Its step is a closure over a tensor that it computes."""
+
+    def __init__(self, run=rnnprim.torch.scan):
+        super().__init__()
+        self.cell, self.run = nn.GRUCell(WIDTH, WIDTH), run
+
+    def forward(self, x, h):
+        gain = h.sigmoid()
+        return self.run(lambda x, h: (h := self.cell(x * gain, h), h), x, h)
+
+
+@pytest.mark.recent
+def test_a_compiled_function_runs_a_closure_natively():
+    torch.compiler.reset()
+    model, x, h = Closing(), torch.randn(5, 3, WIDTH, requires_grad=True), torch.randn(3, WIDTH)
+    found = outcome(torch.compile(model, backend="aot_eager"), model, x, h)
+    assert report()[-1].in_rnnprim and "Closing" in report()[-1].name
+    model.run = loop
+    assert_close(found, outcome(model, model, x, h))
+
+
+@pytest.mark.recent
+def test_compiling_gives_a_cell_with_a_side_effect_no_further_step():
+    torch.compiler.reset()
+    calls = []
+    layer = Scan(Lambda(lambda m, x, h: calls.append(None) or x + h))
+    with pytest.warns(UserWarning, match="side effect"):
+        torch.compile(layer, backend="eager")(torch.ones(5, 2, 3), torch.ones(2, 3))
+    assert len(calls) == 5
+
+
+@pytest.mark.recent
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_open", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_closure_is_exported(is_open):
+    model, x, h = Closing(), torch.randn(5, 3, WIDTH), torch.randn(3, WIDTH)
+    shapes = ({0: torch.export.Dim.DYNAMIC}, None) if is_open else None
+    program = torch.export.export(model, (x, h), dynamic_shapes=shapes).module()
+    x = x[:3] if is_open else x
+    assert_close(program(x, h), model(x, h))

@@ -6,7 +6,9 @@ import io
 import pickle
 import weakref
 
+import ptflops
 import pytest
+import thop
 import torch
 from cases import error, same_bits
 from modules import KINDS, in_rnnprim, inputs, outcome, pair, tensors
@@ -261,3 +263,43 @@ def test_assigned_flat_weights_are_used():
         module._flat_weights[1] = module.weight_hh_l0 * torch.arange(7.0)
         results.append(outcome(module, x))
     assert error(*results) < 2e-5
+
+
+class _Holder(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layer = getattr(nn, kind)(4, 16)
+
+    def forward(self, x):
+        return self.layer(x[0] if isinstance(self.layer, nn.RNNCellBase) else x)
+
+
+@pytest.mark.parametrize("kind", ["RNN", "LSTM", "GRU", "LSTMCell", "GRUCell"])
+def test_tools_that_count_operations_find_an_accelerated_layer(kind):
+    counts = []
+    for model in _Holder(kind), drop_in.accelerate(_Holder(kind)):
+        quiet = {"print_per_layer_stat": False, "as_strings": False}
+        found = ptflops.get_model_complexity_info(model, (3, 4), **quiet)
+        counts.append((found, thop.profile(model, (torch.randn(20, 3, 4),), verbose=False)))
+    assert counts[0] == counts[1] and min(counts[0][1]) > 0 and min(counts[0][0]) > 0
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_dynamic_quantization_converts_an_accelerated_layer():
+    model, x = _Holder("LSTM"), torch.randn(5, 3, 4)
+    expected = torch.ao.quantization.quantize_dynamic(model)(x)[0]
+    assert torch.equal(
+        torch.ao.quantization.quantize_dynamic(drop_in.accelerate(model))(x)[0], expected
+    )
+
+
+def test_an_accelerated_class_is_still_told_from_pytorchs():
+    class Meta(type):
+        pass
+
+    class Own(nn.GRU, metaclass=Meta):
+        pass
+
+    kind = type(drop_in.accelerate(nn.GRU(2, 3)))
+    assert issubclass(kind, nn.GRU) and not isinstance(nn.GRU(2, 3), kind) and kind != nn.LSTM
+    assert type(own := drop_in.accelerate(Own(2, 3))) in {Own} and type(own) not in {nn.GRU, kind}

@@ -1,16 +1,21 @@
-"""`Scan` runs any cell over time: it traces one step, and hands the loop to the graph engine.
+"""`scan` runs any step over time: it records the first steps, and hands the loop to the engine.
 
-| File | Job |
+| Files | Job |
 |---|---|
-| module, nests | Check a call, and choose how it runs |
-| snapshot, variables, cache | Tell whether a trace still holds, and keep the traces and plans |
-| recorder, lookout, trace, rows | Record a step and its backward step, for any batch size |
-| functions, operators, moves | State PyTorch's functions and operators in the graph |
-| body, plans | Choose what to store, and build the two loops |
-| native, noise, loop | Run a call in the engine, or in Python |
+| function, module, cells, arguments | The two ways in, and their arguments |
+| running, learning, reports | Choose how a call runs, and tell the user |
+| known, frozen | Know a step again without recording it |
+| loop, masks, nests | The Python loop |
+| probe, matching | Take real steps until one stands for all, and match the earlier ones with it |
+| recorder, catalog, drawing, functions, step | Record a step's operators |
+| effects, purity, bytecode, places | Watch what else its Python does |
+| interpreter, fed, variables, operators/ | State a record in the graph, with its derivatives |
+| body, storing, plans, backward | Build the two native loops |
+| launch, native, noise, replay | Run them, or the record in PyTorch for a second derivative |
 | compiled, export | Show a call to `torch.compile` and to the exporters |
 """
 
+from .function import scan
 from .module import Scan
 
-__all__ = ["Scan"]
+__all__ = ["Scan", "scan"]

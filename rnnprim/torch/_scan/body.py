@@ -1,141 +1,112 @@
-"""Chooses, from a traced step, what the two loops compute and what passes between them."""
+"""One step with its masks, as variables over one step's tensors of a plan."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ..._graph import Tensor, ancestors, descendants, full, placeholder, simplify, substitute
-from ..._graph.folding import is_zero
-from ..._graph.loops import summands_of
-from ..._graph.tensor import with_args
-from .trace import Step
+from ... import _graph as graph
+from ..._graph.sizes import same_shape
+from . import variables as v
+from .fed import FedNumbers
+from .interpreter import Interpreter, Keeper
+from .masks import has_rows
+from .step import Step
+from .variables import Variable
 
-_THIN = 4  # a product or a reduction over this many elements is cheaper to repeat than to store
-
-
-def like(tensor: Tensor) -> Tensor:
-    return placeholder("", tensor.shape, tensor.dtype)
-
-
-def where(rows: Tensor | None, yes: Any, no: Any) -> Any:
-    """`yes` in these rows, or in all if there is no mask."""
-    if rows is None:
-        return yes
-    rank = max(np.ndim(yes), np.ndim(no))
-    dtype = (yes if isinstance(yes, Tensor) else no).dtype
-    yes, no = (each if isinstance(each, Tensor) else dtype.type(each) for each in (yes, no))
-    return np.where(rows.reshape(-1, *[1] * (rank - 1)), yes, no)
+_Item = TypeVar("_Item")
+OLD, NEW = -1, -2  # with its index, the name of a part of the state as it enters, and as it leaves
 
 
-def cleared(rows: Tensor | None, tensor: Tensor) -> Any:
-    return tensor if rows is None else where(rows, 0, tensor)
+class Inputs(Generic[_Item]):
+    """What a plan is given, by kind. The first three kinds have a row for each step."""
+
+    def __init__(self, *groups: Sequence[_Item]) -> None:
+        self.groups = [[*group] for group in groups]
+        self.x, self.masks, self.noise, self.state, self.held, self.spares = self.groups
+
+    def flat(self) -> list[_Item]:
+        return [item for group in self.groups for item in group]
+
+    def like(self, items: Sequence[Any]) -> Inputs[Any]:
+        """The first of these items, grouped in the same way."""
+        rest = iter(items)
+        return Inputs(*[[next(rest) for _ in group] for group in self.groups])
+
+    def sequences(self) -> list[_Item]:
+        return self.x + self.masks + self.noise
+
+
+class Options(NamedTuple):
+    has_lengths: bool
+    has_reset: bool
+    axis: int  # of time, in x and y
+    reverse: bool
+
+
+def _where(rows: Variable | None, yes: Sequence[Variable], no: Any = None) -> list[Variable]:
+    """As in masks.py."""
+    found = [*yes]
+    for place, part in enumerate(yes):
+        if rows is not None and has_rows(part, rows.shape[0]):
+            other = part.dtype.type(0) if no is None else no[place]
+            found[place] = v.where(v.reshape(rows, [-1, *[1] * (part.ndim - 1)]), part, other)
+    return found
 
 
 class Body:
-    """One step with its masks, over placeholders, for one batch size.
-
-    `wanted` tells which of x, the state and the cell's tensors need a gradient.
-    """
+    """`inputs` has one step's row of each sequence, and `wanted` tells which need a gradient."""
 
     def __init__(
-        self, step: Step, rows: int, ragged: bool, resets: bool, wanted: Sequence[bool]
+        self,
+        step: Step,
+        options: Options,
+        inputs: Inputs[Any],
+        wanted: Inputs[bool],
+        numbers: FedNumbers,
+        keeper: Keeper | None = None,
     ) -> None:
-        (x, state, self.held, slopes), y, new, gradients = step.replay(rows)
-        self.x, self.state, self.slopes = ([*map(like, each)] for each in (x, state, slopes))
-        live, clear = (placeholder("", (rows,), bool) if has else None for has in (ragged, resets))
-        self.masks = [mask for mask in (live, clear) if mask is not None]
-        self.spares = [placeholder("", t.shape[1:], t.dtype) for t in x + state if ragged]
-
-        entering = self.x + [cleared(clear, old) for old in self.state]
-        if ragged:
-            entering = [where(live, *pair) for pair in zip(entering, self.spares, strict=True)]
-        entering += [where(live, slope, 0) for slope in self.slopes]
-        masked = dict(zip(x + state + slopes, entering, strict=True))
-        self.y = [where(live, each, 0) for each in substitute(y, masked)]
-        pairs = zip(substitute(new, masked), self.state, strict=True)
-        self.new = [where(live, *pair) for pair in pairs]
-        self.saved: list[Tensor] = []
-        if not any(wanted):
-            return
-
-        gradients, count, carried = substitute(gradients, masked), len(x), len(x + state)
-        chosen = [g if w else full(g.shape, 0) for g, w in zip(gradients, wanted, strict=True)]
-        dx = [g if is_zero(g) else where(live, g, 0) for g in chosen[:count]]
-        pairs = zip(gradients[count:carried], self.slopes[len(y) :], strict=True)
-        dstate = [where(live, cleared(clear, g), passed) for g, passed in pairs]
-
-        # Only what the loop sums is simplified, or two gradients of one weight would merge.
-        dheld, moving = chosen[carried:], self.x + self.state + self.masks + self.slopes
-        summands = summands_of([g for g in dheld if not is_zero(g)], moving)
-        groups = self.y, self.new, dx, dstate, summands
-        simple = iter(simplify([t for group in groups for t in group], self.state + self.slopes))
-        self.y, self.new, self.dx, self.dstate, simpler = (
-            [next(simple) for _ in group] for group in groups
+        groups = zip(inputs.groups, wanted.groups, [True] * 4 + [False] * 2, strict=True)
+        self.inputs = given = Inputs(
+            *[
+                [Variable(tensor, varies, wants) for tensor, wants in zip(*pairs, strict=True)]
+                for *pairs, varies in groups
+            ]
         )
-        self.dheld = substitute(dheld, dict(zip(summands, simpler, strict=True)))
-        forward = descendants(self.x + self.state, ancestors(self.y + self.new))
-        self.saved = _worth_saving(forward, self.y, self.dx + self.dstate + self.dheld)
+        live = given.masks[0] if options.has_lengths else None
+        keeps = v.apply(np.logical_not, [], given.masks[-1]) if options.has_reset else None
+        for place, part in enumerate(given.state if keeper else []):
+            keeper((OLD, place), part)  # type: ignore[misc]
+        x = _where(live, given.x, given.spares)
+        old = _where(live, _where(keeps, given.state), given.spares[len(x) :])
 
+        interpreter = Interpreter(step.derivatives, numbers, keeper)
+        slots = *step.x, *step.noise, *step.state, *step.held
+        pairs = zip(slots, x + given.noise + old + given.held, strict=True)
+        interpreter.values.update((slot, value) for slot, value in pairs if slot is not None)
+        interpreter.run(step.operations)
+        self.y = _where(live, [*map(interpreter.read, step.y)])
+        self.new = _where(live, [*map(interpreter.read, step.new)], given.state)
+        for place, part in enumerate(self.new if keeper else []):
+            keeper((NEW, place), part)  # type: ignore[misc]
 
-def _worth_saving(forward: set[Tensor], y: list[Tensor], results: list[Tensor]) -> list[Tensor]:
-    """The tensors of the forward step that the backward step should read, and not compute again.
+        interpreter.keeper = None
+        interpreter.values.update(zip(step.ends, self.y + self.new, strict=False))
+        interpreter.run(step.until)
+        self.stop: Any = step.stop and np.all(interpreter.read(step.stop).value)
+        self.checks = interpreter.checks
 
-    They include the parts of x and of the state that it needs.
-    """
-    dear = {t for t in forward if t.kind in ("product", "reduce") and t.args[0].shape[-1] > _THIN}
-    fixed = {t for t in forward if t.kind == "input"} | forward.intersection(y)
-    dear |= fixed
-    needed = ancestors(results, dear.__contains__)
-    readers: dict[Tensor, set[Tensor | None]] = {tensor: set() for tensor in needed}
-    for tensor in results:
-        readers[tensor].add(None)
-    for tensor in needed:
-        for arg in () if tensor in dear else tensor.args:
-            readers[arg].add(tensor)
-    # What alone reads some saved tensors, as a sum of two products does, is saved in their place.
-    saved = {tensor: tensor for tensor in needed if tensor in dear}
-    for tensor in needed:
-        args = {arg for arg in tensor.args if arg in forward}
-        if (
-            tensor not in forward
-            or tensor in dear
-            or tensor.kind not in ("map", "reshape", "permute")
-        ):
-            continue
-        is_alone = all(arg in saved and arg not in fixed and len(readers[arg]) == 1 for arg in args)
-        if is_alone and tensor.size <= sum(arg.size for arg in args):
-            replaced = [saved.pop(arg) for arg in args]
-            saved[tensor] = tensor if tensor.kind == "map" else replaced[0]
-    return list(saved.values())
-
-
-def without(results: Sequence[Tensor], zeros: Iterable[Tensor]) -> list[Tensor]:
-    """The results, given that some gradients are absent.
-
-    Autograd skips what only those reach, whereas a zero times an infinite slope would be NaN.
-    """
-    new: dict[Tensor, Any] = {tensor: full(tensor.shape, 0) for tensor in zeros}
-    absent = set(new)
-    for tensor in ancestors(results):
-        if tensor in new or not any(arg in new for arg in tensor.args):
-            continue
-        args, gone = [new.get(arg, arg) for arg in tensor.args], [a in absent for a in tensor.args]
-        operation = tensor.params if tensor.kind == "map" else tensor.kind
-        result = with_args(tensor, args)
-        if operation in ("multiply", "product") and any(gone[:2]):
-            result = args[2] if len(args) == 3 else full((), 0)
-        elif operation in ("divide", "reduce", "copy") and gone[0]:
-            result = full((), 0)
-        elif operation in ("concat", "where") and any(gone):
-            result = full((), 0) if all(map(is_zero, args[operation == "where" :])) else result
-        elif operation in ("add", "subtract") and gone[1]:
-            result = args[0]
-        elif operation == "add" and gone[0]:
-            result = args[1]
-        new[tensor] = np.broadcast_to(result, tensor.shape)
-        if any(gone) and is_zero(new[tensor]):
-            absent.add(tensor)
-    return [new.get(result, result) for result in results]
+    def failures(self) -> list[Any]:
+        """Terms whose sums are zero if every check holds."""
+        by_shape: list[Any] = []
+        for check in self.checks:
+            same = next(
+                (i for i, t in enumerate(by_shape) if same_shape(t.shape, check.shape)), None
+            )
+            if same is None:
+                by_shape.append(check)
+            else:
+                by_shape[same] = by_shape[same] & check
+        return [graph.constant(~each).astype(v.F32) for each in by_shape]

@@ -1,4 +1,4 @@
-"""A scan as one custom operator, with its shapes and gradients, for `torch.compile`."""
+"""A `Scan` as one custom operator, with its shapes and gradients, for `torch.compile`."""
 
 import itertools
 import operator
@@ -8,75 +8,104 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.pytorch.recording import with_gradients
 from .. import _tickets
-from .._arguments import check_lengths
-from .._unfused import is_exporting
+from .._dynamo import while_tracing
 from . import native
-from .cache import CACHES, Cache
-from .export import run_for_export
-from .loop import Arguments
-from .nests import Results, build, split
-from .recorder import UntraceableError
+from .arguments import Arguments, call_of, read_masks
+from .cells import split
+from .effects import can_watch
+from .errors import RefusalError
+from .launch import SHARED, inputs_of, plans_for
+from .learning import Lesson, launch_of, learn
+from .loop import Loop
+from .module import MEMORIES, Memory
+from .nests import build, flatten, form_of
+from .probe import rehearse
 
-# A graph holds only numbers, so it names by its place here what never changes in a call: the first
-# four `Arguments`, how many tensors x and the state have, and the rows of y.
+# A graph holds only numbers, so it names by its place here what never changes in a call: the forms
+# of x and the state, the options, how many tensors x and the state have, and the rows of y.
 _SIGNATURES: list[tuple[Any, ...]] = []
 _CALL = "Tensor[] tensors, Tensor? lengths, Tensor? reset, SymInt key, int signature, bool[] wanted"
 
 
-def run(layer: Any, given: Arguments, x: list[Tensor], state: list[Tensor]) -> Results | None:
+def run(layer: Any, given: Arguments, first: Any) -> tuple[Any, Any] | None:
     """Dynamo traces this. None if the call has to leave the graph."""
-    cell, steps = layer.cell, x[0].shape[given.batch_first]
-    if is_exporting():
-        return run_for_export(cell, given.call(steps), x, state)
-    frame = [part.select(int(given.batch_first), 0) for part in x] if steps else []
-    if not (frame and state[0].shape[0] and all(part.is_cpu for part in x + state)):
+    (x_form, x), (form, state) = flatten(given.xs), flatten(first)
+    cell, axis, forms = layer.cell, int(given.batch_first), (x_form, form)
+    if forms[0][:2] == ("sequence", torch.nn.utils.rnn.PackedSequence) or not state:
         return None
+    if not (x[0].shape[0] and x[0].shape[1] and all(part.is_cpu for part in x + state)):
+        return None
+    frame = [part.select(axis, 0) for part in x]
     rows = tuple((tuple(map(operator.index, t.shape[1:])), t.dtype) for t in frame + state)
     tensors = [*x, *state, *cell.parameters(), *cell.buffers()]
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
-    options = given.x_form, given.state_form, given.batch_first, given.reverse
-    signature = _signature(layer._cache, cell, options, len(x), rows, tuple(wanted))
+    options = *forms, given.batch_first, given.reverse
+    signature = _signature(layer._memory, cell, options, len(x), rows, tuple(wanted))
     if signature < 0:
         return None
+    lengths, reset = read_masks(given, x, first, x[0].shape[axis], "x")
     # Nothing reads this step's results. It has Dynamo guard all that the cell depends on.
-    result = cell(build(given.x_form, frame), build(given.state_form, state))
-    y_form, y, state_form, _ = split(result, given.state_form)
-    found = _scan(tensors, given.lengths, given.reset, layer._cache.key, signature, wanted)
-    return y_form, found[1 : 1 + len(y)], state_form, found[1 + len(y) :]
+    y, new = split(cell(build(forms[0], frame), first), first)
+    (y_form, ys), state_form = flatten(y), form_of(new)
+    found = _scan(tensors, lengths, reset, layer._memory.key, signature, wanted)
+    return build(y_form, found[1 : 1 + len(ys)]), build(state_form, found[1 + len(ys) :])
 
 
-def _prepare(
-    cache: Cache,
-    given: Arguments,
-    x: Sequence[Tensor],
-    state: Sequence[Tensor],
-    wanted: Sequence[bool],
-) -> tuple[native.Job, list[int]]:
-    """The job, and the places of its tensors among the operator's."""
-    cell, parts = cache.cell, [*x, *state]
-    parts = [part.detach().requires_grad_(w) for part, w in zip(parts, wanted, strict=False)]
-    call = given.call(x[0].shape[given.batch_first])
-    with torch.set_grad_enabled(any(wanted)):
-        job, tensors = cache.prepare(cell, call, parts[: len(x)], parts[len(x) :])
-    if job.plans.step.draws:
-        raise UntraceableError("the cell draws random numbers, which a pure operator must not")
-    places = {id(t): place for place, t in enumerate([*parts, *cell.parameters(), *cell.buffers()])}
-    if not all(id(tensor) in places for tensor in tensors):
-        raise UntraceableError("the cell reads a tensor that is no parameter or buffer")
-    return job, [places[id(tensor)] for tensor in tensors]
+def _loop(memory: Memory, options: Any, parts: Sequence[Tensor], count: int, masks: Any) -> Loop:
+    (x_form, state_form, batch_first, reverse), (lengths, reset) = options, masks
+    reset = reset.T if batch_first and reset is not None else reset
+    given = Arguments(
+        build(x_form, parts[:count]), None, None, lengths, reset, batch_first, reverse
+    )
+    state = build(state_form, parts[count:])
+    return Loop(call_of(memory.step, given, state, "x"), state)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _signature(cache: Cache, cell: Any, options: Any, count: int, rows: Any, wanted: Any) -> int:
-    """Runs while the call is traced. It is negative if the engine cannot run the cell."""
+def _job(memory: Memory, loop: Loop, lesson: Lesson, parts: Sequence[Tensor]) -> tuple[Any, ...]:
+    """The job, its tensors, and their places among the operator's where they have any."""
+    if lesson.doubt or lesson.start or lesson.steady is None or lesson.steady.places:
+        raise RefusalError(lesson.doubt or "its first step is not like the others")
+    call, launch, cell = loop.call, launch_of(loop, lesson), memory.step.cell
+    if launch.draws:
+        raise RefusalError("the cell draws random numbers, which a pure operator must not")
+    known = {id(t): place for place, t in enumerate([*parts, *cell.parameters(), *cell.buffers()])}
+    recorder = lesson.steady.recorder
+    given = {id(recorder.input(slot)) for slot in recorder.given}
+    if any(id(t) not in known and (t.requires_grad or id(t) not in given) for t in launch.held):
+        raise RefusalError("the cell reads a tensor that is no parameter or buffer")
+    tensors = inputs_of(call, launch, [], slice(0, call.steps)).flat()
+    job = native.Job(plans_for(call, launch, SHARED)[0], launch.numbers, call.steps)
+    return job, tensors, [known.get(id(tensor)) for tensor in tensors]
+
+
+@while_tracing
+def _signature(memory: Memory, cell: Any, options: Any, count: int, rows: Any, wanted: Any) -> int:
+    """Negative if a rehearsal on zeros does not show that the engine can run the cell."""
     parts = [torch.zeros(2, *shape, dtype=dtype, device="cpu") for shape, dtype in rows]
-    x, cache.cell = [part.unsqueeze(int(options[2])) for part in parts[:count]], cell
-    try:
-        job, _ = _prepare(cache, Arguments._make([*options, None, None]), x, parts[count:], wanted)
-    except UntraceableError:
+    parts[:count] = [part.unsqueeze(int(options[2])) for part in parts[:count]]
+    parts = [part.requires_grad_(wants) for part, wants in zip(parts, wanted, strict=False)]
+    if memory.step.cell is not cell or not can_watch():
         return -1
-    y = [(part.shape[1:], getattr(torch, part.dtype.name)) for part in job.plans.body.y]
+
+    def attempt() -> Any:
+        loop = _loop(memory, options, parts, count, (None, None))
+        if (probe := rehearse(loop, separates=True)) is None or probe.trouble() or probe.drift():
+            return None
+        try:
+            job, tensors, _ = _job(
+                memory, loop, Lesson([probe], probe, 0, probe.unmasked, [], None), parts
+            )
+            native.forward(job, tensors)
+        except ValueError:
+            return None
+        return probe.outputs
+
+    outputs = with_gradients(any(wanted), attempt)
+    if outputs is None or any(part.shape[:1] != (2,) for part in outputs):
+        return -1
+    y = [(tuple(part.shape[1:]), part.dtype) for part in outputs]
     if (signature := (options, count, len(rows), y)) not in _SIGNATURES:
         _SIGNATURES.append(signature)
     return _SIGNATURES.index(signature)
@@ -86,16 +115,30 @@ def _forward(
     tensors: list[Tensor], lengths: Any, reset: Any, key: int, signature: int, wanted: list[bool]
 ) -> tuple[Any, list[Tensor]]:
     """What backward needs, and the results."""
-    (options, count, carried, _), cache = _SIGNATURES[signature], CACHES[key]
-    given, x = Arguments._make([*options, lengths, reset]), tensors[:count]
-    check_lengths(lengths, x[0].shape[given.batch_first])
-    job, places = _prepare(cache, given, x, tensors[count:carried], wanted)
-    results, saved = native.forward(job, [tensors[place] for place in places])
-    # The graph may reuse y's memory as soon as it has read it.
-    stored = len(job.plans.stored)
-    saved[stored:] = [array.copy() for array in saved[stored:]]
-    cache.reason = None
-    return (job, places, saved), [*map(torch.from_numpy, results)]
+    (options, count, carried, _), memory = _SIGNATURES[signature], MEMORIES[key]
+
+    def prepare() -> tuple[Any, ...]:
+        parts = [
+            t.detach().requires_grad_(w) for t, w in zip(tensors[:carried], wanted, strict=False)
+        ]
+        loop = _loop(memory, options, parts, count, (lengths, reset))
+        try:
+            return _job(memory, loop, learn(loop), parts)
+        except RefusalError as error:
+            raise memory.history.refusal(f"{error}, and it is in a compiled graph") from None
+
+    with torch.inference_mode(False):  # which lets autograd work inside a custom operator
+        job, own, places = with_gradients(any(wanted), prepare)
+    own = [t.detach() if place is None else None for t, place in zip(own, places, strict=True)]
+    found = native.forward(job, _merged(own, places, tensors))
+    memory.history.reason = None
+    return (job, own, places, found[job.result_count() :]), [
+        *map(torch.from_numpy, found[: job.result_count()])
+    ]
+
+
+def _merged(own: Sequence[Any], places: Sequence[Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+    return [t if place is None else tensors[place] for t, place in zip(own, places, strict=True)]
 
 
 @torch.library.custom_op(
@@ -123,9 +166,14 @@ def _shapes(tensors: list[Tensor], _: Any, __: Any, ___: int, signature: int, *_
 )
 def _scan_backward(ticket: Tensor, slopes: list[Any], tensors: list[Tensor], *rest: Any) -> Any:
     """Gives only the gradients that are wanted."""
-    job, places, saved = _tickets.redeem(ticket) or _forward(tensors, *rest)[0]
-    gradients = native.backward(job, [tensors[place] for place in places], saved, slopes)
-    found = {place: g for place, g in zip(places, gradients, strict=True) if g is not None}
+    job, own, places, saved = _tickets.redeem(ticket) or _forward(tensors, *rest)[0]
+    pairs = zip(slopes, job.plans.storage.differentiable, strict=True)
+    slopes = [slope if flows else None for slope, flows in pairs]
+    found: dict[int, Tensor] = {}
+    gradients = native.backward(job, _merged(own, places, tensors), saved, slopes)
+    for place, gradient in zip(places, gradients, strict=True):
+        if gradient is not None:
+            found[place] = found[place] + gradient if place in found else gradient
     wanted = itertools.compress(enumerate(tensors), rest[-1])
     return [found[place] if place in found else t.new_zeros(t.shape) for place, t in wanted]
 

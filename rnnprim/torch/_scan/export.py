@@ -5,51 +5,58 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch import Tensor
 
-from .loop import Call, Stepper, run_loop
-from .nests import Results
-from .recorder import Recorder
-from .snapshot import Snapshot
-
-
-def is_exported() -> bool:
-    """Whether the call is being written down, to run elsewhere or as part of another cell."""
-    return (
-        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
-        or torch.compiler.is_compiling()
-        or isinstance(_get_current_dispatch_mode(), Recorder)
-    )
+from ..._core.pytorch.recording import with_gradients
+from .loop import Call, Loop, pair_of
+from .masks import masked_step
+from .nests import aligned, build, flatten, form_of, tensors_of
 
 
-def run_for_export(cell: nn.Module, call: Call, x: list[Tensor], state: list[Tensor]) -> Results:
+def run_for_export(call: Call, state: Any) -> tuple[Any, Any]:
     """For a fixed number of steps the loop is written out, which every exporter can take."""
-    if not isinstance(x[0].shape[call.batch_first], torch.SymInt):
-        return run_loop(cell, call, x, state)
+    if call.until is not None and torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        raise ValueError("until cannot be traced: the trace would always stop at the same step")
+    loop = Loop(call, state)
+    if not isinstance(call.steps, torch.SymInt) or call.until is not None or not call.x:
+        loop.run()
+        return loop.stacked(loop.count), loop.state
     if not torch.onnx.is_in_onnx_export():
-        return _run_as_one_operator(cell, call, x, state)
+        return _run_as_one_operator(loop)
     # ONNX has no use for gradients, and PyTorch fails to prepare them for an open batch size.
-    snapshot, x, state = Snapshot(cell), [*map(Tensor.detach, x)], [*map(Tensor.detach, state)]
-    with snapshot.installed({id(tensor): tensor.detach() for tensor in snapshot.tensors}):
-        return _run_as_one_operator(cell, call, x, state)
+    return with_gradients(False, _run_as_one_operator, loop)
 
 
-def _run_as_one_operator(
-    cell: nn.Module, call: Call, x: list[Tensor], state: list[Tensor]
-) -> Results:
+def _run_as_one_operator(loop: Loop) -> tuple[Any, Any]:
     """By PyTorch's own `scan`, which becomes ONNX's."""
     from torch._higher_order_ops.scan import scan
 
-    step = Stepper(cell, call, x, state)
-    y_form, _, form, _ = step([each[0] for each in step.sequences], state, call.state_form)
+    call, masks = loop.call, loop.call.masks
+    x = [part.movedim(call.axis, 0) for part in call.x]
+    form, state = flatten(loop.state)
+    y, new = pair_of(call.step(build(call.x_form, [part[0] for part in x]), loop.state))
+    y_form = form_of(y)
+    if len(tensors_of(new)) != len(state):
+        raise ValueError("state is None; expected the first state, to export any number of steps")
+    spares = loop.spares(form_of([loop.state]), state)
+    has_lengths, has_reset = (
+        masks is not None and mask is not None for mask in (masks or [0, 0])[:2]
+    )
+
+    def step(frame: list[Tensor], old: list[Tensor]) -> Any:
+        y, new = call.step(build(call.x_form, frame), build(form, old))
+        return tensors_of(y), aligned(new, form)
 
     def advance(old: list[Tensor], items: list[Tensor]) -> Any:
-        _, y, _, new = step(items, old, call.state_form)
+        rows = items[len(x)] if has_lengths else None, items[-1] if has_reset else None
+        y, new = masked_step(step, rows, spares, items[: len(x)], old)
         return _copies(new), _copies(y)
 
-    last, y = scan(advance, _copies(state), _copies(step.sequences), reverse=call.reverse)
-    return y_form, [part.transpose(0, 1) if call.batch_first else part for part in y], form, last
+    sequences = x + (masks.sequences() if masks else [])
+    last, ys = scan(advance, _copies(state), _copies(sequences), reverse=call.reverse)
+    return build(y_form, [part.movedim(0, min(call.axis, part.ndim - 1)) for part in ys]), build(
+        form, last
+    )
 
 
 def _copies(parts: list[Tensor]) -> list[Tensor]:

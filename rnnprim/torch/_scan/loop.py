@@ -1,117 +1,225 @@
-"""The Python loop. It says what a scan gives, and runs whatever the engine cannot."""
+"""The Python loop. It takes the first steps of a scan, and runs what the engine cannot."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._arguments import check_lengths
-from .nests import Form, Results, build, split
+from . import masks as masking
+from .effects import Effects
+from .masks import Masks
+from .nests import (
+    NONE,
+    Form,
+    aligned,
+    build,
+    check_tensors,
+    flatten,
+    form_of,
+    has_objects,
+    outline,
+    tensors_of,
+)
+from .places import Place
 
 
 class Call(NamedTuple):
-    """Everything about a call but x and the state.
+    """Everything about a call but its state."""
 
-    A row past its length repeats the first step of the longest row, and drops the result. Its own
-    padding might give a NaN, which even a zero gradient would carry into the parameters' gradients.
-    """
-
+    step: Callable[[Any, Any], Any]
+    until: Callable[[Any, Any], Any] | None
     x_form: Form
-    state_form: Form
-    batch_first: bool
+    x: list[Tensor]
+    steps: int
+    axis: int  # of time, in x and y
     reverse: bool
-    live: Tensor | None  # (T, N): the step lies within the row's length
-    clear: Tensor | None  # (T, N): the step starts from a zero state
-    longest: Tensor | None  # the longest row
-    first: Tensor | None  # and its first step
+    masks: Masks | None
+
+    def is_empty(self) -> bool:
+        """Whether no row has a step."""
+        live = self.masks and self.masks.live
+        return not self.steps or (live is not None and not live.is_meta and not live.any())
+
+    def any_frame(self) -> Any:
+        """The first step of x, or zeros if no row has one."""
+        axis = self.axis
+        if self.is_empty():
+            frame = [part.new_zeros(part.shape[:axis] + part.shape[axis + 1 :]) for part in self.x]
+            return build(self.x_form, frame)
+        return build(self.x_form, [part.select(axis, 0) for part in self.x])
+
+    def time(self, count: int) -> int:
+        """The index of the step that comes after so many."""
+        return self.steps - 1 - count if self.reverse else count
+
+    def span(self, start: int, stop: int) -> slice:
+        """The indices of the steps that come after `start` of them, and up to `stop`."""
+        return slice(self.steps - stop, self.steps - start) if self.reverse else slice(start, stop)
 
 
-class Arguments(NamedTuple):
-    """The same, with `lengths` and `reset` as the caller means them. `reset` is time first."""
-
-    x_form: Form
-    state_form: Form
-    batch_first: bool
-    reverse: bool
-    lengths: Tensor | None
-    reset: Tensor | None
-
-    def has_a_step(self, steps: int, rows: int) -> bool:
-        """It also checks the values of `lengths`, which a tracer cannot read."""
-        lengths = check_lengths(self.lengths, steps)
-        return steps > 0 and rows > 0 if lengths is None else any(lengths)
-
-    def call(self, steps: int) -> Call:
-        x_form, state_form, batch_first, reverse, lengths, reset = self
-        live = longest = first = None
-        if lengths is not None:
-            live = torch.arange(steps, device=lengths.device)[:, None] < lengths
-            longest = lengths.argmax()
-            first = (lengths.max() - 1).clamp(min=0) if reverse else torch.zeros_like(longest)
-            reset = None if reset is None else reset & live.to(reset.device)
-        if reset is not None and reverse:  # a piece is entered just before the next one's start
-            reset = torch.cat([reset[1:], torch.zeros_like(reset[:1])])
-        return Call(x_form, state_form, batch_first, reverse, live, reset, longest, first)
+def pair_of(result: Any) -> tuple[Any, Any]:
+    if not isinstance(result, tuple | list) or len(result) != 2:
+        found = outline(form_of(result))
+        raise ValueError(f"the step's result is {found}; expected a pair of y and the state")
+    return result[0], result[1]
 
 
-def _where(rows: Tensor, yes: Sequence[Tensor], no: Sequence[Tensor] | None = None) -> list[Tensor]:
-    others = [part.new_zeros(()) for part in yes] if no is None else no
+def join(runs: Sequence[Sequence[Tensor]], axis: int) -> Sequence[Tensor]:
+    """y, from that of each run of steps."""
+    if len(runs) == 1:
+        return runs[0]
+    return [torch.cat(each, min(axis, each[0].ndim - 1)) for each in zip(*runs, strict=True)]
+
+
+def changes(places: Sequence[Place]) -> tuple[list[Place], str | None]:
+    """The places that have new tensors, and the side effect if any other has changed."""
+    carried, effect = [], None
+    for place in places:
+        (old_form, before), (form, after) = flatten(place.before), flatten(place.get())
+        if form == old_form and [*map(id, before)] == [*map(id, after)]:
+            continue
+        if after and not has_objects(form):
+            carried.append(place)
+        else:
+            effect = effect or f"the step has a side effect: it changes {place.name}"
+    return carried, effect
+
+
+def _fitting(old: Sequence[Tensor | None], new: Sequence[Tensor]) -> list[Tensor | None]:
+    """Those of the old tensors that can stand for the new ones."""
     return [
-        torch.where(rows.to(a.device).reshape(-1, *[1] * (a.ndim - 1)), a, b)
-        for a, b in zip(yes, others, strict=True)
+        a
+        if a is not None and a.ndim == b.ndim and a.shape[1:] == b.shape[1:] and a.numel()
+        else None
+        for a, b in zip(old, new, strict=True)
     ]
 
 
-def _pick(parts: Sequence[Tensor], index: Any) -> list[Tensor]:
-    return [part.detach().index_select(0, index.to(part.device)[None])[0] for part in parts]
+class Loop:
+    """A call in progress. What it *carries* is a list of the state and what its `places` hold."""
 
+    def __init__(self, call: Call, state: Any) -> None:
+        self.call, self.state, self.count, self.has_stopped = call, state, 0, False
+        self.places: list[Place] = []
+        self.ys: list[list[Tensor]] = []
+        self.y_form: Form | None = None
+        self._first_state = state
+        self._firsts: dict[Hashable, Any] = {}  # what each place held before the call
+        self._unmasked: dict[Hashable, Any] = {}  # and before this step
+        self._spares = call.masks.spare_frame(call.x, call.axis) if call.masks else []
 
-class Stepper:
-    """One step with its masks. `sequences` are x and the masks, time first."""
+    def has_ended(self) -> bool:
+        return self.has_stopped or self.count == self.call.steps
 
-    def __init__(
-        self, cell: nn.Module, call: Call, x: Sequence[Tensor], state: list[Tensor]
-    ) -> None:
-        self.cell, self.call, self.count = cell, call, len(x)
-        x = [part.transpose(0, 1) if call.batch_first else part for part in x]
-        self.sequences = x + [mask for mask in (call.live, call.clear) if mask is not None]
-        if call.live is not None:
-            first = _pick(self.sequences, call.first)
-            start = state if call.clear is None else _where(~first[-1], state)
-            self.spares = _pick(first[: len(x)], call.longest), _pick(start, call.longest)
+    def carried(self) -> list[Any]:
+        return [self.state, *[place.get() for place in self.places]]
 
-    def __call__(self, items: Sequence[Tensor], state: list[Tensor], form: Form) -> Results:
-        call, frame = self.call, items[: self.count]
-        old = state if call.clear is None else _where(~items[-1], state)
-        if call.live is not None:
-            live = items[self.count]
-            frame, old = _where(live, frame, self.spares[0]), _where(live, old, self.spares[1])
-        y_form, y, form, new = split(self.cell(build(call.x_form, frame), build(form, old)), form)
-        if call.live is not None:
-            y, new = _where(live, y), _where(live, new, state)
-        return y_form, y, form, new
+    def carry(self, values: Sequence[Any]) -> None:
+        self.state = values[0]
+        for place, value in zip(self.places, values[1:], strict=True):
+            place.set(value)
 
+    def firsts(self, form: Form, like: Sequence[Tensor]) -> list[Tensor | None]:
+        """For each carried tensor, the one that the caller gave, if any."""
+        values = [self._first_state, *[self._firsts[place.identity] for place in self.places]]
+        return _fitting(aligned(values, form), like)
 
-def run_loop(cell: nn.Module, call: Call, x: Sequence[Tensor], state: list[Tensor]) -> Results:
-    step, form = Stepper(cell, call, x, state), call.state_form
-    items = list(zip(*(each.unbind() for each in step.sequences), strict=True))
-    ys = []
-    for item in reversed(items) if call.reverse else items:
-        y_form, y, form, state = step(item, state, form)
-        ys.append(y)
-    steps = zip(*(reversed(ys) if call.reverse else ys), strict=True)
-    return y_form, [torch.stack(parts, int(call.batch_first)) for parts in steps], form, state
+    def spares(self, form: Form, like: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        masks = self.call.masks
+        if masks is None or masks.live is None:
+            return [], []
+        pairs = zip(self.firsts(form, like), like, strict=True)
+        state = [torch.zeros_like(b) if a is None else a.expand_as(b) for a, b in pairs]
+        return self._spares, masks.spare_state(state)
 
+    def begin(self, frame: Sequence[Tensor] | None = None) -> tuple[Sequence[Tensor], Any]:
+        """The tensors of the next step's x, and its state."""
+        call, time = self.call, self.call.time(self.count)
+        frame = [part.select(call.axis, time) for part in call.x] if frame is None else frame
+        if call.masks is None:
+            return frame, self.state
+        (live, clear), values = call.masks.at(time), self.carried()
+        self._unmasked = {p.identity: v for p, v in zip(self.places, values[1:], strict=True)}
+        form, tensors = flatten(values)
+        spare_frame, spare_state = self.spares(form, tensors)
+        state, *rest = build(
+            form, masking.where(live, masking.cleared(clear, tensors), spare_state)
+        )
+        self.carry([self.state, *rest])
+        return masking.where(live, frame, spare_frame), state
 
-def run_no_step(
-    cell: nn.Module, call: Arguments, x: Sequence[Tensor], state: list[Tensor]
-) -> Results:
-    """For a call in which no row has a step. One on zeros shows what y would be like."""
-    zeros, form = [part.new_zeros(len(state[0]), *part.shape[2:]) for part in x], call.state_form
-    y_form, y, *_ = split(cell(build(call.x_form, zeros), build(form, state)), form)
-    # Each is a sum over no rows, so it is zero and yet can be differentiated.
-    y = [part[:0].sum(0).to(part.dtype).expand(*x[0].shape[:2], *part.shape[1:]) for part in y]
-    return y_form, [part.contiguous() for part in y], form, [part.clone() for part in state]
+    def finish(self, y: Any, state: Any, places: Sequence[Place] = ()) -> Any:
+        """Takes the step's results, and gives y as `until` is to see it."""
+        call, old, self.places = self.call, self.state, [*places]
+        for place in places:
+            self._firsts.setdefault(place.identity, place.before)
+        tensors, self.state = self.conform(y), state
+        if call.masks is not None:
+            self.check_rows(tensors, tensors_of(state))
+        if call.masks is not None and call.masks.live is not None:
+            live = call.masks.live[call.time(self.count)]
+            olds = [old, *[self._unmasked.get(place.identity, place.before) for place in places]]
+            carried, new = flatten(self.carried())
+            self.carry(
+                build(carried, masking.where(live, new, _fitting(aligned(olds, carried), new)))
+            )
+            y = build(self.y_form or NONE, tensors := masking.where(live, tensors))
+        self.ys.append(tensors)
+        self.count += 1
+        return y
+
+    def conform(self, y: Any) -> list[Tensor]:
+        """The tensors of y, in the order of the first step's."""
+        form, tensors = flatten(y)
+        if form == self.y_form:
+            return tensors
+        check_tensors(form, "y")
+        if self.y_form is None:
+            self.y_form = form
+            return tensors
+        if outline(form) != outline(self.y_form):
+            raise ValueError(f"y is {outline(form)}; expected {outline(self.y_form)}, as at first")
+        return [each for each in aligned(y, self.y_form) if each is not None]
+
+    def check_rows(self, y: Sequence[Tensor], state: Sequence[Tensor]) -> None:
+        if self.call.masks is None:
+            return
+        rows = self.call.masks.rows()
+        for name, tensor in [("y", part) for part in y] + [("the state", part) for part in state]:
+            if not masking.has_rows(tensor, rows):
+                raise ValueError(
+                    f"{name} has shape {tuple(tensor.shape)}; expected (batch, ...) = "
+                    f"({rows}, ...), as lengths and reset need"
+                )
+
+    def decide(self, flag: Any) -> None:
+        self.has_stopped = bool(flag.all() if isinstance(flag, Tensor) else flag)
+
+    def run(self, watches: bool = False) -> None:
+        """Takes all the steps that are left. It `watches` them to find the places to mask."""
+        call, span = self.call, self.call.span(self.count, self.call.steps)
+        if self.has_ended():
+            return
+        parts = [part.narrow(call.axis, span.start, span.stop - span.start) for part in call.x]
+        frames = [*zip(*[part.unbind(call.axis) for part in parts], strict=True)]
+        while not self.has_ended():
+            frame, state = self.begin(frames[call.time(self.count) - span.start] if parts else [])
+            if watches:
+                watcher = Effects()
+                y, state = pair_of(watcher.watch(call.step, build(call.x_form, frame), state))
+                y = self.finish(y, state, changes([*watcher.places.values()])[0])
+            else:
+                y = self.finish(*pair_of(call.step(build(call.x_form, frame), state)))
+            if call.until is not None:
+                self.decide(call.until(y, self.state))
+
+    def stacked(self, count: int, later: Sequence[Sequence[Tensor]] = ()) -> Any:
+        """y of the first `count` steps, and then of some runs of later ones."""
+        axis, order = self.call.axis, -1 if self.call.reverse else 1
+        steps = zip(*self.ys[:count][::order], strict=True)
+        runs = [[torch.stack(each, min(axis, each[0].ndim)) for each in steps]] if count else []
+        assert self.y_form is not None
+        return build(self.y_form, join([*runs, *later][::order], axis))

@@ -10,28 +10,29 @@ import torch
 from torch import Tensor
 
 from ..._core.pytorch.tensors import array_of, transform_in_force
-from ..._runtime.checks import Array
-from .. import _unfused
+from .._dynamo import outside_graphs
 from .._engine import within_torchs_threads
-from .loop import Call, run_loop
-from .noise import draw_all
-from .plans import Plans
-from .recorder import obstacle
-from .snapshot import Snapshot
-
-_NOTHING = torch.empty(0, device="cpu")
+from .backward import Backward
+from .catalog import obstacle
+from .errors import RefusalError
+from .plans import NUMBER_TYPES, Plans
+from .replay import gradients_by_replay
+from .step import Numbers
 
 
 class Job(NamedTuple):
-    """A call that the engine can run. Its tensors are x, any noise, the state, and the cell's."""
+    """A run of steps that the engine can take, but for its tensors."""
 
     plans: Plans
-    snapshot: Snapshot
-    call: Call
-    seed: Tensor | None = None  # the state of PyTorch's generator before the noise was drawn
+    numbers: Numbers
+    steps: int
+
+    def result_count(self) -> int:
+        """Of y and the last state."""
+        return len(self.plans.step.y) + len(self.plans.step.new)
 
 
-def _array(tensor: Tensor) -> Any:
+def array(tensor: Tensor) -> Any:
     if tensor.dtype is torch.float32 and 0 < tensor.ndim <= 3 and tensor.numel():
         return array_of(tensor)
     tensor = tensor.detach()
@@ -41,99 +42,96 @@ def _array(tensor: Tensor) -> Any:
     return np.from_dlpack(tensor)
 
 
-def _arrays(call: Call, tensors: Sequence[Tensor]) -> list[Any]:
-    return [
-        *map(_array, tensors),
-        *[mask.numpy(force=True) for mask in call[4:] if mask is not None],
-    ]
+def _arrays(job: Job, tensors: Sequence[Tensor]) -> list[Any]:
+    plans, sizes = job.plans, job.numbers["size"]
+    arrays = [array(tensors[place]) for place in plans.fed]
+    plans.expect(arrays, sizes)
+    for kind in plans.numbers:
+        if kind == "float":
+            with np.errstate(over="ignore"):  # PyTorch takes it as infinite too
+                arrays.append(np.array(job.numbers[kind], NUMBER_TYPES[kind]))
+        else:
+            steps = [job.steps] if kind == "size" and not plans.kinds.sequences() else []
+            arrays.append(np.array(job.numbers[kind] + steps, NUMBER_TYPES[kind]))
+    return arrays
 
 
 @within_torchs_threads
-def forward(job: Job, tensors: Sequence[Tensor]) -> tuple[list[Array], list[Array]]:
-    """y and the last state; and what the backward pass reads."""
+def forward(job: Job, tensors: Sequence[Tensor]) -> list[Any]:
+    """y, the last state, and the rest of what the plan gives but for its checks."""
     plans = job.plans
-    found = plans.forward(_arrays(job.call, tensors))
-    count = len(found) - len(plans.stored)
-    return found[:count], found[count:] + [found[place] for place in plans.kept_y]
+    found: list[Any] = plans.forward(_arrays(job, tensors))
+    stored = len(plans.storage.stored) if plans.storage else 0
+    return found[: job.result_count() + int(plans.step.stop is not None) + stored]
 
 
 @within_torchs_threads
 def backward(
-    job: Job, tensors: Sequence[Tensor], saved: Sequence[Any] | None, slopes: Sequence[Any]
+    job: Job, tensors: Sequence[Tensor], saved: Sequence[Any], slopes: Sequence[Any]
 ) -> list[Tensor | None]:
-    """The gradient of each tensor. Without what was `saved`, the forward pass runs again."""
+    """The gradient of each tensor."""
+    present, plans = tuple([slope is not None for slope in slopes]), job.plans
+    plan = plans.backwards.get(present) or plans.backwards.setdefault(
+        present, Backward(plans, present)
+    )
+    arrays = [*_arrays(job, tensors), *saved, *[array(g) for g in slopes if g is not None]]
     gradients: list[Tensor | None] = [None] * len(tensors)
-    plan = job.plans.backward(tuple([slope is not None for slope in slopes]))
-    if plan.places:
-        arrays = [
-            *_arrays(job.call, tensors),
-            *(forward(job, tensors)[1] if saved is None else saved),
-        ]
-        arrays += [_array(slope) for slope in slopes if slope is not None]
-        for place, array in zip(plan.places, plan.function(arrays), strict=True):
-            gradients[place] = torch.from_numpy(array)
+    found = plan(arrays)
+    for place, gradient in zip(plan.places, found, strict=True):
+        gradients[place] = torch.from_numpy(gradient)
     return gradients
 
 
-def needs_the_loop(slopes: Sequence[Tensor | None]) -> bool:
+def _needs_pytorch(slopes: Sequence[Tensor | None]) -> bool:
     """Whether a backward pass is itself recorded, traced or batched, which the engine cannot be."""
     if torch.is_grad_enabled() or transform_in_force() is not None:
         return True
     return any(s is not None and (obstacle(s) or not torch._C._has_storage(s)) for s in slopes)
 
 
-def backward_by_loop(job: Job, tensors: Sequence[Tensor], slopes: Sequence[Any]) -> list[Any]:
-    """Runs the Python loop on the cell as it then was, for PyTorch to differentiate."""
-    step, snapshot = job.plans.step, job.snapshot
-    count, carried = len(step.inputs[0]), len(step.inputs[0]) + len(step.state)
-
-    def run(*given: Tensor) -> list[Tensor]:
-        given = tuple(
-            new if old.is_floating_point() else old for new, old in zip(given, tensors, strict=True)
-        )
-        ids = [id(snapshot.tensors[place]) for place in step.used]
-        with (
-            snapshot.installed(dict(zip(ids, given[carried:], strict=True))),
-            torch.random.fork_rng([], enabled=job.seed is not None),
-        ):
-            if job.seed is not None:
-                torch.set_rng_state(job.seed)
-            x, first = given[: count - len(step.draws)], [*given[count:carried]]
-            _, y, _, state = run_loop(snapshot.cell, job.call, x, first)
-        return y + state
-
-    return _unfused.gradients(run, tensors, slopes, job.plans.wanted)
-
-
 def run(job: Job, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """y, and then the last state. The tensors still lack the noise."""
-    if draws := job.plans.step.draws:
-        job, count = job._replace(seed=torch.get_rng_state()), len(job.plans.body.x) - len(draws)
-        tensors = [*tensors[:count], *draw_all(draws, job.call, tensors[0]), *tensors[count:]]
-    if any(job.plans.wanted):
-        return NativeScan.apply(job, *tensors)  # type: ignore[no-untyped-call, no-any-return]
-    return [*map(torch.from_numpy, forward(job, tensors)[0])]
+    """y, the last state and, with `until`, whether the loop went on after each step."""
+    found, storage = [*map(torch.from_numpy, forward(job, tensors))], job.plans.storage
+    if storage is None:
+        return found
+    # Autograd would go on into the graph of any tensor that it is shown, which may have been freed.
+    pairs = zip(tensors, storage.connected, strict=True)
+    tensors = [
+        t.detach() if t.requires_grad and not is_connected else t for t, is_connected in pairs
+    ]
+    tensors = [t.clone() if t.is_inference() else t for t in tensors]  # or none could be saved
+    return NativeScan.apply(job, found, *tensors)  # type: ignore[no-untyped-call, no-any-return]
 
 
 class NativeScan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, saved = ([*map(torch.from_numpy, arrays)] for arrays in forward(job, tensors))
-        # The caller may change y in place. An empty tensor that shares its count of changes tells.
-        ctx.job, ctx.counters = job, [results[place].detach() for place in job.plans.kept_y]
-        for counter in ctx.counters:
-            counter.data = _NOTHING.to(counter.dtype)
-        ctx.versions = [counter._version for counter in ctx.counters]
+    def forward(ctx: Any, job: Job, found: list[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+        count, plans = job.result_count(), job.plans
+        assert plans.storage is not None
+        flags = found[count : count + int(plans.step.stop is not None)]
+        ctx.job, ctx.taken = job, len(flags[0]) if flags else job.steps
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors, *saved)
-        return tuple(results)
+        ctx.save_for_backward(*tensors, *found[count:])
+        pairs = zip(found, plans.storage.differentiable, strict=False)
+        ctx.mark_non_differentiable(*[result for result, flows in pairs if not flows])
+        return *found[:count], *flags
 
     @staticmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def backward(ctx: Any, *slopes: Tensor | None) -> tuple[Tensor | None, ...]:
-        found, count = ctx.saved_tensors, len(ctx.job.plans.wanted)
-        if needs_the_loop(slopes):
-            return None, *backward_by_loop(ctx.job, found[:count], slopes)
-        is_intact = ctx.versions == [counter._version for counter in ctx.counters]
-        saved = [*map(_array, found[count:])] if is_intact else None
-        return None, *backward(ctx.job, found[:count], saved, slopes)
+    @outside_graphs
+    def backward(ctx: Any, *given: Tensor | None) -> tuple[Tensor | None, ...]:
+        job, found = ctx.job, ctx.saved_tensors
+        count, slopes = len(job.plans.wanted.flat()), given[: job.result_count()]
+        if not _needs_pytorch(slopes):
+            try:
+                return (
+                    None,
+                    None,
+                    *backward(job, found[:count], [*map(array, found[count:])], slopes),
+                )
+            except RefusalError:
+                pass
+        return (
+            None,
+            None,
+            *gradients_by_replay(job.plans, job.numbers, ctx.taken, found[:count], slopes),
+        )

@@ -1,19 +1,21 @@
-"""Random numbers in a cell, as in dropout. They are drawn before the loop, and join x."""
+"""Random numbers in a step. They are drawn before the native loop, in the Python loop's order."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .loop import Call
-
-# For each of PyTorch's operators, the method that fills a tensor with the same numbers.
-METHODS = {name: name for name in ("bernoulli_", "normal_", "uniform_", "exponential_")}
+# For each of these operators, the method that fills a tensor with the same numbers.
+_IN_PLACE = "bernoulli_ normal_ uniform_ exponential_ cauchy_ log_normal_ geometric_"
+METHODS = {name: name for name in _IN_PLACE.split()}
 METHODS |= dict.fromkeys(["rand", "rand_like"], "uniform_")
 METHODS |= dict.fromkeys(["randn", "randn_like"], "normal_")
+METHODS |= dict.fromkeys(["random_", "randint", "randint_like"], "random_")
+
+Generators = dict[int, torch.Generator]  # by the address of the one that each stands in for
 
 
 class Draw(NamedTuple):
@@ -21,16 +23,60 @@ class Draw(NamedTuple):
 
     method: str
     options: tuple[Any, ...]
-    row: tuple[int, ...]  # the shape, without the batch
+    shape: torch.Size
+    strides: tuple[int, ...] | None  # unless it is contiguous
     dtype: torch.dtype
+    generator: torch.Generator
+
+    def address(self) -> int:
+        """Of the generator, which many Python objects may stand for."""
+        return self.generator._cdata  # type: ignore[attr-defined, no-any-return]
+
+    def is_like(self, other: Draw) -> bool:
+        return self[:-1] == other[:-1] and self.address() == other.address()
+
+    def filler(self, generator: torch.Generator) -> Callable[[Tensor], Any]:
+        method, options = getattr(Tensor, self.method), self.options
+        if self.strides is None:
+            return lambda part: method(part, *options, generator=generator)
+        blank = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
+        return lambda part: part.copy_(method(blank, *options, generator=generator))
 
 
-def draw_all(draws: Sequence[Draw], call: Call, x: Tensor) -> list[Tensor]:
-    """A sequence like x for each. Drawing step by step gives the loop's numbers from its seed."""
-    axes = x.shape[1::-1] if call.batch_first else x.shape[:2]
-    noise = [x.new_empty((*axes, *draw.row), dtype=draw.dtype) for draw in draws]
-    steps = [*zip(*(sequence.unbind() for sequence in noise), strict=True)]
-    for parts in reversed(steps) if call.reverse else steps:
-        for part, draw in zip(parts, draws, strict=True):
-            getattr(part, draw.method)(*draw.options)
-    return [sequence.transpose(0, 1) if call.batch_first else sequence for sequence in noise]
+def copies_of(draws: Sequence[Draw]) -> Generators:
+    """Private generators, which will give the numbers that the real ones are about to."""
+    originals = {draw.address(): draw.generator for draw in draws}
+    return {key: torch.Generator().set_state(each.get_state()) for key, each in originals.items()}
+
+
+def draw_steps(draws: Sequence[Draw], steps: int, copies: Generators | None = None) -> list[Tensor]:
+    """A sequence for each draw. Drawing step by step gives the loop's numbers for its seed."""
+    noise = [torch.empty(steps, *draw.shape, dtype=draw.dtype, device="cpu") for draw in draws]
+    fillers = [
+        draw.filler(draw.generator if copies is None else copies[draw.address()]) for draw in draws
+    ]
+    for parts in zip(*(sequence.unbind() for sequence in noise), strict=True):
+        for fill, part in zip(fillers, parts, strict=True):
+            fill(part)
+    return noise
+
+
+def race(weights: Tensor, times: Tensor, count: int) -> Tensor:
+    """`multinomial`, from the exponential numbers that it would draw."""
+    speeds = weights / times
+    return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
+
+
+def bernoulli(chances: Tensor, generator: Any = None) -> Tensor:
+    blank = chances.new_empty(chances.shape)
+    return (blank.uniform_(generator=generator) < chances).to(chances.dtype)
+
+
+def normal(mean: Any, std: Any = 1.0, generator: Any = None) -> Any:
+    tensors = [each for each in (mean, std) if isinstance(each, Tensor)]
+    blank = tensors[0].new_empty((tensors[0] + tensors[-1]).shape)
+    if isinstance(std, Tensor):
+        noise = blank.normal_(generator=generator) * std
+    else:
+        noise = blank.normal_(0, std, generator=generator)
+    return noise + mean

@@ -1,163 +1,173 @@
-"""A step over time: one native loop forward, and one in the other direction for the gradients."""
+"""A step over time, as one native loop."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ... import _graph as graph
 from ..._core.base import targets
-from ..._graph import Function, Tensor, constant, full, loop, substitute
-from ..._graph.folding import is_zero
-from .body import Body, cleared, without
-from .loop import Call
-from .trace import Step
+from ..._graph import Function, Tensor
+from .body import Body, Inputs, Options
+from .errors import RefusalError
+from .fed import FedNumbers
+from .interpreter import Keeper, Name
+from .step import Step
+from .storing import Storage, choose_storage
+from .variables import F32, Variable
 
-Tensors = list[Tensor]
+Tensors = list[Any]
+NUMBER_TYPES: dict[str, Any] = {"size": np.dtype(np.int64), "float": F32, "int": np.dtype(np.int64)}
 
 
-def _cut(tensors: Sequence[Tensor], *groups: Sequence[Any]) -> list[Tensors]:
-    """Lists as long as the groups, and the rest."""
+class Kind(NamedTuple):
+    """What the plans need to know of an input."""
+
+    dtype: np.dtype[Any]
+    rank: int
+    is_weight: bool
+    is_wanted: bool
+
+
+def cut(tensors: Sequence[Any], *counts: int) -> list[Tensors]:
+    """Lists of these lengths, and the rest."""
     rest = iter(tensors)
-    return [*([next(rest) for _ in group] for group in groups), list(rest)]
+    return [*([next(rest) for _ in range(count)] for count in counts), list(rest)]
 
 
 class Plans:
-    """The programs of one step at one batch size, for any number of steps.
+    """The programs of one step, for any sizes.
 
-    Both passes take x, the state, the cell's tensors, the masks and, with lengths, the spare step's
-    place. `forward` gives y, the last state, and what is `stored` for the backward pass.
+    Both passes take the inputs and then a vector for each kind of number, where the last size is
+    the number of steps. `forward` gives y, the last state, with `until` whether each step goes on,
+    and what is stored for the backward pass. With `constants`, those held tensors are no inputs.
     """
 
-    def __init__(self, step: Step, rows: int, call: Call, wanted: Sequence[bool]) -> None:
-        self.step, self.wanted, self.target = step, wanted, targets.active()
-        self.batch_first, self.reverse = call.batch_first, call.reverse
-        self.resets, ragged = call.clear is not None, call.live is not None
-        self.body = body = Body(step, rows, ragged, self.resets, wanted)
+    def __init__(
+        self,
+        step: Step,
+        options: Options,
+        kinds: Inputs[Kind],
+        numbers: Sequence[str],
+        constants: dict[int, Any] | None = None,
+    ) -> None:
+        self.step, self.options, self.kinds, self.numbers = step, options, kinds, numbers
+        self.constants, self.target = constants or {}, targets.active()
+        self.wanted: Inputs[bool] = kinds.like([kind.is_wanted for kind in kinds.flat()])
+        self.trains = any(self.wanted.flat())
+        self.storage: Storage | None = None
+        self.refusal: str | None = None
+        self.fed = [place for place in range(len(kinds.flat())) if place not in self.constants]
+        self.types = {f"#{place}": kinds.flat()[place].dtype for place in self.fed}
+        self.types |= {f"#{kind}": NUMBER_TYPES[kind] for kind in numbers}
+        self.forward = Function(self._forward, self.types, self.target, self.is_open)
+        self.backwards: dict[tuple[bool, ...], Any] = {}  # see backward.py
+        # Of the first call and of the latest: the shapes, and the values of the sizes.
+        self._first: Any = None
+        self._latest: Any = None
+        self.open_results: set[tuple[int, int]] = set()  # the axes that some plan has left open
+        self._varied_axes: set[tuple[int, int]] = set()
+        self._varied_sizes: set[int] = set()
 
-        # A state that is also in y is stored once, there.
-        places = {tensor: place for place, tensor in enumerate(body.y)}
-        pairs = zip(body.state, body.new, strict=True)
-        self.delayed = {old: places[new] for old, new in pairs if new in places}
-        given = {*body.x, *places, *self.delayed}
-        self.stored = [tensor for tensor in body.saved if tensor not in given]
-        places |= self.delayed
-        self.kept_y = sorted({places[tensor] for tensor in body.saved if tensor in places})
+    def expect(self, arrays: Sequence[Any], sizes: list[int]) -> None:
+        """Notes a call's sizes. They only guide which ones a new plan leaves open."""
+        self._latest = [array.shape for array in arrays[: len(self.fed)]], sizes
+        self._first = self._first or self._latest
 
-        groups = {"x": body.x, "state": body.state, "cell": body.held, "masks": body.masks}
-        self.inputs = {f"{k}[{i}]": t.dtype for k, ts in groups.items() for i, t in enumerate(ts)}
-        self.inputs |= {"longest": np.dtype(int), "first": np.dtype(int)} if ragged else {}
-        self.forward = Function(self._forward, self.inputs, self.target, self.is_open)
-        self._backwards: dict[tuple[bool, ...], Backward] = {}
+    def _open_values(self) -> set[int]:
+        """The lengths of the batch, and of those axes of other tensors that no weight explains."""
+        flat = dict(zip(self.fed, self._latest[0], strict=True))
+        flat |= {place: array.shape for place, array in self.constants.items()}
+        shapes, kinds = self.kinds.like([flat[place] for place in sorted(flat)]), self.kinds
+        held = [*zip(shapes.held, kinds.held, strict=True)]
+        widths = {size for shape, kind in held if kind.is_weight for size in shape}
+        found = {size for shape in shapes.sequences() for size in shape[:2]}
+        found.update(shape[0] for shape in shapes.state if shape)
+        for shape, kind in held:
+            if not kind.is_weight:
+                found.update(shape[:-1], set(shape[-1:]) - widths)
+        found.update(self._latest[0][index][axis] for index, axis in self._varied_axes)
+        return found
 
     def is_open(self, index: int, axis: int) -> bool:
-        """Time alone: that of x and of the masks."""
-        name = list(self.inputs)[index]
-        return (name[0], axis) in (("x", int(self.batch_first)), ("m", 0))
+        if index >= len(self.fed):
+            return False
+        shape, kind = self._latest[0][index], self.kinds.flat()[self.fed[index]]
+        if shape[axis] != self._first[0][index][axis]:
+            self._varied_axes.add((index, axis))
+        if (index, axis) in self._varied_axes:
+            return True
+        return not kind.is_weight and shape[axis] in self._open_values()
 
-    def turned(self, sequences: Sequence[Tensor]) -> Tensors:
-        return [each.swapaxes(0, 1) if self.batch_first else each for each in sequences]
-
-    def read(self, inputs: Sequence[Tensor]) -> tuple[dict[Tensor, Tensor], ...]:
-        """By the body's placeholders: the sequences, the first state, and what never changes."""
-        body = self.body
-        x, state, held, masks, spare = _cut(inputs, body.x, body.state, body.held, body.masks)
-        x = self.turned(x)
-        spares: list[Any] = []
-        if spare:
-            row, first = spare
-            clear: Any = np.take(masks[-1], first, 0) if self.resets else None
-            start = [np.take(t, first, 0) for t in x] + [cleared(clear, t) for t in state]
-            spares = [np.take(each, row, 0) for each in start]
-        return (
-            dict(zip(body.x + body.masks, x + masks, strict=True)),
-            dict(zip(body.state, state, strict=True)),
-            dict(zip(body.held + body.spares, held + spares, strict=True)),
+    def read(self, tensors: Sequence[Tensor]) -> tuple[Inputs[Any], FedNumbers, Any]:
+        """The inputs with time first, the numbers, and the number of steps."""
+        given, vectors, _ = cut(tensors, len(self.fed), len(self.numbers))
+        flat = dict(zip(self.fed, given, strict=True)) | self.constants
+        inputs = self.kinds.like([graph.constant(flat[place]) for place in sorted(flat)])
+        inputs.x[:] = self.turned(inputs.x)
+        pairs = enumerate(zip(self._first[1], self._latest[1], strict=True))
+        self._varied_sizes.update(index for index, (a, b) in pairs if a != b)
+        axes = [size for each in inputs.sequences() for size in each.shape[1:]]
+        axes += [size for each in inputs.state + inputs.held for size in each.shape]
+        numbers = FedNumbers(
+            dict(zip(self.numbers, vectors, strict=True)), axes, self._varied_sizes
         )
+        sequences = inputs.sequences()
+        return inputs, numbers, sequences[0].shape[0] if sequences else numbers.sizes[-1]
 
-    def run(
-        self, tables: Sequence[dict[Tensor, Tensor]], results: Sequence[Tensors], reverse: bool
-    ) -> tuple[Tensors, Tensors, Tensors]:
-        """A loop over tables like those of `read`, with these new states, outputs and terms."""
-        sequences, states, fixed = tables
+    def turned(self, sequences: Sequence[Any]) -> Tensors:
+        is_turned = self.options.axis == 1
+        return [each.swapaxes(0, 1) if is_turned and each.ndim > 1 else each for each in sequences]
+
+    def body(
+        self, given: Inputs[Any], rows: Tensors, numbers: FedNumbers, keeper: Keeper | None
+    ) -> Body:
+        """`rows` has one row of each sequence, and then the state."""
+        inputs, wanted = given.like([*rows, *given.held, *given.spares]), self.wanted
+        floats = [kind.dtype == F32 and self.trains for kind in self.kinds.state]
+        moving = floats if self.storage is None else self.storage.moving
+        wanted = Inputs(*wanted.groups[:3], moving, *wanted.groups[4:])
+        return Body(self.step, self.options, inputs, wanted, numbers, keeper)
+
+    def _choose_storage(self, inputs: Inputs[Any], numbers: FedNumbers) -> None:
+        rows = [graph.placeholder("", t.shape[1:], t.dtype) for t in inputs.sequences()]
+        rows += [graph.placeholder("", t.shape, t.dtype) for t in inputs.state]
+        found = choose_storage(
+            lambda keeper: self.body(inputs, rows, numbers, keeper), self.wanted.state
+        )
+        self.storage = self.storage or found  # another thread may have been quicker
+
+    def _forward(self, *tensors: Tensor) -> Tensors:
+        try:
+            return self._loop(*self.read(tensors))
+        except RefusalError as error:
+            self.refusal = str(error)
+            raise
+
+    def _loop(self, inputs: Inputs[Any], numbers: FedNumbers, steps: Any) -> Tensors:
+        if self.trains and self.storage is None:
+            self._choose_storage(inputs, numbers)
+        flags = [] if self.step.stop is None else [np.True_]
 
         def step(old: Tensors, items: Tensors) -> Any:
-            given = fixed | dict(zip([*states, *sequences], old + items, strict=True))
-            return _cut(substitute([t for group in results for t in group], given), *results[:2])
+            kept: dict[Name, Variable] = {}
+            body = self.body(inputs, items + old[len(flags) :], numbers, kept.__setitem__)
+            stored = [kept[name].value for name in self.storage.stored] if self.storage else []
+            goes_on = [~body.stop for _ in flags]
+            new, y = ([each.value for each in group] for group in (body.new, body.y))
+            return goes_on + new, y + goes_on + stored, body.failures()
 
-        steps = next(iter(sequences.values())).shape[0]
-        return loop(step, [*states.values()], [*sequences.values()], steps, reverse=reverse)
-
-    def _forward(self, *inputs: Tensor) -> Tensors:
-        results = [self.body.new, self.body.y + self.stored, []]
-        last, stacked, _ = self.run(self.read(inputs), results, self.reverse)
-        y, stored = _cut(stacked, self.body.y)
-        return self.turned(y) + last + stored
-
-    def backward(self, present: tuple[bool, ...]) -> Backward:
-        if present not in self._backwards:
-            self._backwards[present] = Backward(self, present)
-        return self._backwards[present]
-
-
-class Backward:
-    """The backward pass, given which parts of y and of the last state have a gradient.
-
-    After the inputs of the forward pass, `function` takes what was stored, the parts of y that were
-    kept, and those gradients. It gives the gradients of the inputs at `places`.
-    """
-
-    def __init__(self, plans: Plans, present: tuple[bool, ...]) -> None:
-        self.plans, body = plans, plans.body
-        self.present = [slope for slope, has in zip(body.slopes, present, strict=True) if has]
-        slopes, reached = body.slopes[len(body.y) :], set(self.present)
-        while True:  # a state has a gradient at some step only if a present one can reach it
-            absent = [slope for slope in body.slopes if slope not in reached]
-            gradients = without(body.dx + body.dstate + body.dheld, absent)
-            dstate = dict(zip(slopes, gradients[len(body.x) :], strict=False))
-            if not (more := {s for s, g in dstate.items() if not is_zero(g)} - reached):
-                break
-            reached |= more
-        self.carried = {slope: g for slope, g in dstate.items() if slope in reached}
-        found = {i: g for i, g in enumerate(gradients) if plans.wanted[i] and not is_zero(g)}
-        self.places, count = list(found), len(body.x + body.state)
-        self.dx = [g for place, g in found.items() if place < len(body.x)]
-        self.dheld = [g for place, g in found.items() if place >= count]
-        self.dstate = [s for place, s in enumerate(slopes, len(body.x)) if place in found]
-
-        more_inputs = [*plans.stored, *(body.y[place] for place in plans.kept_y), *self.present]
-        types = {f"saved[{index}]": tensor.dtype for index, tensor in enumerate(more_inputs)}
-        self.function = Function(self._trace, plans.inputs | types, plans.target, self.is_open)
-
-    def is_open(self, index: int, axis: int) -> bool:
-        plans = self.plans
-        if (index := index - len(plans.inputs)) < 0:
-            return plans.is_open(index, axis)
-        if index < len(plans.stored):
-            return axis == 0
-        count = len(plans.stored) + len(plans.kept_y) + len(set(self.present) - set(self.carried))
-        return index < count and axis == plans.batch_first
-
-    def _trace(self, *inputs: Tensor) -> Tensors:
-        plans, body = self.plans, self.plans.body
-        given, stored, kept, slopes = _cut(inputs, [*plans.inputs], plans.stored, plans.kept_y)
-        sequences, first, fixed = plans.read(given)
-        y = dict(zip(plans.kept_y, plans.turned(kept), strict=True))
-        sequences = {body.y[place]: each for place, each in y.items()} | sequences
-        sequences |= zip(plans.stored, stored, strict=True)
-        for old, place in plans.delayed.items():
-            if place in y:
-                parts: Any = [y[place][1:], first[old][None]]
-                parts = parts if plans.reverse else [first[old][None], y[place][:-1]]
-                sequences[old] = constant(np.concatenate(parts))
-        states = {slope: full(slope.shape, 0) for slope in self.carried}
-        for slope, gradient in zip(self.present, slopes, strict=True):
-            if slope in states:
-                states[slope] = gradient
-            else:
-                (sequences[slope],) = plans.turned([gradient])
-        results = [*self.carried.values()], self.dx, self.dheld
-        last, dx, dheld = plans.run((sequences, states, fixed), results, not plans.reverse)
-        dstate = dict(zip(states, last, strict=True))
-        return [*plans.turned(dx), *(dstate[slope] for slope in self.dstate), *dheld]
+        last, stacks, failures = graph.loop(
+            *(step, flags + inputs.state, inputs.sequences(), steps),
+            reverse=self.options.reverse,
+            conditional=bool(flags),
+        )
+        y, rest = cut(stacks, len(self.step.y))
+        checks = [graph.checked(np.any(each), 0, 0, "a failed check") for each in failures]
+        results = [*self.turned(y), *last[len(flags) :], *rest]
+        for place, result in enumerate(results):
+            axes = [axis for axis, size in enumerate(result.shape) if type(size) is graph.Size]
+            self.open_results.update((place, axis) for axis in axes)
+        return results + checks

@@ -1,252 +1,329 @@
-"""Writes down the operators that PyTorch runs, as a list in which nothing is changed in place."""
+"""Records one real step. The step always runs on, as in the loop, even once it has been refused."""
 
 from __future__ import annotations
 
 import inspect
-from typing import Any, NamedTuple, NoReturn
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .noise import METHODS, Draw
-from .operators import OPERATORS
+from ..._core.pytorch.recording import UNTRACKED, VARYING, Lookout, Operator, Recording, Slot
+from . import catalog, drawing, functions
+from .catalog import COMPOSITE, label, obstacle
+from .effects import Effects
+from .noise import Draw
+from .step import CHECK, GIVEN, Derivative
 
-TYPES = {
-    getattr(torch, name): np.dtype(name)
-    for name in ("float32", "bool", "uint8", "int8", "int16", "int32", "int64")
+READS_VALUES = "the step reads a tensor's values in Python, as a branch on data does"
+_LOOKOUTS = {
+    name: method
+    for method, names in {
+        "on_values": "tolist __repr__ __format__ __reduce_ex__",
+        "on_later_values": "tensor_split",
+        "on_memory": "numpy __array__ __dlpack__ data_ptr const_data_ptr untyped_storage storage "
+        "_typed_storage storage_offset is_set_to __deepcopy__ _version _base as_subclass",
+        "on_autograd": "register_hook register_post_accumulate_grad_hook retain_grad grad_fn grad "
+        "backward is_leaf detach_ __set__ __delete__ share_memory_ apply_ map_ map2_",
+        "on_requires_grad": "requires_grad_",
+        "on_details": "requires_grad stride is_contiguous dim_order",
+    }.items()
+    for name in names.split()
 }
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-# A fused operator that has no decomposition, and PyTorch's unfused one for the same arguments.
-_TWINS = {
-    torch.ops.aten._weight_norm_interface_backward.default: (
-        torch.ops.aten._weight_norm_differentiable_backward.default
-    )
-}
-READS_VALUES = "the cell reads a tensor's values in Python, as a branch on data does"
-_READERS = "item", "is_nonzero", "equal", "allclose"  # and special methods, such as `__bool__`
-_FIXED = frozenset({"lift_fresh", "arange", "eye", "linspace"})  # their values are written down
+_operators: dict[int, Operator] = {}
+_TYPES = frozenset(catalog.TYPES)
+aten = torch.ops.aten
 
 
-class UntraceableError(ValueError):
-    """Says why a call has to run as the Python loop."""
+class _Lookout(Lookout, torch.overrides.TorchFunctionMode):
+    """PyTorch's own code expects every mode to be of its class."""
 
 
-class CellError(UntraceableError):
-    """The cell itself failed, perhaps only on these values or at this batch size."""
+def _tensors_in(nest: Iterable[Any]) -> Iterator[Tensor]:
+    for item in nest:
+        if isinstance(item, Tensor):
+            yield item
+        elif isinstance(item, list | tuple):
+            yield from _tensors_in(item)
 
 
-class Slot(NamedTuple):
-    """A tensor of a recording: they are numbered in the order in which they appear."""
+class Recorder(Recording, TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """It lies below autograd. Its methods are named by the catalog and by `_LOOKOUTS`.
 
-    number: int
+    Tensors come from `outside`, by id; are `given`, as the results of unknown operators on what is
+    the same at every step; are noise, from `draws`; or are computed.
+    """
 
+    lookout_type = _Lookout
+    watcher: Effects
 
-class Operation(NamedTuple):
-    name: str  # a key of OPERATORS, or "input"
-    args: tuple[Any, ...]
-    keywords: tuple[tuple[str, Any], ...]
-    results: tuple[tuple[tuple[int, ...], Any], ...]  # the shape and the type of each
-
-
-def obstacle(tensor: Tensor) -> str | None:
-    """What the engine cannot take about a tensor."""
-    if type(tensor) not in (Tensor, nn.Parameter):
-        return f"a {type(tensor).__name__}"
-    if not tensor.is_cpu:
-        return f"on {tensor.device}"
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        return "not dense"
-    return None if tensor.dtype in TYPES else f"{tensor.dtype}, not float32"
-
-
-class _Memory:
-    """A storage, and the tensor that filled it first."""
-
-    def __init__(self, tensor: Tensor, slot: Slot, name: str | None) -> None:
-        self.shape, self.strides, self.offset = _geometry(tensor)
-        self.slot, self.dtype, self.name = slot, tensor.dtype, name  # only an input has a name
-        self.views: dict[int, Slot] = {}  # by id, the tensors that have been read since a write
-
-
-def _geometry(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-
-
-def _address(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
-
-
-class Recorder(TorchDispatchMode):
-    """It lies below autograd, so it sees the operators of a backward pass too."""
-
-    def __init__(self, rows: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.rows = rows
+    def __init__(self, rehearses: bool = False) -> None:
+        super().__init__(Effects(rehearses), _operators, _LOOKOUTS, _TYPES)
+        self.refusal: str | None = None
+        self.outside: dict[int, Slot] = {}
+        self.given: list[Slot] = []
         self.draws: dict[Slot, Draw] = {}
-        self.operations: list[Operation] = []
-        self.seen: list[Tensor] = []  # kept alive, so that ids and addresses stay their own
-        self.read: set[Slot] = set()
-        self.replaced: set[int] = set()  # the ids of tensors that have stand-ins
-        self.failure: str | None = None  # in case the cell catches the error
-        self.called = ""  # the function of PyTorch's that the cell is in
-        self._memories: dict[int, _Memory] = {}
-        self._inputs: dict[Any, Slot] = {}  # by address and geometry
-        self._slots = 0
-        self._outermost = ""  # the operator that the cell itself called
-        self._decomposing: set[Any] = set()
+        self.originals: dict[int, Tensor | None] = {}  # by root, for all that have been changed
+        self.nodes: list[functions.Node] = []
+        self.derivatives: list[Derivative] = []
+        self.reads_details = False  # of tensors, such as strides, that later steps may not share
+        self.first_own = 0  # the first slot that may be changed
+        self._names: dict[int, str] = {}  # of the roots that are not the step's own
+        self._decomposing: list[Operator] = []
 
-    def refuse(self, reason: str) -> NoReturn:
-        self.failure = self.failure or reason
-        raise UntraceableError(reason)
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
 
-    def add_input(self, tensor: Tensor, name: str) -> Slot:
-        if found := obstacle(tensor):
-            self.refuse(f"{name} is {found}")
-        (slot,) = self._emit("input", (), {}, [tensor])
-        self._inputs[_address(tensor), _geometry(tensor)] = slot
-        return self._bind(tensor, slot, name)
+    def spoil_transcript(self) -> None:
+        """The step has learnt something that the same calls might not tell it again."""
+        if self.writer is not None:
+            self.writer.lines = None
 
-    def slot_of(self, tensor: Tensor) -> Slot:
-        self.read.add(slot := self._find(tensor))
-        return slot
+    def note_results(self, results: Any) -> None:
+        if self.writer is not None:
+            self.writer.answer(self.writer.ask(None, results, {}), None)
 
-    def _find(self, tensor: Tensor) -> Slot:
-        is_foreign = obstacle(tensor) or id(tensor) in self.replaced
-        memory = None if is_foreign else self._memories.get(_address(tensor))
-        if memory is None:
-            self.refuse(
-                f"the cell reads a {tensor.dtype} tensor of shape {tuple(tensor.shape)} that is "
-                "not among its own float32, integer or boolean parameters, buffers and attributes"
-            )
-        if id(tensor) in memory.views:
-            return memory.views[id(tensor)]
-        shape, strides, offset = _geometry(tensor)
-        if slot := self._inputs.get((_address(tensor), (shape, strides, offset))):
-            return slot
-        if (shape, strides, offset) == (memory.shape, memory.strides, memory.offset):
-            return self._bind(tensor, memory.slot)
-        self.read.add(memory.slot)
-        args = memory.slot, memory.strides, shape, strides, offset - memory.offset
-        return self._bind(tensor, self._emit("read", args, {}, [tensor])[0])
+    def add_outside(self, tensor: Tensor, name: str, varies: bool) -> Slot:
+        if (found := self.outside.get(id(tensor))) is None:
+            if why := obstacle(tensor):
+                self.refuse(f"{name} is {why}")
+            found = self.outside[id(tensor)] = self.add(tensor, VARYING if varies else 0)
+            self._names[found.index] = name
+        return found
 
-    def _bind(self, tensor: Tensor, slot: Slot, name: str | None = None) -> Slot:
-        self.seen.append(tensor)
-        memory = self._memories.setdefault(_address(tensor), _Memory(tensor, slot, name))
-        memory.views[id(tensor)] = slot
-        return slot
+    def input(self, slot: Slot) -> Tensor:
+        """The tensor as it was before any change in place."""
+        original = self.originals.get(slot.index)
+        return self.tensors[slot.index] if original is None else original
 
-    def _emit(self, name: str, args: Any, keywords: Any, results: Any) -> list[Slot]:
-        pairs = self._plain([*keywords.items()])
-        forms = tuple((tuple(each.shape), TYPES[each.dtype]) for each in results)
-        self.operations.append(Operation(name, self._plain(args), pairs, forms))
-        self._slots += len(results)
-        return [Slot(number) for number in range(self._slots - len(results), self._slots)]
+    def varies(self, tensors: Iterable[Tensor]) -> bool:
+        slots = filter(None, (self.slots.get(id(tensor)) for tensor in tensors))
+        return any(self.flags[self.roots[slot.index]] & VARYING for slot in slots)
 
-    def _plain(self, value: Any) -> Any:
-        if isinstance(value, Tensor):
-            return self.slot_of(value)
-        many = isinstance(value, list | tuple) and type(value) is not Slot
-        return tuple(map(self._plain, value)) if many else value
+    def operator(self, overload: Any) -> Operator:
+        return _operators.get(id(overload)) or self.on_new_operator(overload)
 
-    def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), keywords: Any = None) -> Any:
-        if self._outermost:
-            return self._run(op, args, keywords or {})
-        self._outermost = op._schema.name
-        try:
-            with torch._C.DisableTorchFunction():  # the lookout is for the cell's Python alone
-                return self._run(op, args, keywords or {})
-        finally:
-            self._outermost = ""
+    def on_new_operator(self, overload: Any) -> Operator:
+        return _operators.setdefault(id(overload), catalog.describe(overload))
 
-    def _run(self, op: Any, args: Any, keywords: dict[str, Any]) -> Any:
-        name = op._schema.name.removeprefix("aten::")
-        op = _TWINS.get(op, op)
-        if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), _COMPOSITE):
-            with self:
-                return op._op_dk(_COMPOSITE, *args, **keywords)
-        if torch.Tag.nondeterministic_seeded in op.tags:
-            return self._draw(name, args, keywords)
-        if torch.Tag.data_dependent_output in op.tags:
-            is_within = self.called and self.called not in _READERS and self.called[0] != "_"
-            inner = f"the engine has no operator for {self.called}, which reads a tensor's values"
-            self.refuse(inner if is_within else READS_VALUES)
-        if name == "native_batch_norm" and args[5] and args[3] is not None:
-            self.refuse("the cell mixes the rows of a batch into running statistics")
-        if op._schema.is_mutable and op.namespace == "aten":
-            return self._change(op, name, args, keywords)
-        key = next((key for key in (f"{name}.{op._overloadname}", name) if key in OPERATORS), None)
-        if key is None and name not in _FIXED and name != "as_strided":
-            return self._decompose(op, args, keywords)
+    def on_new_tensor(self, tensor: Tensor) -> Slot:
+        found = functions.saved_slot(self, tensor) if self.first_own else None
+        return found or self.add_outside(tensor, "a tensor that the step reads", False)
 
-        result = op(*args, **keywords)
-        results = [result] if isinstance(result, Tensor) else result
-        for tensor in results:
-            if found := obstacle(tensor):
-                self.refuse(f"a result of {self._outermost} in the cell is {found}")
-        if name in _FIXED:
-            key, args, keywords = "constant", [result.tolist()], {}
-        if key is not None:  # else `slot_of` will read it from its memory
-            for tensor, slot in zip(results, self._emit(key, args, keywords, results), strict=True):
-                self._bind(tensor, slot)
+    def on_other_type(self, op: Operator, tensor: Tensor) -> None:
+        self.refuse(f"a result of {label(op)} in the step is {obstacle(tensor)}")
+
+    def on_own_gradient(self, tensor: Tensor, slot: Slot) -> Slot:
+        return functions.adopt(self, tensor, slot)
+
+    # Functions that pass through no operator
+
+    def on_values(self, _: str, args: Any, keywords: Any) -> None:
+        if self.varies(_tensors_in([*args, *keywords.values()])):
+            self.refuse(READS_VALUES)
+        self.spoil_transcript()
+
+    def on_later_values(self, name: str, args: Any, keywords: Any) -> None:
+        self.on_values(name, args[1:], keywords)
+
+    def on_memory(self, name: str, *_: Any) -> None:
+        self.refuse(f"the step reads a tensor's values or memory in Python, by {name}")
+        if self.watcher.rehearses:
+            self.watcher.note_effect(f"may write to a tensor's memory, by {name}")
+
+    def on_autograd(self, name: str, *_: Any) -> None:
+        what = "sets an attribute of a tensor" if name[:2] == "__" else f"uses a tensor's {name}"
+        self.refuse(f"the step has a side effect: it {what}")
+        self.watcher.note_effect(what)
+
+    def on_requires_grad(self, name: str, args: Any, _: Any) -> None:
+        self.reads_details = True
+        if id(args[0]) in self.outside or id(args[0]) not in self.slots:
+            self.on_autograd(name)
+
+    def on_details(self, *_: Any) -> None:
+        self.reads_details = True
+
+    # Operators
+
+    def run_unseen(self, op: Operator, args: Any, keywords: Any) -> Any:
+        return op.call(*args, **keywords)
+
+    def run_plain(self, op: Operator, args: Any, keywords: Any) -> Any:
+        encoded, result = self.encoded(op, args, keywords), op.call(*args, **keywords)
+        parts = result if isinstance(result, list | tuple) else [result]
+        self.write(op, encoded, [part if isinstance(part, Tensor) else None for part in parts])
         return result
 
-    def _draw(self, name: str, args: Any, keywords: dict[str, Any]) -> Tensor:
-        """Random numbers that depend on no tensor become an input."""
-        keywords, (first, *options) = dict(keywords), args
-        refusal = f"the cell draws random numbers, in {self._outermost}"
-        if keywords.pop("generator", None) is not None:
-            self.refuse(f"{refusal}, from a generator of its own")
-        if name == "bernoulli" and not options:
-            with self:
-                return (torch.rand(first.shape) < first).to(first.dtype)  # type: ignore[no-any-return]
-        if name not in METHODS or any(isinstance(each, Tensor) for each in options):
-            self.refuse(refusal)
-        noise = (torch.empty_like if isinstance(first, Tensor) else torch.empty)(first, **keywords)
-        if noise.shape[:1] != (self.rows,) or not noise.is_contiguous():
-            self.refuse(f"{refusal}, that do not lie row after row")
-        draw = Draw(METHODS[name], tuple(options), tuple(noise.shape[1:]), noise.dtype)
-        self.draws[self.add_input(noise, "a random tensor")] = draw
-        getattr(noise, draw.method)(*options, generator=torch.Generator())
-        with self:
-            return first.copy_(noise) if name.endswith("_") else noise.clone()
+    def run_refused(self, op: Operator, args: Any, keywords: Any) -> Any:
+        self.refuse(f"the engine has no operator for {label([*self._decomposing, op][0])}")
+        return self.run_plain(op, args, keywords)
 
-    def _decompose(self, op: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    def run_foreign(self, op: Operator, args: Any, keywords: Any) -> Any:
+        if self.watcher.rehearses:
+            self.watcher.note_effect(f"calls {label(op)}")
+        return self.run_refused(op, args, keywords)
+
+    def run_composite(self, op: Operator, args: Any, keywords: Any) -> Any:
+        return self.within(op.overload._op_dk, (COMPOSITE, *args), keywords)
+
+    def run_draw(self, op: Operator, args: Any, keywords: Any) -> Any:
+        return drawing.run_draw(self, op, args, keywords)
+
+    def require(self, condition: Callable[[], Tensor]) -> None:
+        """PyTorch's kernel would raise an error unless all of it is true."""
+        self.write(CHECK, self.encoded(CHECK, [self.within(condition, (), {})], {}), [])
+
+    def run_batch_norm(self, op: Operator, args: Any, keywords: Any) -> Any:
+        if args[5] and args[3] is not None:
+            self.refuse("the step has a side effect: it changes running statistics")
+            self.before_change(args[3])
+        return self.run_plain(op, args, keywords)
+
+    def run_read(self, op: Operator, args: Any, keywords: Any) -> Any:
+        """A value that is the same at every step is read anew in each call, so it may be used."""
+        result = op.call(*args, **keywords)
+        if not self.varies(_tensors_in(args)):
+            self.spoil_transcript()
+            return result
+        if result is True and len(args) == 1 and _is_validation():
+            self.write(CHECK, self.encoded(CHECK, args, {}), [])
+        elif self.function != "one_hot":
+            self.refuse(READS_VALUES)
+        elif [*self.arguments[0][1:], self.arguments[1].get("num_classes", -1)][0] < 0:
+            self.refuse("the engine has no operator for one_hot without num_classes")
+        return result
+
+    def run_literal(self, op: Operator, args: Any, keywords: Any) -> Any:
+        """PyTorch has copied Python's numbers, and any tensors among them, without an operator."""
+        given, named = self.arguments or ((), {})
+        items = [*given, *named.values()]
+        if self.function in ("__getitem__", "__setitem__") and type(items[1]) is tuple:
+            items[1:2] = items[1]
+        if self.varies(_tensors_in(item for item in items if not isinstance(item, Tensor))):
+            self.refuse(READS_VALUES)
+        is_shared = self.function not in ("tensor", "new_tensor")  # perhaps with an array
+        return self._give(op.call(*args), False, is_shared)
+
+    def _give(self, result: Any, tracks: bool, is_shared: bool) -> Any:
+        slots = self.write(GIVEN, ((), (), tracks, False), result)
+        for slot in slots:
+            if (tensor := self.tensors[slot.index]) is not None and (why := obstacle(tensor)):
+                self.refuse(f"a tensor that the step makes is {why}")
+            self.flags[slot.index] = 0
+            if is_shared:
+                self._names[slot.index] = "a tensor that it reads"
+        self.given += [slot for slot in slots if self.tensors[slot.index] is not None]
+        return result
+
+    def run_unknown(self, op: Operator, args: Any, keywords: Any) -> Any:
+        tensors = [*_tensors_in([*args, *keywords.values()])]
+        is_changed = op.is_view and self.roots[self.slot_of(args[0]).index] not in self._names
+        # Within an operator autograd is off, so what is given there would lose its gradient.
+        is_hidden = self._decomposing and self.trains and tensors
+        if not (self.varies(tensors) or is_changed or is_hidden):
+            result = op.call(*args, **keywords)
+            if isinstance(result, Tensor | tuple | list):
+                return self._give(result, torch.is_grad_enabled(), op.is_view)
+            self.spoil_transcript()
+            return result
+        made = (
+            None
+            if op.is_view and op.overload.namespace == "aten"
+            else self._decomposed(op, args, keywords)
+        )
+        if made is None:
+            return self.run_refused(op, args, keywords)
+        if op.overload.namespace != "aten":
+            return made
+        result, clone = op.call(*args, **keywords), self.operator(aten.clone.default)
+        pairs = [(made, result)] if isinstance(result, Tensor) else zip(made, result, strict=True)
+        for ours, real in pairs:
+            if real is not None:
+                self.write(clone, self.encoded(clone, [ours], {}), real)
+        return result
+
+    def _decomposed(self, op: Operator, args: Any, keywords: Any) -> Any:
         """An operator of `prims`, in which decompositions end, is in turn written in ATen's."""
-        function: Any = getattr(op, "impl_aten", None) or decomposition_table.get(op)
-        if function is None or op in self._decomposing:
-            self.refuse(f"the engine has no operator for {self._outermost}")
+        function = getattr(op.overload, "impl_aten", None) or decomposition_table.get(op.overload)
+        if function is None or op in self._decomposing or self.refusal:
+            return None
         if all(arg.dtype is torch.float32 for arg in args if isinstance(arg, Tensor)):
             function = inspect.unwrap(function)  # its wrappers promote types, and import Dynamo
-        self._decomposing.add(op)
-        with self:
-            result = function(*args, **keywords)
-        self._decomposing.remove(op)
-        if result is NotImplemented:
-            self.refuse(f"the engine has no operator for {self._outermost}")
+        self._decomposing.append(op)
+        try:
+            made = self.within(function, args, keywords)
+        except Exception:  # the operator itself decides whether these arguments are wrong
+            made = None
+        self._decomposing.pop()
+        return None if made is NotImplemented else made
+
+    def before_change(self, target: Tensor) -> Slot:
+        slot = self.slot_of(target, self.trains and torch.is_grad_enabled())
+        root = self.roots[slot.index]
+        if root in self._names or root < self.first_own:
+            what = f"changes {self._names.get(root, 'a saved tensor')} in place"
+            self.refuse(f"the step has a side effect: it {what}")
+            self.watcher.note_effect(what)
+        base = self.tensors[root]
+        is_input = any(each.index == root for each in (*self.given, *self.draws))
+        has_gradient = self.trains and base.requires_grad and not self.flags[root] & UNTRACKED
+        if has_gradient and (is_input or not target.requires_grad):
+            self.refuse("the step changes a tensor in place, behind the back of autograd")
+        if root not in self.originals:
+            self.originals[root] = base.clone() if is_input else None
+        return slot
+
+    def run_in_place(self, op: Operator, args: Any, keywords: Any) -> Any:
+        if not isinstance(target := args[0], Tensor):
+            return self.run_unknown_write(op, args, keywords)
+        root = self.roots[self.before_change(target).index]
+        written, given, named = op, args, keywords
+        if op.name is None:
+            pure = catalog.pure_form(op)
+            new = None if pure is None else self._decomposed(self.operator(pure), args, keywords)
+            if new is None:
+                self.refuse(f"the engine has no operator for {label(op)}")
+            else:
+                written, given, named = self.operator(aten.copy_.default), (target, new), {}
+        encoded = self.encoded(written, given, named)
+        self.write(written, encoded, [])
+        self.flags[root] |= encoded[3]
+        return op.call(*args, **keywords)
+
+    def run_unknown_write(self, op: Operator, args: Any, keywords: Any) -> Any:
+        self.refuse(f"the engine has no operator for {op.overload}")
+        if self.watcher.rehearses:
+            self.watcher.note_effect(f"calls {op.overload}")
+        return self.run_refused(op, args, keywords)
+
+    def run_reshaping(self, op: Operator, args: Any, keywords: Any) -> Any:
+        """The tensor becomes a view of what it was."""
+        if op.name in (None, "detach") or id(args[0]) not in self.slots:
+            return self.run_unknown_write(op, args, keywords)
+        if id(args[0]) in self.outside or self.slots[id(args[0])] in (*self.given, *self.draws):
+            return self.run_unknown_write(op, args, keywords)
+        overloads = getattr(aten, op.name)
+        names = op.overload._overloadname or "default", "int"
+        view = self.operator(
+            getattr(overloads, next(filter(overloads.overloads().__contains__, names)))
+        )
+        encoded, result = self.encoded(view, args, keywords), op.call(*args, **keywords)
+        self.write(view, encoded, args[0])
         return result
 
-    def _change(self, op: Any, name: str, args: Any, keywords: dict[str, Any]) -> Any:
-        """An operator in place gives the whole storage a new value, from which views are read."""
-        pure = getattr(torch.ops.aten, name[:-1], None) if name.endswith("_") else None
-        if pure is None or not isinstance(target := args[0], Tensor):
-            self.refuse(f"the engine has no operator for {op}")
-        old, memory = self.slot_of(target), self._memories[_address(target)]
-        with self:
-            new = pure(*args, **keywords)
-        if torch.Tag.inplace_view in op.tags and old not in self._inputs.values():
-            self._bind(target, self.slot_of(new))
-            return op(*args, **keywords)
-        if memory.name:
-            self.refuse(f"the cell has a side effect: it changes {memory.name} in place")
-        (slot,) = self._emit("copy", (None, new), {}, [target])
-        shape, strides, offset = _geometry(target)
-        if (shape, strides, offset) == (memory.shape, memory.strides, memory.offset):
-            memory.slot = slot
-        else:
-            where = memory.slot, memory.strides, slot, strides, offset - memory.offset
-            (memory.slot,) = self._emit("write", where, {}, [memory])
-        memory.views = {id(target): slot}
-        return op(*args, **keywords)
+
+def _is_validation() -> bool:
+    """Whether the caller is a distribution that raises an error unless what it reads is true."""
+    frame: Any = sys._getframe()
+    while frame.f_globals.get("__name__") == __name__:
+        frame = frame.f_back
+    while str(frame.f_globals.get("__name__")).startswith("torch.distributions."):
+        if frame.f_code.co_name in ("__init__", "_validate_sample"):
+            return True
+        frame = frame.f_back
+    return False

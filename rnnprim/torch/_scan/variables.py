@@ -1,193 +1,300 @@
-"""What a cell's code reads outside the cell: globals, closures, and the attributes of those."""
+"""Graph tensors that know their derivatives, and the backward pass over them.
+
+A *slope* is the gradient of the loss with respect to a variable. Slopes are built from the shapes
+of the plan that is being made, so the backward step serves every size that the forward step does.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import dis
-import functools
-import logging
-import random
-import sys
-import types
-from collections.abc import Callable, Collection
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .recorder import UntraceableError
+from ... import _graph as graph
+from ..._graph import indexing
+from ..._graph.composites import along
+from ..._graph.sizes import same_shape
 
-PLAIN = (type(None), int, float, complex, str, bytes, np.generic)
-MOST_OBJECTS = 10_000
-_LIBRARIES = {"torch", "numpy", "rnnprim", *sys.stdlib_module_names}
-_IMPLIED = "forward", "backward", "__call__", "__getattr__", "__getitem__"  # called, yet not named
-_MISSING = object()
-
-
-class Variable(NamedTuple):
-    name: str
-    get: Callable[[], Any]
-    put: Callable[[Any], None]
-
-    def restore(self, value: Any) -> None:
-        """To what `get` gave. One that did not exist then is left as it is."""
-        if value is not _MISSING and value is not self.get():
-            with contextlib.suppress(AttributeError):  # a field of C's may be read-only
-                self.put(value)
+F32 = np.dtype(np.float32)
+Rule = Callable[[Any], Any]  # from a result's slope to an argument's share of it, or to None
+_serials = itertools.count()
 
 
-def _entry(table: dict[str, Any], key: str, name: str) -> Variable:
-    get = functools.partial(table.get, key, _MISSING)
-    return Variable(name, get, functools.partial(table.__setitem__, key))
+class Part(NamedTuple):
+    """A slope that is zero outside of a slice."""
+
+    axis: int
+    start: Any
+    slope: Any
 
 
-def _attribute(owner: Any, key: str, name: str) -> Variable:
-    if not isinstance(owner, type):
-        return _entry(vars(owner), key, f"{name}.{key}")
-    get = functools.partial(vars(owner).get, key, _MISSING)
-    return Variable(f"{name}.{key}", get, functools.partial(setattr, owner, key))
+class Rows(NamedTuple):
+    """A slope that is zero but for some rows, as that of an embedding is. Rows may repeat."""
+
+    indices: Any
+    slope: Any
 
 
-def _field(owner: Any, field: Any, name: str) -> Variable:
-    """What a descriptor reads from an object's own memory."""
+class Variable:
+    """`varies`: its value may differ from step to step. `is_stepwise`: its slope is passed on at
+    each step. That of any other variable is summed over the steps first.
 
-    def get() -> Any:
-        try:
-            return field.__get__(owner)
-        except (AttributeError, ValueError):  # it has not been assigned yet
-            return _MISSING
+    Rules read `value` only when they run, since the backward loop replaces it by a stored one.
+    """
 
-    return Variable(name, get, functools.partial(field.__set__, owner))
+    __slots__ = "factors", "is_stepwise", "serial", "sources", "value", "varies", "wants"
+
+    def __init__(self, value: Any, varies: bool = False, wants: bool = False) -> None:
+        self.value: Any = graph.constant(value)
+        self.varies = self.is_stepwise = varies
+        self.wants, self.serial = wants, next(_serials)
+        self.sources: list[tuple[Variable, Rule]] = []
+        self.factors: tuple[Any, ...] = ()  # if it is the elementwise product of two
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.value.shape  # type: ignore[no-any-return]
+
+    @property
+    def ndim(self) -> int:
+        return len(self.value.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.value.dtype  # type: ignore[no-any-return]
+
+    def total(self, shares: list[Any]) -> Any:
+        """The slope, from the shares that its readers gave."""
+        whole = [each for each in shares if type(each) not in (Part, Rows)]
+        whole += _joined([each for each in shares if type(each) is Part], self.shape)
+        slope = sum(whole[1:], whole[0]) if whole else graph.full(self.shape, 0)
+        for rows in shares:
+            if type(rows) is Rows:
+                updates = rows.slope.reshape(rows.indices.size, *self.shape[1:])
+                slope = graph.scatter(slope, rows.indices.reshape(-1), updates, "add")
+        return slope
 
 
-def slots_of(owner: Any, name: str) -> list[Variable]:
-    """Its `__slots__`, and the like in C, such as the parts of a bound method or a `partial`."""
-    slots = [
-        _field(owner, field, f"{name}.{key}")
-        for kind in type(owner).__mro__
-        for key, field in vars(kind).items()
-        if isinstance(field, types.MemberDescriptorType) and key != "__dict__"
-    ]
-    return [slot for slot in slots if slot.get() is slot.get()]  # a C number is made anew each time
+def _joined(parts: list[Part], shape: tuple[Any, ...]) -> list[Any]:
+    """Slices that do not overlap become one tensor."""
 
+    def zeros(axis: int, count: Any) -> Any:
+        return graph.full((*shape[:axis], count, *shape[axis + 1 :]), 0)
 
-@functools.lru_cache(256)
-def _names(code: types.CodeType) -> tuple[list[str], list[str], list[str]]:
-    """The globals that it and the code within it read, all the names in them, and their strings."""
-    read = [each.argval for each in dis.get_instructions(code) if each.opname == "LOAD_GLOBAL"]
-    found = read, [*code.co_names], [each for each in code.co_consts if isinstance(each, str)]
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            for names, more in zip(found, _names(inner), strict=True):
-                names += more
+    found = []
+    parts = sorted(parts, key=lambda part: (part.axis, graph.present(part.start)))
+    while parts:
+        axis, end, pieces, rest = parts[0].axis, 0, [], []
+        for part in parts:
+            if part.axis == axis and part.start >= end:
+                pieces += [zeros(axis, part.start - end), part.slope]
+                end = part.start + part.slope.shape[axis]
+            else:
+                rest.append(part)
+        found.append(np.concatenate([*pieces, zeros(axis, shape[axis] - end)], axis))
+        parts = rest
     return found
 
 
-def _package(thing: Any) -> str:
-    """That of a module, or the one in which a function or a class was written."""
-    if isinstance(thing, types.FunctionType):
-        return str(thing.__globals__.get("__name__")).partition(".")[0]
-    name = thing.__name__ if isinstance(thing, types.ModuleType) else thing.__module__
-    return str(name).partition(".")[0]
+def derive(
+    value: Any, *sources: tuple[Any, Rule | None], kind: type[Variable] = Variable
+) -> Variable:
+    """A variable that was computed from those of the sources that are variables."""
+    made = kind(value)
+    for source, rule in sources:
+        if isinstance(source, Variable):
+            made.varies |= source.varies
+            made.is_stepwise |= source.is_stepwise
+            if source.wants and rule is not None and made.value.dtype == F32:
+                made.sources.append((source, rule))
+    made.wants = bool(made.sources)
+    return made
 
 
-def _is_installed(package: str) -> bool:
-    """Whether it lies in site-packages or dist-packages."""
-    return "-packages" in str(getattr(sys.modules.get(package), "__file__", ""))
+def detached(x: Variable) -> Variable:
+    return derive(x.value, (x, None)) if x.wants else x
 
 
-def _function_of(value: Any) -> types.FunctionType | None:
-    value = value.fget if isinstance(value, property) else value
-    value = value.__func__ if isinstance(value, staticmethod | classmethod) else value
-    return value if isinstance(value, types.FunctionType) else None
+def value_of(x: Any) -> Any:
+    return x.value if isinstance(x, Variable) else x
 
 
-def _is_namespace(value: Any) -> bool:
-    """Whether code can only take attributes from it, as from a program's options."""
-    if isinstance(value, type | types.ModuleType):
-        return True
-    if callable(value) or isinstance(value, Collection | random.Random | logging.Logger):
-        return False
-    is_open = hasattr(value, "__dict__") and not getattr(type(value), "__slots__", ())
-    return is_open and not _is_installed(_package(type(value)))  # whose methods are not followed
+def reachable(results: Iterable[Variable]) -> list[Variable]:
+    """The results and all that their slopes flow to, each before its sources."""
+    pending, seen = list(results), set()
+    while pending:
+        if (variable := pending.pop()) not in seen:
+            seen.add(variable)
+            pending += [source for source, _ in variable.sources]
+    return sorted(seen, key=lambda variable: -variable.serial)
 
 
-def is_followed(value: Any) -> bool:
-    """Whether `Reach` finds all that matters of a variable's value, so that no one else need."""
-    return _function_of(value) is not None or _is_namespace(value)
+def backward(seeds: Iterable[tuple[Variable, Any]], is_stepwise: bool) -> dict[Variable, list[Any]]:
+    """Passes slopes back through the variables of one kind. Gives the shares where they end."""
+    shares: dict[Variable, list[Any]] = {}
+    for variable, slope in seeds:
+        if variable.wants:
+            shares.setdefault(variable, []).append(slope)
+    for variable in reachable(shares):
+        if variable in shares and variable.sources and variable.is_stepwise == is_stepwise:
+            slope = variable.total(shares.pop(variable))
+            for source, rule in variable.sources:
+                if (share := rule(slope)) is not None:
+                    shares.setdefault(source, []).append(share)
+    return shares
 
 
-class Reach:
-    """The variables that some code may read: those that it names, and what those name in turn.
+def summed_to(slope: Any, shape: Sequence[Any]) -> Any:
+    """Undoes broadcasting."""
+    extra = slope.ndim - len(shape)
+    axes = [*range(extra)]
+    for axis, size in enumerate(shape, extra):
+        if size == 1 and slope.shape[axis] != 1:
+            axes.append(axis)
+    slope = np.sum(slope, tuple(axes), keepdims=True)[(0,) * extra] if axes else slope
+    return np.broadcast_to(slope, shape)
 
-    Of a namespace, only the attributes whose names occur in the code count. So a counter beside a
-    program's options causes no new trace. Installed packages are left out, with their private
-    caches, unless a part of the cell comes from one.
-    """
 
-    def __init__(self) -> None:
-        self.variables: list[Variable] = []
-        self._packages: set[str] = set()
-        self._functions: set[types.FunctionType] = set()
-        self._namespaces: dict[int, tuple[Any, str]] = {}
-        self._words, self._strings = dict.fromkeys(_IMPLIED), set[str]()
-        self._noted: set[tuple[int, str]] = set()
+def apply(function: Callable[..., Any], rules: Sequence[Any], *args: Any) -> Variable:
+    """An elementwise function. `rules[i](slope, result, *args)` gives the share of argument i."""
 
-    def add_part(self, part: type | types.FunctionType) -> None:
-        """The class of one of the cell's modules, or a function that it holds."""
-        self._packages.update(map(_package, getattr(part, "__mro__", [part])))
-        self.follow(part, "")
+    def rule_for(arg: Variable, rule: Any) -> Rule:
+        return lambda g: summed_to(rule(g, made.value, *map(value_of, args)), arg.shape)
 
-    def follow(self, value: Any, name: str) -> None:
-        if function := _function_of(value):
-            self._follow_function(function)
-        elif isinstance(value, type | types.ModuleType):
-            bases: Any = value.__mro__ if isinstance(value, type) else [value]
-            for each in filter(self._is_own, bases):
-                self._namespaces.setdefault(id(each), (each, each.__name__))
-        elif _is_namespace(value):
-            self._namespaces.setdefault(id(value), (value, name))
-            self.follow(type(value), name)
+    pairs = itertools.zip_longest(args, rules[: len(args)])
+    sources = [(arg, rule and rule_for(arg, rule)) for arg, rule in pairs]
+    made: Variable = derive(function(*map(value_of, args)), *sources)
+    return made
 
-    def _is_own(self, thing: Any) -> bool:
-        package = _package(thing)
-        is_foreign = package not in self._packages and _is_installed(package)
-        return not (is_foreign or package in _LIBRARIES)
 
-    def _follow_function(self, function: types.FunctionType) -> None:
-        if function in self._functions:
-            return
-        if not self._is_own(function):  # it may be a decorator's wrapper
-            self.follow(vars(function).get("__wrapped__"), function.__name__)
-            return
-        self._functions.add(function)
-        code = function.__code__
-        read, names, strings = _names(code)
-        self._words |= dict.fromkeys(names + strings)
-        self._strings.update(strings)
-        variables = [_entry(function.__globals__, name, name) for name in dict.fromkeys(read)]
-        for cell, name in zip(function.__closure__ or (), code.co_freevars, strict=True):
-            variables.append(_field(cell, vars(types.CellType)["cell_contents"], name))
-        for key in "__defaults__", "__kwdefaults__":
-            if getattr(function, key):
-                field = vars(types.FunctionType)[key]
-                variables.append(_field(function, field, f"a default of {function.__name__}"))
-        self._note(variables)
+def add(x: Any, y: Any) -> Variable:
+    return apply(np.add, [lambda g, *_: g] * 2, x, y)
 
-    def _note(self, variables: list[Variable]) -> None:
-        self.variables += variables
-        if len(self.variables) > MOST_OBJECTS:
-            raise UntraceableError(f"the cell's code reaches over {MOST_OBJECTS} variables")
-        for variable in variables:
-            self.follow(variable.get(), variable.name)
 
-    def extend(self) -> None:
-        """Notes the attributes that the code found so far names, of the namespaces found so far."""
-        for owner, name in [*self._namespaces.values()]:
-            # One that is absent may come to hide that of a class, or the default of a `getattr`.
-            kind = owner if isinstance(owner, type) else type(owner)
-            keys = {key for base in filter(self._is_own, kind.__mro__) for key in vars(base)}
-            keys |= set() if kind is owner else self._strings
-            named = [word for word in self._words if word in keys or word in vars(owner)]
-            new = [word for word in named if (id(owner), word) not in self._noted]
-            self._noted.update((id(owner), word) for word in new)
-            self._note([_attribute(owner, word, name) for word in new])
+def subtract(x: Any, y: Any) -> Variable:
+    return apply(np.subtract, [lambda g, *_: g, lambda g, *_: -g], x, y)
+
+
+def multiply(x: Any, y: Any) -> Variable:
+    made = apply(np.multiply, [lambda g, _, x, y: g * y, lambda g, _, x, y: g * x], x, y)
+    made.factors = x, y
+    return made
+
+
+def divide(x: Any, y: Any) -> Variable:
+    rules = lambda g, _, x, y: g / y, lambda g, z, x, y: -g * (z / y)
+    return apply(np.divide, rules, x, y)
+
+
+def scaled(x: Any, factor: Any) -> Any:
+    return x if not isinstance(factor, Variable) and factor == 1 else multiply(x, factor)
+
+
+def where(condition: Any, yes: Any, no: Any) -> Variable:
+    rules = (
+        None,
+        lambda g, _, condition, *__: np.where(condition, g, F32.type(0)),
+        lambda g, _, condition, *__: np.where(condition, F32.type(0), g),
+    )
+    return apply(np.where, rules, condition, yes, no)
+
+
+def full(shape: Sequence[Any], value: Any, dtype: Any = F32) -> Variable:
+    return Variable(graph.full(tuple(shape), value, dtype))
+
+
+def cast(x: Variable, dtype: Any) -> Variable:
+    return x if x.dtype == dtype else derive(x.value.astype(dtype), (x, None))
+
+
+def reshape(x: Variable, shape: Sequence[Any]) -> Variable:
+    return derive(x.value.reshape(tuple(shape)), (x, lambda g: g.reshape(x.shape)))
+
+
+def expand_dims(x: Variable, axis: int) -> Variable:
+    return reshape(x, np.expand_dims(x.value, axis).shape)
+
+
+def transpose(x: Variable, order: Sequence[int]) -> Variable:
+    order = [axis % x.ndim for axis in order]
+    back = [order.index(axis) for axis in range(x.ndim)]
+    return derive(np.transpose(x.value, order), (x, lambda g: np.transpose(g, back)))
+
+
+def moveaxis(x: Variable, source: Any, to: Any) -> Variable:
+    return derive(np.moveaxis(x.value, source, to), (x, lambda g: np.moveaxis(g, to, source)))
+
+
+def broadcast_to(x: Variable, shape: Sequence[Any]) -> Variable:
+    if same_shape(x.shape, tuple(shape)):
+        return x
+    return derive(np.broadcast_to(x.value, tuple(shape)), (x, lambda g: summed_to(g, x.shape)))
+
+
+def flip(x: Variable, axes: Sequence[int]) -> Variable:
+    return derive(np.flip(x.value, tuple(axes)), (x, lambda g: np.flip(g, tuple(axes))))
+
+
+def _spread(slope: Any, axis: int, start: Any, step: Any) -> Part:
+    """The slope of a slice, with zeros between its elements."""
+    if step != 1 and (count := slope.shape[axis]) > 1:
+        wide = np.expand_dims(slope, axis + 1)
+        gaps = graph.full((*wide.shape[: axis + 1], step - 1, *wide.shape[axis + 2 :]), 0)
+        wide = np.concatenate([wide, gaps], axis + 1)
+        slope = wide.reshape(*slope.shape[:axis], count * step, *slope.shape[axis + 1 :])
+        slope = along(slope, axis, slice((count - 1) * step + 1))
+    return Part(axis, start, slope)
+
+
+def part(x: Variable, axis: int, start: Any, count: Any, step: Any = 1) -> Variable:
+    """`count` elements along an axis, which all lie within it."""
+    axis %= x.ndim
+    value = along(
+        x.value, axis, slice(start, start + ((count - 1) * step + 1 if count else 0), step)
+    )
+    return derive(value, (x, lambda g: _spread(g, axis, start, step)))
+
+
+def windows(x: Variable, axis: int, taps: Any, step: Any, gap: Any = 1) -> Variable:
+    """All that fit along an axis, `step` apart. Their taps are `gap` apart, and a new last axis."""
+    axis %= x.ndim
+    count = (x.shape[axis] - gap * (taps - 1) - 1) // step + 1
+    rules = [lambda g, t=tap: _spread(g[..., t], axis, gap * t, step) for tap in range(taps)]
+    value = indexing.windows(x.value, axis, count, taps, (step, gap))
+    return derive(value, *[(x, rule) for rule in rules])
+
+
+def concatenate(parts: Sequence[Variable], axis: int) -> Variable:
+    axis %= parts[0].ndim
+    ends = [0, *itertools.accumulate(each.shape[axis] for each in parts)]
+    rules = [
+        lambda g, span=slice(start, stop): along(g, axis, span)
+        for start, stop in itertools.pairwise(ends)
+    ]
+    value = np.concatenate([each.value for each in parts], axis)
+    return derive(value, *zip(parts, rules, strict=True))
+
+
+def total(x: Variable, axes: Sequence[int]) -> Variable:
+    """The sum over these axes, which stay."""
+    value = np.sum(x.value, tuple(axes), keepdims=True)
+    return derive(value, (x, lambda g: np.broadcast_to(g, x.shape)))
+
+
+def take(table: Variable, indices: Variable) -> Variable:
+    """Rows of the table."""
+    value = np.take(table.value, indices.value, 0)
+    return derive(value, (table, lambda g: Rows(indices.value, g)), (indices, None))
+
+
+def scatter(table: Variable, indices: Variable, rows: Variable, adds: bool) -> Variable:
+    """The table with these rows added, or put in place of its own. `indices` is a vector."""
+
+    def kept(slope: Any) -> Any:
+        return slope if adds else graph.scatter(slope, indices.value, graph.full(rows.shape, 0))
+
+    value = graph.scatter(table.value, indices.value, rows.value, "add" if adds else "copy")
+    sources = (table, kept), (rows, lambda g: np.take(g, indices.value, 0)), (indices, None)
+    return derive(value, *sources)

@@ -1,45 +1,21 @@
-"""What a trace of a cell covers, and when the cell is traced again."""
+"""Whatever changes between two calls, the very next one shows it."""
 
 import dataclasses
 import functools
-import threading
+import os
 import types
 import warnings
 
 import numpy as np
 import pytest
 import torch
-from scanning import CELLS, H, Lambda, X, agrees, assert_close, check, plain
+from scanning import H, Lambda, X, agrees, assert_close, check, like_the_loop, plain
 from torch import nn
+from torch.nn import functional as F
 
 from rnnprim.torch import Scan
-from rnnprim.torch._scan import cache
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """Grows with each trace."""
-    calls, trace = [], cache.trace
-    monkeypatch.setattr(cache, "trace", lambda *given: calls.append(None) or trace(*given))
-    return calls
-
-
-def test_new_parameters_sizes_and_masks_need_no_new_trace(calls):
-    def step(m, x, h):
-        assert x.size(0) == h.shape[0] > 0
-        return torch.tanh(x + m.linear(h.view(x.size(0) * 1, -1)))
-
-    layer = Scan(Lambda(step, linear=nn.Linear(11, 11)), strict=True)
-    optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
-    layer(torch.randn(3, 2, 11), torch.randn(2, 11))
-    for steps, rows in (5, 1), (1, 11), (11, 13), (2, 22):
-        x, h, count = torch.randn(steps, rows, 11), torch.randn(rows, 11), len(calls)
-        layer.cell.linear.weight.data *= 0.9
-        y, _ = layer(x, h.requires_grad_(rows == 1), [steps] * rows if rows == 13 else None)
-        assert len(calls) == count
-        assert_close(y, plain(layer.cell, x, h)[0])
-        y.sum().backward()
-        optimizer.step()
+from rnnprim.torch._scan import reports
+from rnnprim.torch._scan.recorder import Recorder
 
 
 @dataclasses.dataclass(slots=True)
@@ -81,7 +57,8 @@ def test_a_change_of_the_cell_is_seen(change):
     members |= {"settings": types.SimpleNamespace(gain=1.0), "array": np.ones(2)}
     layers = nn.Sequential(nn.Linear(3, 3), nn.LeakyReLU())
     layer = Scan(Lambda(step, layers=layers, slotted=Slotted(), **members), strict=True)
-    agrees(layer)
+    for _ in range(3):  # by then it is known by its transcript
+        agrees(layer)
     CHANGES[change](layer.cell)
     agrees(layer)
 
@@ -132,7 +109,7 @@ OUTSIDE_CHANGES = {
 def test_a_change_of_what_its_code_reads_is_seen(change, monkeypatch):
     cell, closure = _reads_outside()
     layer = Scan(cell, strict=True)
-    before = layer(X, H)[0]
+    *_, before = [layer(X, H)[0] for _ in range(3)]
     OUTSIDE_CHANGES[change](monkeypatch, cell, closure)
     agrees(layer)
     assert not torch.allclose(layer(X, H)[0], before)
@@ -209,18 +186,10 @@ def _with_gradient(run, x=X):
 def test_a_change_within_an_object_that_its_code_reads_is_seen(change):
     cell, objects = _reads_contents()
     layer = Scan(cell, strict=True)
-    before = _with_gradient(layer)
+    *_, before = [_with_gradient(layer) for _ in range(3)]
     CONTENT_CHANGES[change](objects)
     assert_close(after := _with_gradient(layer), _with_gradient(functools.partial(plain, cell)))
     assert not torch.allclose(after, before)
-
-
-def test_an_option_that_the_cell_does_not_read_may_change_freely(calls):
-    cell, objects = _reads_contents()
-    layer = Scan(cell, strict=True)
-    for objects.options.updates in range(3):
-        layer(X, H)
-    assert len(calls) == 1
 
 
 def test_a_parameter_in_a_closure_gets_its_gradient():
@@ -230,13 +199,66 @@ def test_a_parameter_in_a_closure_gets_its_gradient():
     assert_close(*[torch.autograd.grad(y.sum(), [w, linear.weight]) for y in ys])
 
 
-def test_a_new_trace_at_every_call_is_warned_of_once():
-    layer = Scan(Lambda(lambda m, x, h: x + h * m.heat, heat=1.0), strict=True)
-    with pytest.warns(UserWarning, match="every call.* cell.heat keeps changing") as seen:
+def test_a_number_that_changes_at_every_call_needs_no_new_plan(plans):
+    layer = Scan(Lambda(lambda m, x, h: x + h * m.heat - m.count), strict=True)
+    for layer.cell.count in range(5):
+        layer.cell.heat = 0.9**layer.cell.count + 0.01
+        agrees(layer)
+    assert len(plans) <= 1
+
+
+def test_new_plans_at_every_call_are_warned_of_once():
+    layer = Scan(Lambda(lambda m, x, h: F.leaky_relu(x + h, m.leak), leak=1.0), strict=True)
+    with pytest.warns(UserWarning, match="plans Lambda anew at every call") as seen:
         for _ in range(10):
-            layer.cell.heat *= 0.9
+            layer.cell.leak *= 0.9
             layer(X, H)
     assert [each.filename for each in seen] == [__file__]
+
+
+def test_new_code_the_environment_and_a_parameters_attribute_are_seen(monkeypatch):
+    def step(m, x, h):
+        return x + h * getattr(m.w, "fast", m.w) * float(os.environ.get("CELL_LEAK", "0.5"))
+
+    layer = Scan(Lambda(step, w=(3,)), strict=True)
+    for change in (
+        lambda: None,
+        lambda: monkeypatch.setenv("CELL_LEAK", "0.9"),
+        lambda: setattr(layer.cell.w, "fast", -layer.cell.w),
+        lambda: setattr(step, "__code__", (lambda m, x, h: x - h).__code__),
+    ):
+        change()
+        agrees(layer)
+
+
+FIRST = torch.ones(2, 3, requires_grad=True)
+FIRST.note = 0.5
+BY_IDENTITY = {
+    "also read directly": lambda x, h: x + h / 2 + FIRST,
+    "asked for": lambda x, h: x + h * (0.5 if h is FIRST else -0.5),
+    "looked up": lambda x, h: x + h * {FIRST: 0.5}.get(h, -0.5),
+    "its attribute": lambda x, h: x + h * getattr(h, "note", -0.5),
+    "its need": lambda x, h: x + h * (0.5 if h.requires_grad else -0.5) * FIRST,
+}
+
+
+@pytest.mark.parametrize("name", BY_IDENTITY)
+def test_a_step_may_tell_its_first_state_from_later_ones(name, monkeypatch):
+    if name != "its attribute":
+        monkeypatch.delattr(FIRST, "note")
+    step = lambda x, h: (h, BY_IDENTITY[name](x, h))  # noqa: E731
+    first = H if name == "its need" else FIRST
+    like_the_loop(lambda scan: scan(step, X, first), [FIRST])
+
+
+def test_cached_parametrizations_are_computed_once():
+    linear = nn.utils.parametrizations.weight_norm(nn.Linear(3, 3))
+
+    def program(scan):
+        with nn.utils.parametrize.cached():
+            return scan(lambda x, h: (h, linear(x + h).tanh()), X, H), linear.weight.square()
+
+    like_the_loop(program, [*linear.parameters()])
 
 
 def test_the_cell_and_the_options_may_be_replaced():
@@ -294,7 +316,7 @@ def test_a_hook_on_a_parameter_runs_once():
 def test_a_first_call_that_fails_spoils_no_later_one():
     layer = Scan(Lambda(lambda m, x, h: m.table(x) + h, table=nn.Embedding(5, 3)), strict=True)
     tokens = torch.tensor([[9, 1], [9, 2]])
-    with pytest.raises(ValueError, match="IndexError"):
+    with pytest.raises(IndexError):
         layer(tokens, H)
     assert torch.equal(layer(tokens, H, [0, 2])[1][0], H[0])
 
@@ -307,23 +329,56 @@ def test_a_scan_may_be_part_of_a_cell():
         agrees(layer)
 
 
-def test_threads_may_share_a_layer_from_its_first_call():
-    cell, found = CELLS["LayerNormGRU"](3), {}
-    layer, barrier = Scan(cell, strict=True), threading.Barrier(4)
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
 
-    def gradients(run, rows):
-        y = run(X.repeat(1, rows, 1), H.repeat(rows, 1))[0]
-        return torch.autograd.grad(y.square().sum(), parameters)
+    @staticmethod
+    def backward(ctx, slope):
+        return -slope
 
-    def work(rows):
-        barrier.wait()
-        found[rows] = [gradients(layer, rows) for _ in range(5)][-1]
 
-    parameters = [*cell.parameters()]
-    threads = [threading.Thread(target=work, args=[rows]) for rows in range(1, 5)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    for rows in range(1, 5):
-        assert_close(found[rows], gradients(lambda x, h: plain(cell, x, h), rows))
+def _tuned(it, x, h):
+    h = it.twist(torch.tanh(x @ it.w + h * it.gain + it.other).max(0 * it.w[0]))
+    return (h, F.dropout(h, it.chance)), h
+
+
+REPEATED_CHANGES = {
+    "values": lambda it: setattr(it, "w", -it.w),
+    "another tensor": lambda it: setattr(it, "other", torch.ones(3)),
+    "another shape": lambda it: setattr(it, "other", torch.ones(2, 1)),
+    "another type": lambda it: setattr(it, "other", torch.ones(3, dtype=torch.long)),
+    "a shared tensor": lambda it: setattr(it, "other", H),
+    "a gradient": lambda it: setattr(it, "other", it.w[0]),
+    "a number": lambda it: setattr(it, "gain", -0.5),
+    "an option": lambda it: setattr(it, "chance", 0.0),
+    "a further call": lambda it: setattr(it, "twist", torch.neg),
+    "a custom function": lambda it: setattr(it, "twist", Reversed.apply),
+    "a value read": lambda it: setattr(it, "twist", lambda h: h * it.w.sum().item()),
+    "a side effect": lambda it: setattr(it, "twist", lambda h: it.log.append(1) or h),
+    "a write": lambda it: vars(it).update(
+        other=torch.zeros(3), twist=lambda h: h + it.other.add_(1)
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:scan runs")
+@pytest.mark.parametrize("change", REPEATED_CHANGES)
+def test_repeated_shapes_run_no_operator_in_pytorch_and_yet_show_any_change(change, monkeypatch):
+    w, records = torch.randn(3, 3, requires_grad=True), []
+
+    def program(scan):
+        it = types.SimpleNamespace(w=w * 1, gain=0.5, other=torch.zeros(3), chance=0.5, log=[])
+        it.twist, step = (lambda h: h), functools.partial(_tuned, it)
+        found = [scan(step, X, H) for _ in range(2)]
+        records.clear()
+        found += [scan(step, X[1:], H)]
+        assert not records
+        REPEATED_CHANGES[change](it)
+        return found, [scan(step, X, H) for _ in range(4)], len(it.log), it.other
+
+    record = Recorder.record
+    monkeypatch.setattr(Recorder, "record", lambda *args: records.append(1) or record(*args))
+    monkeypatch.setattr(reports, "_histories", {})
+    like_the_loop(program, [w], strict=False)

@@ -1,0 +1,65 @@
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .transcript import Writer
+from .watcher import Watcher
+
+_Result = TypeVar("_Result")
+
+FIXED: int
+SIZE: int
+SCALAR: int
+VARYING: int
+UNTRACKED: int
+
+class Slot:
+    kind: str
+    index: int
+
+class Operator:
+    overload: Any
+    call: Any
+    name: Any
+    way: str | None
+    roles: dict[int | str, int]
+    is_view: bool
+    detaches: bool
+    mutates: bool
+
+def with_gradients(enabled: bool, function: Callable[..., _Result], *arguments: Any) -> _Result: ...
+
+class Recording:
+    operations: list[Any]
+    tensors: list[Any]
+    roots: list[int]
+    flags: list[int]
+    numbers: dict[str, list[Any]]
+    slots: dict[int, Slot]
+    watcher: Watcher
+    trains: bool
+    has_untracked: bool
+    function: str | None
+    arguments: Any
+    writer: Writer | None
+    def __init__(
+        self,
+        watcher: Watcher,
+        operators: dict[int, Operator],
+        lookouts: dict[str, str],
+        dtypes: frozenset[torch.dtype],
+    ) -> None: ...
+    def record(self, function: Any, *arguments: Any) -> Any: ...
+    def within(self, function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> Any: ...
+    def add(self, tensor: Tensor, flags: int, root: int = -1) -> Slot: ...
+    def slot_of(self, tensor: Any, tracks: bool = False) -> Slot: ...
+    def encoded(
+        self, op: Operator, args: Sequence[Any], keywords: dict[str, Any]
+    ) -> tuple[Any, Any, bool, int]: ...
+    def write(
+        self, op: Operator, encoded: tuple[Any, Any, bool, int], result: Any
+    ) -> tuple[Slot, ...]: ...
+
+class Lookout: ...

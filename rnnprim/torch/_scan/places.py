@@ -1,0 +1,57 @@
+"""Where a step can leave a value for the next one: an attribute, an item or a variable."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+MISSING = object()
+
+
+class Place:
+    """`before` is what it held when the step first wrote to it."""
+
+    def __init__(self, owner: Any, key: Any, name: str) -> None:
+        self.owner, self.key, self.name = owner, key, name
+        self.identity: tuple[type, int, Any] = type(self), id(owner), key
+        self.before = self.get()
+
+    def get(self) -> Any:
+        return getattr(self.owner, self.key, MISSING)
+
+    def set(self, value: Any) -> None:
+        """Does only the write itself: any `__setattr__` in Python has led to this place."""
+        if isinstance(self.owner, nn.Module):
+            nn.Module.__setattr__(self.owner, self.key, value)
+            return
+        for kind in type(self.owner).__mro__:
+            write = vars(kind).get("__setattr__")
+            if type(write) is type(object.__setattr__):
+                write(self.owner, self.key, value)
+                return
+
+
+class Item(Place):
+    """Of a dict, which may be a module's globals, or of a list."""
+
+    def get(self) -> Any:
+        if isinstance(self.owner, dict):
+            return dict.get(self.owner, self.key, MISSING)
+        return self.owner[self.key] if self.key < len(self.owner) else MISSING
+
+    def set(self, value: Any) -> None:
+        self.owner[self.key] = value
+
+
+class Variable(Place):
+    """Of an enclosing function. The owner is its cell."""
+
+    def get(self) -> Any:
+        try:
+            return self.owner.cell_contents
+        except ValueError:
+            return MISSING
+
+    def set(self, value: Any) -> None:
+        self.owner.cell_contents = value

@@ -1,0 +1,145 @@
+"""Chooses how a call runs: in the engine, as the Python loop, or as an exporter wants to see it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+from ..._core.pytorch.tensors import transform_in_force
+from .effects import can_watch
+from .errors import Forbidden, RefusalError
+from .export import run_for_export
+from .frozen import Frozen
+from .known import key_of, shapes_for
+from .launch import SHARED, Run, plans_for
+from .learning import Lesson, check_masks, launch_of, learn
+from .loop import Call, Loop, pair_of
+from .nests import NONE, build, flatten
+from .probe import rehearse_call
+from .recorder import Recorder
+from .reports import History
+
+
+def is_exported() -> bool:
+    """Whether the call is being written down, to run elsewhere or as part of another step."""
+    return (
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch.compiler.is_compiling()
+        or isinstance(_get_current_dispatch_mode(), Recorder)
+    )
+
+
+def _hindrance(tool: str | None) -> str | None:
+    if tool:
+        return f"it runs under {tool}"
+    if torch.is_autocast_enabled("cpu"):
+        return "autocast is on, and the engine computes in float32"
+    return None if can_watch() else "this version of Python does not show what a step changes"
+
+
+def run(call: Call, state: Any, history: History, strict: bool, frozen: Frozen | None) -> Any:
+    """y and the last state."""
+    tool = transform_in_force()
+    if tool and is_exported():
+        history.reason = f"it ran under {tool}"
+        if isinstance(outer := _get_current_dispatch_mode(), Recorder):
+            outer.spoil_transcript()
+        return run_for_export(call, state)
+    if call.is_empty():
+        history.reason = "no row had a step"
+        return _run_no_step(call, state)
+    reason, lesson, cause = _hindrance(tool), None, None
+    if not reason:
+        form, parts = flatten(state)
+        key = key_of(call, form, parts)
+        shapes = shapes_for(history.shapes, key)
+        if found := (frozen and frozen.run(call, key, parts)) or shapes.run(call, form, parts):
+            history.count_plans(False)
+            history.reason = None
+            return found
+    loop = Loop(call, state)
+    if not reason:
+        rehearses = bool(parts) and history.rehearsals.is_due()
+        lesson = learn(loop, rehearses, rehearses and shapes.writing.is_due())
+        if rehearses:
+            history.rehearsals.count(has_worked=not loop.count)
+        try:
+            return _run_natively(loop, lesson, history, frozen, key)
+        except RefusalError as error:
+            reason = str(error)
+        except _FailureError as failure:  # the loop raises PyTorch's own error, if there is any
+            loop.run(watches=call.masks is not None)
+            reason, cause = f"the engine failed: {failure.__cause__}", failure.__cause__
+    history.reason = reason
+    if strict:
+        raise history.refusal(reason) from cause
+    loop.run(watches=call.masks is not None and can_watch())
+    check_masks(loop, lesson, False)
+    history.warn_of_loop(reason)
+    return loop.stacked(loop.count), loop.state
+
+
+class _FailureError(Exception):
+    """A native run has met a value that an operator does not take, such as a wrong index."""
+
+
+def _run_natively(
+    loop: Loop, lesson: Lesson, history: History, frozen: Frozen | None, key: Hashable
+) -> Any:
+    call, steady = loop.call, lesson.steady
+    if lesson.doubt:
+        raise RefusalError(lesson.doubt)
+    check_masks(loop, lesson, True)
+    if steady is None:
+        history.reason = "its only step made its own state"
+        return loop.stacked(loop.count), loop.state
+    launch = launch_of(loop, lesson)
+    if frozen is not None and frozen.admits(call, launch):
+        plans, are_new = frozen.plans_for(call, launch, lesson, key)
+    else:
+        plans, are_new = plans_for(call, launch, SHARED)
+        shapes_for(history.shapes, key).keep(launch, plans, steady)
+    history.count_plans(are_new)
+    native = Run(call, launch, plans, loop.count if loop.has_ended() else call.steps)
+    try:
+        last = native.finish()
+    except RefusalError:
+        raise
+    except ValueError as error:
+        raise _FailureError from error
+    history.reason = None
+    given, carried = loop.state, build(steady.exit_form, last)
+    loop.carry(carried)
+    # A container that the step changes in place and gives back has been filled as a place.
+    is_refilled = (
+        loop.count and given is steady.state and any(place.owner is given for place in loop.places)
+    )
+    if steady.y_form != loop.y_form:  # a dict has its keys in another order
+        native.ys = [loop.conform(build(steady.y_form, run)) for run in native.ys]
+    return loop.stacked(launch.start, native.ys), given if is_refilled else loop.state
+
+
+def _run_no_step(call: Call, state: Any) -> Any:
+    """A rehearsal on zeros shows what y would be like."""
+    try:
+        y, new = pair_of(rehearse_call(call.step, call.any_frame(), state))
+    except Forbidden as effect:
+        if not call.steps:
+            message = f"there is no step to take, and none can be tried for y's shape: {effect}"
+            raise ValueError(message) from None
+        (loop := Loop(call, state)).run(watches=can_watch())
+        y, new = build(loop.y_form or NONE, map(Tensor.detach, loop.ys[0])), loop.state
+    form, parts = flatten(y)
+    for place, part in enumerate(parts):
+        zero, axis = part.flatten()[:0].sum().to(part.dtype), min(call.axis, part.ndim)
+        # It is a sum of nothing, so it is zero and yet can be differentiated.
+        parts[place] = zero.expand(*part.shape[:axis], call.steps, *part.shape[axis:]).contiguous()
+    is_made = state is None and call.steps > 0
+    state_form, tensors = flatten(new if is_made else state)
+    return build(form, parts), build(
+        state_form, map(torch.zeros_like if is_made else Tensor.clone, tensors)
+    )
