@@ -236,7 +236,8 @@ typedef struct {
     const char *flags; /* the CPU flags that it needs, as py-cpuinfo spells them */
     int granule;       /* columns and units are padded to a multiple of this */
     int tile_rows;
-    const struct rp_graph_kernels *graph; /* graph/steps.h */
+    const struct rp_graph_kernels *graph;   /* graph/steps.h */
+    const struct rp_linear_kernels *linear; /* linear/calls.h */
 
     /* convert.h */
     void (*convert)(const rp_view *to, const rp_view *from);

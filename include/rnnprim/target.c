@@ -13,6 +13,7 @@
 #include "convert/s8_layouts.h"
 
 extern const struct rp_graph_kernels NAMED(rp_graph_);
+extern const struct rp_linear_kernels NAMED(rp_linear_);
 
 static const rp_cell *const cells[] = {
     &rnn_cell, &lstm_cell, &gru_cell, &lbr_gru_cell, &augru_cell, &lbr_augru_cell, NULL,
@@ -24,6 +25,7 @@ const rp_kernels NAMED(rp_target_) = {
     .granule = GRANULE,
     .tile_rows = TILE_ROWS,
     .graph = &NAMED(rp_graph_),
+    .linear = &NAMED(rp_linear_),
     .convert = convert,
     .accumulate = accumulate,
     .requantize = requantize,

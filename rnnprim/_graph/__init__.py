@@ -7,6 +7,7 @@ Whatever reads no tensor is plain NumPy, and folds away. docs/graph-engine.md ha
 """
 
 from .arithmetic import erf, first_true, integer_power, logistic, matmul, truncate_divide
+from .attention import linear_attention
 from .bodies import each_row
 from .branches import branch
 from .counting import FOR_EVER, steps_until_false
@@ -57,6 +58,7 @@ __all__ = [
     "is_fixed",
     "known",
     "largest",
+    "linear_attention",
     "listed",
     "logistic",
     "loop",

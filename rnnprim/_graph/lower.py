@@ -13,6 +13,7 @@ from .._core.graph.maps import Depthwise, Lookup, Reduce
 from .._core.graph.program import Program
 from .._core.graph.steps import Step
 from . import maps, products
+from .attention import lower_attention
 from .layout import LINE, PORTS, Buffer, Place, assign_slots, dense, merged, order_of
 from .plan import Draft, Plan, StageDraft
 from .planner import NOWHERE, Planner, Scope, check_size
@@ -346,6 +347,7 @@ def _branch(scope: Scope, tensor: Tensor) -> None:
 
 _PRIMITIVES: dict[str, Callable[[Scope, Tensor], None]] = {
     "argsort": functools.partial(_row_by_row, elements.Argsort),
+    "attention": lower_attention,
     "branch": _branch,
     "call": _call,
     "check": _check,

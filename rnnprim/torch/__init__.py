@@ -9,6 +9,7 @@ from torch import nn as _nn
 from torch.nn.utils.rnn import PackedSequence as _PackedSequence
 
 from . import _modules
+from ._linear import linear_attention, selective_scan
 from ._models import accelerate, report, restore
 from ._modules import _blank_module
 from ._runner import _new_runner
@@ -24,9 +25,11 @@ __all__ = [
     "RNNCell",
     "Scan",
     "accelerate",
+    "linear_attention",
     "report",
     "restore",
     "scan",
+    "selective_scan",
 ]
 
 _Any = _typing.Any

@@ -8,10 +8,11 @@ cdef struct Strided:
     char* data
     rp_type type
     int ndim
-    cnp.npy_intp shape[3]
-    cnp.npy_intp strides[3]
+    cnp.npy_intp shape[4]
+    cnp.npy_intp strides[4]
 
 
+cdef bint read_up_to(int axes, object tensor, Strided* to) except -1
 cdef bint read_tensor(object tensor, Strided* to) except -1
 cdef cnp.ndarray array_over(const Strided* values, object owner)
 cpdef object in_memory(object tensor)

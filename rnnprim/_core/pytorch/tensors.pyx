@@ -65,6 +65,10 @@ cdef cnp.dtype F32_DTYPE = cnp.dtype("float32"), F16_DTYPE = cnp.dtype("float16"
 
 cdef bint read_tensor(object tensor, Strided* to) except -1:
     """False unless it is a plain CPU tensor of f32, bf16 or f16, with 1 to 3 axes and values."""
+    return read_up_to(3, tensor, to)
+
+
+cdef bint read_up_to(int axes, object tensor, Strided* to) except -1:
     cdef DLTensor found
     cdef int axis
     if type(tensor) is not Tensor and type(tensor) is not Parameter:
@@ -79,7 +83,7 @@ cdef bint read_tensor(object tensor, Strided* to) except -1:
             found = (<DLTensor*>PyCapsule_GetPointer(capsule, "dltensor"))[0]
     except (BufferError, RuntimeError):  # it is sparse or nested, or wraps another tensor
         return False
-    if found.data == NULL or not 0 < found.ndim <= 3:
+    if found.data == NULL or not 0 < found.ndim <= axes:
         return False
     if found.code not in (DL_FLOAT, DL_BFLOAT) or found.bits not in (16, 32):
         return False

@@ -1,0 +1,78 @@
+/* The recurrences compute on tiles of f32 in their scratch. `convert` fills and empties those, so
+ * the caller's strides and types do not matter to the arithmetic. */
+#pragma once
+
+#include "../graph/functions.h"
+#include "calls.h"
+
+enum { CHUNK = RP_CHECKPOINT_STEPS };
+
+/* Deals out scratch. From address 0 it adds up the size. */
+INLINE float *take(uintptr_t *next, ptrdiff_t floats) {
+    const uintptr_t start = *next;
+    *next += 4 * rp_round_up(floats, RP_PANEL);
+    return (float *)start;
+}
+
+INLINE rp_rows take_rows(uintptr_t *next, ptrdiff_t rows, ptrdiff_t stride) {
+    return (rp_rows){take(next, rows * stride), stride};
+}
+
+INLINE float *row_of(rp_rows tile, ptrdiff_t row) { return tile.data + row * tile.stride; }
+
+INLINE void clear(rp_rows tile, ptrdiff_t rows) { memset(tile.data, 0, 4 * rows * tile.stride); }
+
+/* A block of the matrix that a tensor has for one row of the batch and one part. */
+typedef struct {
+    ptrdiff_t row, part, top, left, height, width;
+} block;
+
+INLINE block in_part(block b, ptrdiff_t part) {
+    b.part = part;
+    return b;
+}
+
+INLINE rp_view view_of(const rp_tensor *x, block b) {
+    const ptrdiff_t *s = x->strides;
+    char *data = x->data + b.row * s[0] + b.part * s[1] + b.top * s[2] + b.left * s[3];
+    return (rp_view){data, b.height, b.width, s[2], s[3], {x->type, 1, 0}};
+}
+
+/* The same memory, with each matrix transposed. */
+INLINE rp_tensor transposed(const rp_tensor *x) {
+    const ptrdiff_t *s = x->strides;
+    return (rp_tensor){x->data, {s[0], s[1], s[3], s[2]}, x->type};
+}
+
+OUTLINE void fetch(const rp_worker *worker, rp_rows tile, const rp_tensor *x, block b) {
+    if (!x->data) {
+        for (ptrdiff_t i = 0; i < b.height; i++) memset(row_of(tile, i), 0, 4 * b.width);
+        return;
+    }
+    const rp_view to = rp_view_of(tile, b.height, b.width), from = view_of(x, b);
+    worker->kernels->convert(&to, &from);
+}
+
+OUTLINE void deliver(const rp_worker *worker, const rp_tensor *x, block b, rp_rows tile) {
+    if (!x->data) return;
+    const rp_view to = view_of(x, b), from = rp_view_of(tile, b.height, b.width);
+    worker->kernels->convert(&to, &from);
+}
+
+/* Lane i has the sum of the lanes of v[i % count], where count is a constant power of two. Each
+ * round halves the vectors, by adding the halves of each and interleaving two such sums. */
+INLINE vec sums_of_lanes(vec *v, int count) {
+    UNROLL
+    for (int round = 1; round <= __builtin_ctz(count); round++) {
+        UNROLL
+        for (int i = 0; i < count >> round; i++) {
+            vec low, high;
+            zip(v[i], v[i + (count >> round)], &low, &high);
+            v[i] = low + high;
+        }
+    }
+    UNROLL
+    for (int round = __builtin_ctz(count); round < __builtin_ctz(LANES); round++)
+        v[0] += swap_lanes(v[0], 1 << round);
+    return v[0];
+}

@@ -1,0 +1,3 @@
+from .steps import Step
+
+class LinearAttention(Step): ...

@@ -1,0 +1,1 @@
+"""The linear recurrences, whose state is a matrix."""
