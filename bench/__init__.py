@@ -3,6 +3,7 @@
 compare      whole networks beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
 programs     whole PyTorch and Keras programs, with and without `accelerate`
 cells        users' own cells under `Scan`, beside PyTorch's loops
+linear       selective_scan and linear_attention beside the machine's limit
 models       whole published models beside ONNX Runtime and OpenVINO
 varied       the same on streams of varying sizes, from the first call
 packages     published packages, unchanged, with and without the stand-in for ONNX Runtime

@@ -183,3 +183,9 @@ def test_an_engine_that_is_wrong_at_one_size_has_no_time():
     wrong = varied.Engine(lambda feeds: [feeds["x"] * (np.nan if len(feeds["x"]) == 7 else 1)])
     varied.play(stream, [*range(1, 10)] * 2, oracle, [right, wrong])
     assert len(right.times) == 18 and right.mean > 0 and wrong.mean is None
+
+
+@pytest.mark.slow
+def test_the_linear_recurrences_give_their_share_of_the_limit():
+    rows = bench("linear --rounds 1 --steps 2").splitlines()[1:]
+    assert len(rows) == 12 and all(row.endswith("%") for row in rows)

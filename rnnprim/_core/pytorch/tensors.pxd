@@ -12,7 +12,6 @@ cdef struct Strided:
     cnp.npy_intp strides[4]
 
 
-cdef bint read_up_to(int axes, object tensor, Strided* to) except -1
 cdef bint read_tensor(object tensor, Strided* to) except -1
 cdef cnp.ndarray array_over(const Strided* values, object owner)
 cpdef object in_memory(object tensor)

@@ -60,6 +60,7 @@ cdef object tracing_state = torch._C._get_tracing_state, forward_mode = forward_
 cdef object in_torch_func = torch._C._are_functorch_transforms_active
 cdef object dispatch_modes = torch._C._len_torch_dispatch_stack
 cdef object in_function_mode = torch._C._is_torch_function_mode_enabled
+cdef object is_grad_enabled = torch.is_grad_enabled
 cdef cnp.dtype F32_DTYPE = cnp.dtype("float32"), F16_DTYPE = cnp.dtype("float16")
 
 
@@ -133,6 +134,26 @@ def array_of(tensor):
         if not read_tensor(tensor, &values):
             raise ValueError("a tensor is no longer a dense one of floats on the CPU")
     return array_over(&values, tensor)
+
+
+def arrays_of(tuple tensors):
+    """Views as `array_of` gives them, of up to four axes. None if any cannot be read as it is."""
+    cdef Strided values
+    cdef list arrays = []
+    for tensor in tensors:
+        if tensor is not None and not read_up_to(4, tensor, &values):
+            return None
+        arrays.append(None if tensor is None else array_over(&values, tensor))
+    return tuple(arrays)
+
+
+def is_plain_inference(tuple tensors):
+    """Whether nothing has to see a call on these: neither autograd nor any other tool."""
+    if is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and getattr(tensor, "requires_grad", True):
+                return False
+    return transform_in_force() is None
 
 
 cpdef str transform_in_force():

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from ..._core.pytorch import linear as core
+from ..._core.pytorch.tensors import is_plain_inference
 from . import checks
+from .passes import try_forward
 from .running import run
 
 
@@ -40,8 +41,8 @@ def selective_scan(
     softplus = checks.flag("delta_softplus", delta_softplus)
     gives_state = checks.flag("return_last_state", return_last_state)
     results = None
-    if not is_compiling() and core.is_plain_inference(tensors):
-        results = core.scan(tensors, softplus, False)
+    if not is_compiling() and is_plain_inference(tensors):
+        results = try_forward("scan", tensors, softplus, False)
     if results is None:
         checks.check_scan(*tensors)
         results = run("scan", tensors, float(softplus))
@@ -69,8 +70,8 @@ def linear_attention(
     tensors = q, k, v, decay, beta, initial_state
     scale = None if scale is None else checks.number("scale", scale)
     results = None
-    if not is_compiling() and core.is_plain_inference(tensors):
-        results = core.attention(tensors, scale, False)
+    if not is_compiling() and is_plain_inference(tensors):
+        results = try_forward("attention", tensors, scale, False)
     if results is None:
         checks.check_attention(*tensors)
         results = run("attention", tensors, scale)

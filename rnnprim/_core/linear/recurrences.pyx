@@ -1,29 +1,26 @@
-"""Runs the linear recurrences on PyTorch's tensors where they lie.
+"""Runs the linear recurrences on arrays where they lie. Every result is f32.
 
-A letter names each axis. Binding a tensor learns the sizes of new letters, and checks the others.
-A forward call gives None for tensors that do not fit, and leaves it to Python to say why.
+A letter names each axis. Binding an array learns the sizes of new letters, and checks the others.
+A forward call gives None for arrays that do not fit, and leaves it to Python to say why.
 
     n  row       t  step     c  channel    s  state     g  group of B    f  group of C
     h  head      k  key      v  column     a  q's head  b  k's head      p  part
 """
 
-import torch
+import numpy as np
 
 cimport numpy as cnp
 from libc.math cimport sqrt
 from libc.string cimport memset, strchr, strlen
 
-from rnnprim._core.base.arrays cimport borrowed_floats
-from rnnprim._core.base.kernels cimport RP_BF16, RP_F32, rp_kernels, rp_type
+from rnnprim._core.base.arrays cimport borrowed_floats, type_of
+from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_F32, rp_kernels, rp_type
 from rnnprim._core.base.targets cimport active_kernels
 from rnnprim._core.base.team cimport BRIEF_WORK, Status, Watch, check, start_watch, threads_for
 from rnnprim._core.linear.passes cimport (
     RP_CHECKPOINT_STEPS, common_divisor, deal_columns, rp_attention, rp_attention_tensors, rp_bands,
     rp_checkpoints, rp_linear, rp_pass, rp_scan, rp_scan_tensors, rp_tensor, run_pass,
 )
-from rnnprim._core.pytorch.tensors cimport Strided, read_up_to, transform_in_force
-
-from rnnprim._core.base.team import swap_caller_limit
 
 cnp.import_array()
 
@@ -33,8 +30,6 @@ cdef enum:
     SHARING_HEADS = 4
 
 cdef double MOST_ELEMENTS = 1e15  # of a result; far past any memory, and far from wrapping
-cdef object from_numpy = torch.from_numpy, empty = torch.empty
-cdef object get_num_threads = torch.get_num_threads, is_grad_enabled = torch.is_grad_enabled
 CHECKPOINT_STEPS = RP_CHECKPOINT_STEPS
 cdef str CHANGED = "a tensor's shape, type or memory has changed since the forward call"
 
@@ -43,103 +38,87 @@ cdef struct Sizes:
     Py_ssize_t of[128]  # by letter; 0 until it is known
 
 
-cdef bint bind(rp_tensor* to, object tensor, const char* axes, const char* order,
+cdef bint bind(rp_tensor* to, cnp.ndarray array, const char* axes, const char* order,
                Sizes* sizes) except -1:
     """`order` has the kernel's four axes, with a dot for none. None is absent, and fits."""
-    cdef Strided found
-    cdef Py_ssize_t axis
-    if tensor is None:
+    if array is None:
         return True
-    if not read_up_to(4, tensor, &found) or <size_t>found.ndim != strlen(axes):
+    cdef int axis, type = type_of(array.descr)
+    if type not in (RP_F32, RP_BF16, RP_F16) or <size_t>array.ndim != strlen(axes):
         return False
-    for axis in range(found.ndim):
-        if sizes.of[<int>axes[axis]] not in (0, found.shape[axis]):
+    for axis in range(array.ndim):
+        if array.shape[axis] == 0 or sizes.of[<int>axes[axis]] not in (0, array.shape[axis]):
             return False
-    for axis in range(found.ndim):
-        sizes.of[<int>axes[axis]] = found.shape[axis]
-        to.strides[strchr(order, axes[axis]) - order] = found.strides[axis]
-    to.data, to.type = found.data, found.type
+    for axis in range(array.ndim):
+        sizes.of[<int>axes[axis]] = array.shape[axis]
+        to.strides[strchr(order, axes[axis]) - order] = array.strides[axis]
+    to.data, to.type = array.data, <rp_type>type
     return True
 
 
-cdef object new(rp_tensor* to, const char* axes, const char* order, Sizes* sizes,
-                rp_type type=RP_F32):
-    """A dense result. Floats come from the scratch cache, since fresh pages are slow."""
+cdef cnp.ndarray new(rp_tensor* to, const char* axes, const char* order, Sizes* sizes):
+    """A dense result, from the scratch cache, since fresh pages are slow."""
     cdef cnp.npy_intp[4] shape
     cdef int axis, ndim = strlen(axes)
-    cdef Py_ssize_t stride = 4
     cdef double elements = 1
-    cdef cnp.ndarray array
     for axis in range(ndim):
         shape[axis] = sizes.of[<int>axes[axis]]
         elements *= shape[axis]
     if elements > MOST_ELEMENTS:
         raise MemoryError(f"rnnprim could not allocate a result of {elements:.0f} elements")
-    if type != RP_F32:
-        dtype = torch.bfloat16 if type == RP_BF16 else torch.float16
-        tensor = empty([shape[axis] for axis in range(ndim)], dtype=dtype, device="cpu")
-        bind(to, tensor, axes, order, sizes)
-        return tensor
-    array = borrowed_floats(ndim, shape)
-    for axis in reversed(range(ndim)):
-        to.strides[strchr(order, axes[axis]) - order] = stride
-        stride *= shape[axis]
-    to.data, to.type = array.data, RP_F32
-    return from_numpy(array)
+    cdef cnp.ndarray array = borrowed_floats(ndim, shape)
+    bind(to, array, axes, order, sizes)
+    return array
 
 
-cdef object gradient_of(object tensor, rp_tensor* to, const char* axes, const char* order,
+cdef object gradient_of(object array, rp_tensor* to, const char* axes, const char* order,
                         Sizes* sizes):
-    return None if tensor is None else new(to, axes, order, sizes)
+    return None if array is None else new(to, axes, order, sizes)
+
+
+cdef object summed(terms, int axis, like):
+    """Adds up each run of the tasks' terms along an axis, in an order that the sizes decide."""
+    if like is None:
+        return None
+    if terms.size > like.size:
+        runs = *terms.shape[:axis], -1, terms.size // like.size, *terms.shape[axis + 1:]
+        with np.errstate(all="ignore"):
+            terms = terms.reshape(runs).sum(axis + 1)
+    return terms.reshape(like.shape)
 
 
 cdef int run(const rp_kernels* kernels, const rp_pass* way, void* call) except -1:
     cdef double work = way.work(call)
+    cdef int threads = threads_for(work)
     cdef Watch watch
     cdef Status status
-    cdef int threads
-    before = swap_caller_limit(get_num_threads())
-    try:
-        threads = threads_for(work)
-        if way == &rp_linear(kernels).attention:
-            deal_columns(<rp_attention*>call, threads)
-        if work < BRIEF_WORK:
-            status = run_pass(kernels, way, call, threads, NULL)
-        else:
-            watch = start_watch()
-            with nogil:
-                status = run_pass(kernels, way, call, threads, &watch)
-        return check(status)
-    finally:
-        swap_caller_limit(before)
+    if way == &rp_linear(kernels).attention:
+        deal_columns(<rp_attention*>call, threads)
+    if work < BRIEF_WORK:
+        return check(run_pass(kernels, way, call, threads, NULL))
+    watch = start_watch()
+    with nogil:
+        status = run_pass(kernels, way, call, threads, &watch)
+    return check(status)
 
 
-def is_plain_inference(tuple tensors):
-    """Whether nothing has to see a call on these: neither autograd nor any other tool."""
-    if is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and getattr(tensor, "requires_grad", True):
-                return False
-    return transform_in_force() is None
-
-
-cdef Py_ssize_t bind_factor(rp_tensor* to, object tensor, const char* grouped, const char* order,
+cdef Py_ssize_t bind_factor(rp_tensor* to, object array, const char* grouped, const char* order,
                             Sizes* sizes) except -2:
     """The groups of B or C: 0 if it is fixed, and -1 if it does not fit."""
-    if tensor is None:
+    if array is None:
         return -1
-    if bind(to, tensor, b"nst", b"n.ts", sizes):
+    if bind(to, array, b"nst", b"n.ts", sizes):
         return 1
-    if bind(to, tensor, grouped, order, sizes):
+    if bind(to, array, grouped, order, sizes):
         return -1 if sizes.of[ord("c")] % sizes.of[<int>grouped[1]] else sizes.of[<int>grouped[1]]
-    return 0 if bind(to, tensor, b"cs", b"..sc", sizes) else -1
+    return 0 if bind(to, array, b"cs", b"..sc", sizes) else -1
 
 
-cdef bint bind_scan(rp_scan* call, tuple tensors, bint softplus, Sizes* sizes) except -1:
+cdef bint bind_scan(rp_scan* call, tuple arrays, bint softplus, Sizes* sizes) except -1:
     cdef rp_scan_tensors* x = &call.values
     memset(call, 0, sizeof(rp_scan))
     memset(sizes, 0, sizeof(Sizes))
-    u, delta, A, B, C, D, z, bias, first = tensors
+    u, delta, A, B, C, D, z, bias, first = arrays
     if u is None or delta is None or A is None or not (
         bind(&x.u, u, b"nct", b"n.tc", sizes) and bind(&x.delta, delta, b"nct", b"n.tc", sizes)
         and bind(&x.z, z, b"nct", b"n.tc", sizes) and bind(&x.A, A, b"cs", b"..sc", sizes)
@@ -157,14 +136,14 @@ cdef bint bind_scan(rp_scan* call, tuple tensors, bint softplus, Sizes* sizes) e
     return call.b_groups >= 0 and call.c_groups >= 0
 
 
-def scan(tuple tensors, bint softplus, bint trains):
+def scan(tuple arrays, bint softplus, bint trains):
     """Gives y, the last state, and what backward needs."""
     cdef const rp_kernels* kernels = active_kernels()
     cdef rp_scan call
     cdef Sizes sizes
-    if not bind_scan(&call, tensors, softplus, &sizes):
+    if not bind_scan(&call, arrays, softplus, &sizes):
         return None
-    results = [new(&call.values.y, b"nct", b"n.tc", &sizes, call.values.u.type),
+    results = [new(&call.values.y, b"nct", b"n.tc", &sizes),
                new(&call.values.last, b"ncs", b"n.sc", &sizes)]
     if trains:
         results.append(new(&call.checkpoints, b"npsc", b"npsc", &sizes))
@@ -176,40 +155,39 @@ cdef object factor_gradient(rp_tensor* to, Py_ssize_t groups, Sizes* sizes):
     return new(to, b"npst", b"npts", sizes) if groups else new(to, b"ncs", b"n.sc", sizes)
 
 
-def scan_backward(tuple tensors, bint softplus, kept, dy, dlast):
-    """The gradients in f32, with the terms of each task apart, as linear/calls.h describes."""
+def scan_backward(tuple arrays, bint softplus, kept, dy, dlast):
+    """The gradients of the arrays. `kept` is what `scan` gave for backward; dy or dlast may be None."""
     cdef const rp_kernels* kernels = active_kernels()
     cdef rp_scan call
     cdef rp_scan_tensors* to = &call.gradients
     cdef Sizes sizes
     if not (
-        bind_scan(&call, tensors, softplus, &sizes) and bind(&to.y, dy, b"nct", b"n.tc", &sizes)
+        bind_scan(&call, arrays, softplus, &sizes) and bind(&to.y, dy, b"nct", b"n.tc", &sizes)
         and bind(&to.last, dlast, b"ncs", b"n.sc", &sizes)
         and (not sizes.of[ord("p")] or bind(&call.checkpoints, kept[0], b"npsc", b"npsc", &sizes))
     ):
         raise ValueError(CHANGED)
-    D, z, bias, first = tensors[5:]
+    A, B, C, D, z, bias, first = arrays[2:]
     sizes.of[ord("p")] = rp_bands(&call)
-    gradients = [
-        new(&to.u, b"nct", b"n.tc", &sizes),
-        new(&to.delta, b"nct", b"n.tc", &sizes),
-        new(&to.A, b"ncs", b"n.sc", &sizes),
-        factor_gradient(&to.B, call.b_groups, &sizes),
-        factor_gradient(&to.C, call.c_groups, &sizes),
-        gradient_of(D, &to.D, b"nc", b"n..c", &sizes),
-        gradient_of(z, &to.z, b"nct", b"n.tc", &sizes),
-        gradient_of(bias, &to.bias, b"nc", b"n..c", &sizes),
-        gradient_of(first, &to.first, b"ncs", b"n.sc", &sizes),
-    ]
+    du, ddelta = new(&to.u, b"nct", b"n.tc", &sizes), new(&to.delta, b"nct", b"n.tc", &sizes)
+    dA = new(&to.A, b"ncs", b"n.sc", &sizes)
+    dB = factor_gradient(&to.B, call.b_groups, &sizes)
+    dC = factor_gradient(&to.C, call.c_groups, &sizes)
+    dD = gradient_of(D, &to.D, b"nc", b"n..c", &sizes)
+    dz = gradient_of(z, &to.z, b"nct", b"n.tc", &sizes)
+    dbias = gradient_of(bias, &to.bias, b"nc", b"n..c", &sizes)
+    dfirst = gradient_of(first, &to.first, b"ncs", b"n.sc", &sizes)
     run(kernels, &rp_linear(kernels).scan_backward, &call)
-    return gradients
+    dB, dC = summed(dB, 1 if call.b_groups else 0, B), summed(dC, 1 if call.c_groups else 0, C)
+    dA, dD, dbias = summed(dA, 0, A), summed(dD, 0, D), summed(dbias, 0, bias)
+    return du, ddelta, dA, dB, dC, dD, dz, dbias, dfirst
 
 
-cdef bint bind_attention(rp_attention* call, tuple tensors, scale, Sizes* sizes) except -1:
+cdef bint bind_attention(rp_attention* call, tuple arrays, scale, Sizes* sizes) except -1:
     cdef rp_attention_tensors* x = &call.values
     memset(call, 0, sizeof(rp_attention))
     memset(sizes, 0, sizeof(Sizes))
-    q, k, v, decay, beta, first = tensors
+    q, k, v, decay, beta, first = arrays
     if q is None or k is None or v is None or not (
         bind(&x.q, q, b"ntak", b"natk", sizes) and bind(&x.k, k, b"ntbk", b"nbtk", sizes)
         and bind(&x.v, v, b"nthv", b"nhtv", sizes) and bind(&x.beta, beta, b"nth", b"nht.", sizes)
@@ -227,14 +205,14 @@ cdef bint bind_attention(rp_attention* call, tuple tensors, scale, Sizes* sizes)
     return call.heads % call.q_heads == 0 and call.heads % call.k_heads == 0
 
 
-def attention(tuple tensors, scale, bint trains):
+def attention(tuple arrays, scale, bint trains):
     """Gives o, the last state, and what backward needs."""
     cdef const rp_kernels* kernels = active_kernels()
     cdef rp_attention call
     cdef Sizes sizes
-    if not bind_attention(&call, tensors, scale, &sizes):
+    if not bind_attention(&call, arrays, scale, &sizes):
         return None
-    results = [new(&call.values.o, b"nthv", b"nhtv", &sizes, call.values.v.type),
+    results = [new(&call.values.o, b"nthv", b"nhtv", &sizes),
                new(&call.values.last, b"nhkv", b"nhkv", &sizes)]
     if trains:
         results.append(new(&call.checkpoints, b"npvk", b"npvk", &sizes))
@@ -252,15 +230,15 @@ cdef Py_ssize_t heads_per_task(const rp_attention* call) noexcept:
     return count
 
 
-def attention_backward(tuple tensors, scale, kept, do, dlast):
-    """The gradients in f32. Those of q and k have a head for each task."""
+def attention_backward(tuple arrays, scale, kept, do, dlast):
+    """The gradients of the arrays, as `scan_backward` gives them."""
     cdef const rp_kernels* kernels = active_kernels()
     cdef rp_attention call
     cdef rp_attention_tensors* to = &call.gradients
     cdef Sizes sizes
-    decay, beta, first = tensors[3:]
+    q, k, _, decay, beta, first = arrays
     if not (
-        bind_attention(&call, tensors, scale, &sizes) and bind(&to.o, do, b"nthv", b"nhtv", &sizes)
+        bind_attention(&call, arrays, scale, &sizes) and bind(&to.o, do, b"nthv", b"nhtv", &sizes)
         and bind(&to.last, dlast, b"nhkv", b"nhkv", &sizes)
         and (not sizes.of[ord("p")] or bind(&call.checkpoints, kept[0], b"npvk", b"npvk", &sizes))
         and (beta is None or bind(&call.errors, kept[1], b"nhtv", b"nhtv", &sizes))
@@ -268,14 +246,13 @@ def attention_backward(tuple tensors, scale, kept, do, dlast):
         raise ValueError(CHANGED)
     call.heads_per_task = heads_per_task(&call)
     sizes.of[ord("p")] = call.heads // call.heads_per_task
-    gradients = [
-        new(&to.q, b"ntpk", b"nptk", &sizes),
-        new(&to.k, b"ntpk", b"nptk", &sizes),
-        new(&to.v, b"nthv", b"nhtv", &sizes),
-        new(&to.decay, b"nthk", b"nhtk", &sizes) if call.decays_by_key
-        else gradient_of(decay, &to.decay, b"nth", b"nht.", &sizes),
-        gradient_of(beta, &to.beta, b"nth", b"nht.", &sizes),
-        gradient_of(first, &to.first, b"nhkv", b"nhkv", &sizes),
-    ]
+    dq, dk = new(&to.q, b"ntpk", b"nptk", &sizes), new(&to.k, b"ntpk", b"nptk", &sizes)
+    dv = new(&to.v, b"nthv", b"nhtv", &sizes)
+    if call.decays_by_key:
+        ddecay = new(&to.decay, b"nthk", b"nhtk", &sizes)
+    else:
+        ddecay = gradient_of(decay, &to.decay, b"nth", b"nht.", &sizes)
+    dbeta = gradient_of(beta, &to.beta, b"nth", b"nht.", &sizes)
+    dfirst = gradient_of(first, &to.first, b"nhkv", b"nhkv", &sizes)
     run(kernels, &rp_linear(kernels).attention_backward, &call)
-    return gradients
+    return summed(dq, 2, q), summed(dk, 2, k), dv, ddecay, dbeta, dfirst
