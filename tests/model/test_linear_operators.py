@@ -134,7 +134,7 @@ def test_a_stream_has_the_bits_of_one_call(isa, operator):
 def test_a_window_holds_the_last_states(operator, steps):
     feeds, axes, attributes = layer(operator, steps)
     plain = rnnprim.Model(model_of(operator, feeds, **attributes))
-    states = [0 * feeds["past"]] * 3 + [state for _, state in stepped(plain, feeds, axes)]
+    states = [np.zeros_like(feeds["past"])] * 3 + [state for _, state in stepped(plain, feeds, axes)]
     feeds["past"] = np.stack([np.nan * feeds["past"]] * 2 + [feeds["past"]])
     model = rnnprim.Model(model_of(operator, feeds, 2, OWN, state_window=3, **attributes))
     assert same_bits(model.run(["present"], given(feeds, ("w", "bias"))), [np.stack(states[-3:])])

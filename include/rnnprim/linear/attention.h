@@ -78,7 +78,6 @@ INLINE void rewrite_keys(rewriting r, ptrdiff_t keys, bool by_key, bool probes) 
     UNROLL
     for (int j = 0; j < SLAB_VECTORS; j++) w[j] = load(r.w + j * LANES);
     ptrdiff_t key = 0;
-    UNROLL_TWICE
     for (; key < keys - 1; key += 2) {
         rewrite_key(&r, key, 0, by_key ? splat(r.keep[key]) : keep, w, &read, recalled);
         rewrite_key(&r, key + 1, 1, by_key ? splat(r.keep[key + 1]) : keep, w, &read, recalled);
@@ -135,6 +134,14 @@ static void fetch_keys(const rp_worker *worker, const rp_attention *c, const hea
         }
 }
 
+static void expect_keys(forecast *ahead, const rp_attention *c, ptrdiff_t row, ptrdiff_t head,
+                        ptrdiff_t start, ptrdiff_t steps) {
+    const block keys = {row, head, start, 0, steps, c->keys};
+    expect(ahead, &c->values.q, in_part(keys, head * c->q_heads / c->heads));
+    expect(ahead, &c->values.k, in_part(keys, head * c->k_heads / c->heads));
+    if (c->decays_by_key) expect(ahead, &c->values.decay, keys);
+}
+
 /* One forward task. */
 typedef struct {
     ptrdiff_t row, head, left, width, queries;
@@ -172,7 +179,7 @@ INLINE slab in_place(const rp_tensor *state, block b, slab own) {
 
 /* Takes the slab at `column` of a strip through a chunk. With beta, v becomes v - Sᵀk. */
 static void advance_slab(const rp_worker *worker, const rp_attention *c, const strip *s,
-                         ptrdiff_t column, ptrdiff_t start, ptrdiff_t steps) {
+                         ptrdiff_t column, ptrdiff_t start, ptrdiff_t steps, forecast *ahead) {
     const head_tiles *h = &s->tiles;
     const bool corrects = c->values.beta.data, ends = start + steps == c->steps;
     const rp_rows tile = {s->state + (c->steps > CHUNK ? column * c->keys : 0), SLAB};
@@ -194,6 +201,7 @@ static void advance_slab(const rp_worker *worker, const rp_attention *c, const s
         r.q = row_of(h->q, t), r.k = row_of(h->k, t), r.keep = row_of(h->keep, t);
         r.probe = corrects && t + 1 < steps ? row_of(s->probes, t + 1) : NULL;
         r.read = row_of(h->o, t) + column;
+        look_ahead(ahead);
         rewrite(&r, c->keys, c->decays_by_key);
         for (ptrdiff_t row = t + CHUNK; row < CHUNK * s->queries; row += CHUNK)
             read_slab(row_of(h->o, row) + column, r.to, c->keys, row_of(h->q, row));
@@ -212,6 +220,20 @@ static void scale_rows(rp_rows tile, ptrdiff_t rows, ptrdiff_t width, float scal
     for (ptrdiff_t row = 0; row < rows; row++)
         for (float *p = row_of(tile, row); p < row_of(tile, row) + width; p += LANES)
             store(p, load(p) * scale);
+}
+
+static void expect_strip(forecast *ahead, const rp_attention *c, const strip *s, block chunk) {
+    const ptrdiff_t end = chunk.top + chunk.height, later = min(CHUNK, c->steps - end);
+    const ptrdiff_t checkpoint = s->head * rp_checkpoints(c->steps) + chunk.top / CHUNK;
+    start_forecast(ahead);
+    if (later) {
+        expect_keys(ahead, c, s->row, s->head, end, later);
+        expect(ahead, &c->values.v, (block){s->row, s->head, end, s->left, later, s->width});
+        expect(ahead, &c->checkpoints, (block){s->row, checkpoint, s->left, 0, s->width, c->keys});
+    }
+    expect(ahead, &c->values.o, in_part(chunk, s->head * s->queries));
+    expect(ahead, &c->errors, chunk);
+    spread_over(ahead, chunk.height * divide_up(s->width, SLAB));
 }
 
 static ptrdiff_t attention_tasks(const void *call) {
@@ -242,8 +264,10 @@ static void attention(const void *call, ptrdiff_t task, const rp_worker *worker)
         fetch_keys(worker, c, &s.tiles, s.row, s.head, start, steps);
         fetch(worker, s.tiles.v, &c->values.v, where);
         if (c->values.beta.data) find_probes(c, &s, steps);
+        forecast ahead;
+        expect_strip(&ahead, c, &s, where);
         for (ptrdiff_t column = 0; column < s.width; column += SLAB)
-            advance_slab(worker, c, &s, column, start, steps);
+            advance_slab(worker, c, &s, column, start, steps, &ahead);
         deliver(worker, &c->errors, where, s.tiles.v);
         for (ptrdiff_t query = 0; query < s.queries; query++) {
             const rp_rows o = rp_offset(s.tiles.o, query * CHUNK, 0);

@@ -127,8 +127,8 @@ INLINE void unwind(const head_gradients *g, ptrdiff_t t, ptrdiff_t column, bool 
 }
 
 INLINE void retrace_as(const head_gradients *g, ptrdiff_t column, ptrdiff_t steps, bool by_key,
-                       bool corrects) {
-    for (ptrdiff_t t = 0; t < steps; t++) replay(g, t, column, by_key);
+                       bool corrects, forecast *ahead) {
+    for (ptrdiff_t t = 0; t < steps; t++) look_ahead(ahead), replay(g, t, column, by_key);
     if (corrects)
         for (ptrdiff_t t = steps - 1; t >= 0; t--) unwind(g, t, column, by_key, true);
     else
@@ -137,14 +137,14 @@ INLINE void retrace_as(const head_gradients *g, ptrdiff_t column, ptrdiff_t step
 
 /* Takes FEW columns through a chunk and back. */
 OUTLINE void retrace(const rp_attention *c, const head_gradients *g, ptrdiff_t column,
-                     ptrdiff_t steps) {
+                     ptrdiff_t steps, forecast *ahead) {
     for (ptrdiff_t key = 0; key < g->keys; key += LANES)
         for (int j = 0; j < FEW; j++)
             g->history[key / LANES * FEW + j] = load(row_of(g->before, j) + key);
     if (c->decays_by_key)
-        retrace_as(g, column, steps, true, c->values.beta.data);
+        retrace_as(g, column, steps, true, c->values.beta.data, ahead);
     else
-        retrace_as(g, column, steps, false, c->values.beta.data);
+        retrace_as(g, column, steps, false, c->values.beta.data, ahead);
 }
 
 /* w = beta errors */
@@ -174,6 +174,28 @@ static void deliver_term(const rp_worker *worker, const rp_tensor *x, block b, r
     (is_first ? worker->kernels->convert : worker->kernels->accumulate)(&to, &from);
 }
 
+/* What the chunk before this one reads, and what this one writes. */
+static void expect_chunk(forecast *ahead, const rp_attention *c, block by_column) {
+    const ptrdiff_t row = by_column.row, head = by_column.part, start = by_column.top;
+    const block by_key = {row, head, start, 0, by_column.height, c->keys};
+    start_forecast(ahead);
+    if (start) {
+        const block earlier = {row, head, start - CHUNK, 0, CHUNK, c->columns};
+        expect_keys(ahead, c, row, head, earlier.top, CHUNK);
+        expect(ahead, c->values.beta.data ? &c->errors : &c->values.v, earlier);
+        expect(ahead, &c->gradients.o, earlier);
+    }
+    if (start > CHUNK) {
+        const ptrdiff_t checkpoint = head * rp_checkpoints(c->steps) + start / CHUNK - 2;
+        expect(ahead, &c->checkpoints, (block){row, checkpoint, 0, 0, c->columns, c->keys});
+    }
+    expect(ahead, &c->gradients.q, in_part(by_key, head / c->heads_per_task));
+    expect(ahead, &c->gradients.k, in_part(by_key, head / c->heads_per_task));
+    expect(ahead, &c->gradients.v, by_column);
+    if (c->decays_by_key) expect(ahead, &c->gradients.decay, by_key);
+    spread_over(ahead, by_column.height * divide_up(c->columns, FEW));
+}
+
 static void retrace_chunk(const rp_worker *worker, const rp_attention *c, const head_gradients *g,
                           ptrdiff_t row, ptrdiff_t head, ptrdiff_t chunk) {
     const rp_attention_tensors *to = &c->gradients;
@@ -188,6 +210,8 @@ static void retrace_chunk(const rp_worker *worker, const rp_attention *c, const 
     scale_rows(g->values.o, steps, c->columns, c->scale);
     if (corrects) find_w(c, g, steps);
     clear(g->dq, steps), clear(g->dk, steps), clear(g->ddecay, steps);
+    forecast ahead;
+    expect_chunk(&ahead, c, by_column);
 
     const rp_tensor states = chunk ? c->checkpoints : transposed(&c->values.first);
     const ptrdiff_t part = chunk ? head * rp_checkpoints(c->steps) + chunk - 1 : head;
@@ -195,7 +219,7 @@ static void retrace_chunk(const rp_worker *worker, const rp_attention *c, const 
         const ptrdiff_t count = min(FEW, c->columns - column);
         if (count < FEW) clear(g->before, FEW);
         fetch(worker, g->before, &states, (block){row, part, column, 0, count, c->keys});
-        retrace(c, g, column, steps);
+        retrace(c, g, column, steps, &ahead);
     }
 
     if (corrects) find_dbeta(c, g, steps);

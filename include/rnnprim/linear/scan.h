@@ -71,6 +71,7 @@ typedef struct {
     rp_rows A, h;       /* a row for each state */
     rp_rows D, bias;
     factor B, C;
+    vec *keeps; /* exp(d A) of one vector of channels: for each step of a chunk, for each state */
 } band;
 
 INLINE band take_band(uintptr_t *next, const rp_scan *c, ptrdiff_t task, ptrdiff_t steps) {
@@ -85,6 +86,7 @@ INLINE band take_band(uintptr_t *next, const rp_scan *c, ptrdiff_t task, ptrdiff
     b.B.is_fixed = !c->b_groups, b.C.is_fixed = !c->c_groups;
     b.B.tile = b.B.is_fixed ? take_rows(next, b.states, PITCH) : take_rows(next, steps, b.states);
     b.C.tile = b.C.is_fixed ? take_rows(next, b.states, PITCH) : take_rows(next, steps, b.states);
+    b.keeps = (vec *)take(next, min(steps, CHUNK) * b.states * LANES);
     return b;
 }
 
@@ -131,47 +133,66 @@ OUTLINE void find_step_sizes(const rp_scan *c, const band *b, ptrdiff_t steps) {
         }
 }
 
-/* What backward needs of one state at one step. */
-typedef struct {
-    vec keep, old_h;
-} moment;
-
-/* Takes a vector of channels through some steps, and leaves h · C in y. */
-INLINE void advance_channels(band b, ptrdiff_t channel, ptrdiff_t start, ptrdiff_t end,
-                             moment *history, bool records) {
+OUTLINE void find_keeps(const band *b, ptrdiff_t channel, ptrdiff_t start, ptrdiff_t end,
+                        forecast *ahead) {
+    const float *first = b->A.data + channel, *last = first + b->states * PITCH;
+    vec *keeps = b->keeps;
     for (ptrdiff_t t = start; t < end; t++) {
-        const vec d = load(row_of(b.d, t) + channel), u = load(row_of(b.u, t) + channel);
-        const vec rate = d * (float)LOG2_E, input = d * u;
-        vec y = splat(0);
-        for (ptrdiff_t first = 0; first < b.states; first += TOGETHER) {
+        const vec rate = load(row_of(b->d, t) + channel) * (float)LOG2_E;
+        look_ahead(ahead);
+        for (const float *A = first; A < last; A += TOGETHER * PITCH, keeps += TOGETHER) {
             vec keep[TOGETHER];
             UNROLL
-            for (int i = 0; i < TOGETHER; i++)
-                keep[i] = rate * load(b.A.data + (first + i) * PITCH + channel);
+            for (int i = 0; i < TOGETHER; i++) keep[i] = rate * load(A + i * PITCH);
             powers_of_two(keep);
             UNROLL
-            for (int i = 0; i < TOGETHER; i++) {
-                float *place = b.h.data + (first + i) * PITCH + channel;
-                const vec old_h = load(place), added = input * factor_at(b.B, t, first + i, channel);
-                const vec h = multiply_add(keep[i], old_h, added);
-                store(place, h);
-                y = multiply_add(h, factor_at(b.C, t, first + i, channel), y);
-                if (records) *history++ = (moment){keep[i], old_h};
-            }
+            for (int i = 0; i < TOGETHER; i++) keeps[i] = keep[i];
         }
-        store(row_of(b.y, t) + channel, y);
     }
 }
 
-/* The usual B and C get a loop without branches. */
-INLINE void advance(band b, ptrdiff_t channel, ptrdiff_t start, ptrdiff_t end, moment *history,
-                    bool records) {
-    if (!b.B.is_fixed && !b.C.is_fixed) {
-        b.B.is_fixed = b.C.is_fixed = false;
-        advance_channels(b, channel, start, end, history, records);
-    } else {
-        advance_channels(b, channel, start, end, history, records);
+/* Takes a few states of a vector of channels through some steps, and adds their h · C to y. The
+ * history, if there is one, gets each old h, laid out as the keeps are. */
+INLINE void advance_states(const band *b, factor B, factor C, ptrdiff_t channel, ptrdiff_t first,
+                           ptrdiff_t start, ptrdiff_t end, vec *history) {
+    const float *ds = b->d.data + channel, *us = b->u.data + channel;
+    float *hs = b->h.data + first * PITCH + channel, *ys = b->y.data + channel;
+    const vec *keeps = b->keeps;
+    const ptrdiff_t states = b->states;
+    vec h[TOGETHER];
+    UNROLL
+    for (int i = 0; i < TOGETHER; i++) h[i] = load(hs + i * PITCH);
+    for (ptrdiff_t t = start, at = first; t < end; t++, at += states) {
+        const vec input = load(ds + t * PITCH) * load(us + t * PITCH);
+        vec y = first ? load(ys + t * PITCH) : splat(0);
+        UNROLL
+        for (int i = 0; i < TOGETHER; i++) {
+            if (history) history[at + i] = h[i];
+            h[i] = multiply_add(keeps[at + i], h[i], input * factor_at(B, t, first + i, channel));
+            y = multiply_add(h[i], factor_at(C, t, first + i, channel), y);
+        }
+        store(ys + t * PITCH, y);
     }
+    UNROLL
+    for (int i = 0; i < TOGETHER; i++) store(hs + i * PITCH, h[i]);
+}
+
+/* The usual B and C get a loop without branches. */
+INLINE bool both_vary(const band *b) { return !b->B.is_fixed && !b->C.is_fixed; }
+INLINE factor varying(factor f) { return (factor){f.tile, false}; }
+
+INLINE void advance(const band *b, ptrdiff_t channel, ptrdiff_t start, ptrdiff_t end, vec *history,
+                    forecast *ahead) {
+    find_keeps(b, channel, start, end, ahead);
+    for (ptrdiff_t first = 0; first < b->states; first += TOGETHER)
+        if (both_vary(b))
+            advance_states(b, varying(b->B), varying(b->C), channel, first, start, end, history);
+        else
+            advance_states(b, b->B, b->C, channel, first, start, end, history);
+}
+
+static void expect_steps(forecast *ahead, const rp_scan_tensors *x, block steps) {
+    expect(ahead, &x->u, steps), expect(ahead, &x->delta, steps), expect(ahead, &x->z, steps);
 }
 
 /* h · C + D u */
@@ -217,9 +238,17 @@ static void scan(const void *call, ptrdiff_t task, const rp_worker *worker) {
         const ptrdiff_t steps = min(SPAN, c->steps - start);
         fetch_steps(worker, c, &b, start, steps);
         find_step_sizes(c, &b, steps);
+        forecast ahead;
+        start_forecast(&ahead);
+        if (start + SPAN < c->steps) {
+            const block later = across(&b, 0, start + SPAN, min(SPAN, c->steps - start - SPAN));
+            expect_steps(&ahead, &c->values, later);
+        }
+        if (c->steps > 1) expect(&ahead, &c->values.y, across(&b, 0, start, steps));
+        spread_over(&ahead, steps * divide_up(b.width, LANES));
         for (ptrdiff_t t = 0; t < steps; t += CHUNK) {
             for (ptrdiff_t channel = 0; channel < b.width; channel += LANES)
-                advance(b, channel, t, min(t + CHUNK, steps), NULL, false);
+                advance(&b, channel, t, min(t + CHUNK, steps), NULL, &ahead);
             const ptrdiff_t chunk = (start + t) / CHUNK;
             if (chunk < rp_checkpoints(c->steps))
                 deliver(worker, &c->checkpoints, across(&b, chunk, 0, c->states), b.h);

@@ -11,7 +11,7 @@ typedef struct {
     vec *B, *C;
     rp_rows delta; /* not a gradient: what d was made from */
     rp_rows sums;  /* of the lanes of dB or dC */
-    moment *history;
+    vec *history;
 } band_gradients;
 
 INLINE band_gradients take_band_gradients(uintptr_t *next, ptrdiff_t states) {
@@ -24,13 +24,14 @@ INLINE band_gradients take_band_gradients(uintptr_t *next, ptrdiff_t states) {
     g.B = (vec *)take(next, CHUNK * states * LANES);
     g.C = (vec *)take(next, CHUNK * states * LANES);
     g.delta = take_rows(next, CHUNK, PITCH), g.sums = take_rows(next, CHUNK, states);
-    g.history = (moment *)take(next, 2 * CHUNK * states * LANES);
+    g.history = (vec *)take(next, CHUNK * states * LANES);
     return g;
 }
 
 INLINE void add_to(float *place, vec a, vec b) { store(place, multiply_add(a, b, load(place))); }
 
-/* Back through y = (h · C + D u) silu(z), which leaves the gradient of h · C in g->y. */
+/* Back through y = (h · C + D u) silu(z), which leaves the gradient of h · C in g->y. It clears
+ * the sums that `retreat_states` adds to. */
 static void ungate(const rp_scan *c, const band *b, const band_gradients *g, ptrdiff_t channel,
                    ptrdiff_t steps) {
     for (ptrdiff_t t = 0; t < steps; t++) {
@@ -43,53 +44,67 @@ static void ungate(const rp_scan *c, const band *b, const band_gradients *g, ptr
             store(g->y.data + at, dy *= silu);
         }
         add_to(g->D.data + channel, dy, load(b->u.data + at));
+        store(g->u.data + at, splat(0)), store(g->d.data + at, splat(0));
     }
 }
 
-/* Back through h = keep h + d u B and h · C. */
-INLINE void retreat_channels(band b, band_gradients g, ptrdiff_t channel, ptrdiff_t steps) {
+/* Takes a few states back through h = exp(d A) h + input B and h · C. It adds to g->u the gradient
+ * of the input d u, and to g->d what d gets through the exponential. */
+INLINE void retreat_states(const band *b, const band_gradients *g, factor B, factor C,
+                           ptrdiff_t channel, ptrdiff_t first, ptrdiff_t steps) {
+    const ptrdiff_t states = b->states, place = first * PITCH + channel;
+    const float *ds = b->d.data, *us = b->u.data, *dys = g->y.data, *A = b->A.data + place;
+    float *dinputs = g->u.data, *dds = g->d.data;
+    const vec *keeps = b->keeps + first, *history = g->history + first;
+    vec *dBs = g->B + first, *dCs = g->C + first, dh[TOGETHER], dA[TOGETHER] = {0};
+    UNROLL
+    for (int i = 0; i < TOGETHER; i++) dh[i] = load(g->h.data + place + i * PITCH);
     for (ptrdiff_t t = steps - 1; t >= 0; t--) {
         const ptrdiff_t at = t * PITCH + channel;
-        const vec d = load(b.d.data + at), u = load(b.u.data + at), dy = load(g.y.data + at);
-        const vec input = d * u;
-        const moment *history = g.history + t * b.states;
-        vec *dB = g.B + (b.B.is_fixed ? channel / LANES : t) * b.states;
-        vec *dC = g.C + (b.C.is_fixed ? channel / LANES : t) * b.states;
-        vec dinput = splat(0), dd = splat(0);
-        UNROLL_TWICE
-        for (ptrdiff_t state = 0; state < b.states; state++) {
-            const ptrdiff_t place = state * PITCH + channel;
-            const vec keep = history[state].keep, old_h = history[state].old_h;
-            const vec B = factor_at(b.B, t, state, channel), C = factor_at(b.C, t, state, channel);
-            const vec dh = multiply_add(dy, C, load(g.h.data + place));
-            const vec kept = keep * old_h, dpower = dh * kept;
-            store(g.h.data + place, dh * keep);
-            dC[state] = multiply_add(dy, multiply_add(input, B, kept), dC[state]);
-            dB[state] = multiply_add(dh, input, dB[state]);
-            dinput = multiply_add(dh, B, dinput);
-            dd = multiply_add(dpower, load(b.A.data + place), dd);
-            add_to(g.A.data + place, dpower, d);
+        const vec d = load(ds + at), dy = load(dys + at), input = d * load(us + at);
+        vec *dB = dBs + (B.is_fixed ? channel / LANES : t) * states;
+        vec *dC = dCs + (C.is_fixed ? channel / LANES : t) * states;
+        vec dinput = load(dinputs + at), dd = load(dds + at);
+        UNROLL
+        for (int i = 0; i < TOGETHER; i++) {
+            const vec keep = keeps[t * states + i], kept = keep * history[t * states + i];
+            const vec own_B = factor_at(B, t, first + i, channel);
+            dh[i] = add_product(dh[i], dy, factor_at(C, t, first + i, channel));
+            dC[i] = multiply_add(dy, multiply_add(input, own_B, kept), dC[i]);
+            dB[i] = multiply_add(dh[i], input, dB[i]);
+            dinput = multiply_add(dh[i], own_B, dinput);
+            const vec dpower = dh[i] * kept;
+            dd = multiply_add(dpower, load(A + i * PITCH), dd);
+            dA[i] = add_product(dA[i], dpower, d);
+            dh[i] *= keep;
         }
-        store(g.u.data + at, multiply_add(dinput, d, dy * load(b.D.data + channel)));
-        store(g.d.data + at, multiply_add(dinput, u, dd));
+        store(dinputs + at, dinput), store(dds + at, dd);
+    }
+    UNROLL
+    for (int i = 0; i < TOGETHER; i++) {
+        store(g->h.data + place + i * PITCH, dh[i]);
+        store(g->A.data + place + i * PITCH, load(g->A.data + place + i * PITCH) + dA[i]);
     }
 }
 
-OUTLINE void retreat(band b, const band_gradients *g, ptrdiff_t channel, ptrdiff_t steps) {
-    if (!b.B.is_fixed && !b.C.is_fixed) {
-        b.B.is_fixed = b.C.is_fixed = false;
-        retreat_channels(b, *g, channel, steps);
-    } else {
-        retreat_channels(b, *g, channel, steps);
-    }
+OUTLINE void retreat(const band *b, const band_gradients *g, ptrdiff_t channel, ptrdiff_t steps) {
+    for (ptrdiff_t first = 0; first < b->states; first += TOGETHER)
+        if (both_vary(b))
+            retreat_states(b, g, varying(b->B), varying(b->C), channel, first, steps);
+        else
+            retreat_states(b, g, b->B, b->C, channel, first, steps);
 }
 
-/* Back through d = softplus(delta + bias). */
-static void find_ddelta(const rp_scan *c, const band *b, const band_gradients *g, ptrdiff_t steps) {
+/* Back through input = d u and d = softplus(delta + bias). */
+static void find_du_and_ddelta(const rp_scan *c, const band *b, const band_gradients *g,
+                               ptrdiff_t steps) {
     for (ptrdiff_t t = 0; t < steps; t++)
         for (ptrdiff_t channel = 0; channel < b->width; channel += LANES) {
             const ptrdiff_t at = t * PITCH + channel;
-            vec dd = load(g->d.data + at);
+            const vec dinput = load(g->u.data + at);
+            const vec skipped = load(g->y.data + at) * load(b->D.data + channel);
+            store(g->u.data + at, multiply_add(dinput, load(b->d.data + at), skipped));
+            vec dd = multiply_add(dinput, load(b->u.data + at), load(g->d.data + at));
             if (c->softplus) dd *= logistic(load(g->delta.data + at) + load(b->bias.data + channel));
             store(g->d.data + at, dd);
             store(g->bias.data + channel, load(g->bias.data + channel) + dd);
@@ -156,12 +171,21 @@ static void scan_backward(const void *call, ptrdiff_t task, const rp_worker *wor
         fetch(worker, g.y, &to->y, in_chunk);
         memcpy(g.delta.data, b.d.data, 4 * steps * PITCH);
         find_step_sizes(c, &b, steps);
-        for (ptrdiff_t channel = 0; channel < b.width; channel += LANES) {
-            advance(b, channel, 0, steps, g.history, true);
-            ungate(c, &b, &g, channel, steps);
-            retreat(b, &g, channel, steps);
+        forecast ahead;
+        start_forecast(&ahead);
+        if (chunk) {
+            const block earlier = across(&b, 0, start - CHUNK, CHUNK);
+            expect_steps(&ahead, &c->values, earlier), expect(&ahead, &to->y, earlier);
         }
-        find_ddelta(c, &b, &g, steps);
+        if (chunk > 1) expect(&ahead, &c->checkpoints, across(&b, chunk - 2, 0, c->states));
+        expect_steps(&ahead, to, in_chunk);
+        spread_over(&ahead, steps * divide_up(b.width, LANES));
+        for (ptrdiff_t channel = 0; channel < b.width; channel += LANES) {
+            advance(&b, channel, 0, steps, g.history, &ahead);
+            ungate(c, &b, &g, channel, steps);
+            retreat(&b, &g, channel, steps);
+        }
+        find_du_and_ddelta(c, &b, &g, steps);
         deliver(worker, &to->u, in_chunk, g.u);
         deliver(worker, &to->delta, in_chunk, g.d);
         deliver(worker, &to->z, in_chunk, g.z);

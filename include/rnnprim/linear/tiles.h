@@ -59,6 +59,47 @@ OUTLINE void deliver(const rp_worker *worker, const rp_tensor *x, block b, rp_ro
     worker->kernels->convert(&to, &from);
 }
 
+/* Memory that the next chunk will read or write. Its short runs are too many for the CPU to foresee,
+ * so the arithmetic asks for a few lines at each step, and then no copy has to wait. */
+enum { LINE_BYTES = 64, MOST_FORECASTS = 12 };
+
+typedef struct {
+    rp_errand blocks[MOST_FORECASTS];
+    ptrdiff_t count, lines, lines_per_step;
+} forecast;
+
+OUTLINE void expect(forecast *f, const rp_tensor *x, block b) {
+    if (!x->data || b.height < 1 || b.width < 1) return;
+    rp_view v = view_of(x, b);
+    const ptrdiff_t size = rp_size_of(x->type);
+    if (v.column_stride != size) v = rp_transposed(&v);
+    if (v.column_stride != size) return;
+    if (v.row_stride == v.columns * size) v.columns *= v.rows, v.rows = 1;
+    const uintptr_t skipped = (uintptr_t)v.data % LINE_BYTES;
+    const ptrdiff_t bytes = skipped + v.columns * size;
+    f->blocks[f->count++] = (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
+    f->lines += v.rows * divide_up(bytes, LINE_BYTES);
+}
+
+INLINE void start_forecast(forecast *f) { f->count = f->lines = 0; }
+
+INLINE void spread_over(forecast *f, ptrdiff_t steps) {
+    f->lines_per_step = divide_up(f->lines, steps);
+}
+
+INLINE void look_ahead(forecast *f) {
+    for (ptrdiff_t left = f->lines_per_step; left > 0 && f->count;) {
+        rp_errand *e = &f->blocks[f->count - 1];
+        ptrdiff_t done = e->done;
+        for (; left > 0 && done < e->bytes; left--, done += LINE_BYTES)
+            __builtin_prefetch((const char *)(e->start + done), 0, 2);
+        e->done = done;
+        if (done < e->bytes) break;
+        e->done = 0, e->start += e->stride;
+        if (--e->runs == 0) f->count--;
+    }
+}
+
 /* Lane i has the sum of the lanes of v[i % count], where count is a constant power of two. Each
  * round halves the vectors, by adding the halves of each and interleaving two such sums. */
 INLINE vec sums_of_lanes(vec *v, int count) {

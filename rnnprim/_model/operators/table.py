@@ -24,7 +24,7 @@ from ..scope import Value
 # The modules that define operators, the most used first.
 FAMILIES = (
     *("shapes", "elementwise", "indexing", "products", "convolutions", "reductions", "control"),
-    *("recurrent", "pools", "sequences", "quantized", "quantized_extras"),
+    *("recurrent", "pools", "linear", "sequences", "quantized", "quantized_extras"),
     *("functions", "resizing", "signals", "fused", "attention"),
 )
 Ints = Sequence[int]
