@@ -34,7 +34,10 @@ def mamba(channels: int, rows: int, steps: int) -> Layer:
     """Seven of the ten multiplications make the exponential."""
     tensors = {name: torch.randn(rows, channels, steps) for name in ("u", "delta", "z")}
     tensors |= {name: torch.randn(rows, 16, steps) for name in "BC"}
-    tensors |= {"A": -16 * torch.rand(channels, 16), "initial_state": torch.randn(rows, channels, 16)}
+    tensors |= {
+        "A": -16 * torch.rand(channels, 16),
+        "initial_state": torch.randn(rows, channels, 16),
+    }
     tensors |= {"D": torch.rand(channels), "delta_bias": torch.full((channels,), -4.0)}
     function = functools.partial(selective_scan, delta_softplus=True, return_last_state=True)
     return Layer(function, tensors, 10, 18)
@@ -90,7 +93,9 @@ def main() -> None:
     for name in args.only:
         for kind, steps in ("step", 1), ("forward", args.steps), ("training", args.steps):
             layer = LAYERS[name](args.rows, steps)
-            table.row(f"{name} {kind}", *measure(layer, steps, kind == "training", machine, args.rounds))
+            table.row(
+                f"{name} {kind}", *measure(layer, steps, kind == "training", machine, args.rounds)
+            )
 
 
 if __name__ == "__main__":

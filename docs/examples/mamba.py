@@ -122,8 +122,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         model, start = Model(args.width, scan), time.perf_counter()
         losses, trained = train(model, text, args.updates, args.steps), time.perf_counter()
         written, decoded = decode(model, text[:8], args.decode), time.perf_counter()
-        update, byte = 1e3 * (trained - start) / args.updates, 1e3 * (decoded - trained) / args.decode
-        print(f"{name:8} {losses[0]:10.3f} {losses[-1]:10.3f} {update:10.1f} {byte:8.2f}  {written!r}")
+        update, byte = (
+            1e3 * (trained - start) / args.updates,
+            1e3 * (decoded - trained) / args.decode,
+        )
+        print(
+            f"{name:8} {losses[0]:10.3f} {losses[-1]:10.3f} {update:10.1f} {byte:8.2f}  {written!r}"
+        )
 
 
 if __name__ == "__main__":

@@ -211,7 +211,12 @@ def test_a_bad_tensor_is_named(name, trains):
     [
         ("scan", "B", torch.ones(2, 4, 3, 5), "B has 4 groups; expected a divisor of the channels"),
         ("scan", "C", None, "C is a NoneType; expected a tensor"),
-        ("scan", "z", torch.ones(2, 6, 4), r"\(2, 6, 4\); expected \(N, channels, T\) = \(2, 6, 5\)"),
+        (
+            "scan",
+            "z",
+            torch.ones(2, 6, 4),
+            r"\(2, 6, 4\); expected \(N, channels, T\) = \(2, 6, 5\)",
+        ),
         ("scan", "delta_softplus", "yes", "delta_softplus is a str"),
         ("attention", "k", torch.ones(2, 5, 3, 3), "k has 3 heads; expected a divisor"),
         ("attention", "q", torch.ones(2, 5, 8, 3), "q has 8 heads; expected a divisor"),

@@ -147,7 +147,9 @@ def test_cutting_a_sequence_changes_no_bit(isa, kind, arrays, option):
 
     axis, state, outputs = 1 if kind is ATTENTION else 2, arrays[-1], []
     length = arrays[0].shape[axis]
-    for start, end in itertools.pairwise(sorted({0, length} | {1, 2, 20}.intersection(range(length)))):
+    for start, end in itertools.pairwise(
+        sorted({0, length} | {1, 2, 20}.intersection(range(length)))
+    ):
         parts = [cut(place, x, slice(start, end)) for place, x in enumerate(arrays[:-1])]
         output, state = kind[0]((*parts, state), option, False)
         outputs.append(output)

@@ -55,7 +55,9 @@ def test_attention_gives_the_references_three_outputs(isa, rule, heads):
         assert_close(ours.run(None, feeds), theirs.run(None, feeds))
 
 
-@pytest.mark.parametrize("heads", [(2, 2, 2), (6, 2, 2), (2, 2, 6), (1, 1, 4), (4, 2, 4), (2, 4, 4)])
+@pytest.mark.parametrize(
+    "heads", [(2, 2, 2), (6, 2, 2), (2, 2, 6), (1, 1, 4), (4, 2, 4), (2, 4, 4)]
+)
 @pytest.mark.parametrize("by_key", [False, True])
 def test_attention_shares_heads_as_onnx_runtime_does(heads, by_key):
     feeds = attention_feeds("gated_delta", heads, by_key=by_key)
@@ -106,7 +108,11 @@ def test_the_convolution_reads_a_slice_with_a_longer_state_and_captures_its_inpu
 def layer(operator, steps=9, rows=2):
     """Its feeds, the axis of steps in each that has one, and its attributes."""
     if operator == CONVOLUTION:
-        return convolution_feeds(steps, rows), {"x": 2}, {"activation": "silu", "fixed": ("w", "bias")}
+        return (
+            convolution_feeds(steps, rows),
+            {"x": 2},
+            {"activation": "silu", "fixed": ("w", "bias")},
+        )
     axes = dict.fromkeys(["q", "k", "v", "decay", "beta"], 1)
     feeds = attention_feeds("gated_delta", (2, 2, 2), steps, rows)
     return feeds, axes, {"q_num_heads": 2, "kv_num_heads": 2}
@@ -134,7 +140,9 @@ def test_a_stream_has_the_bits_of_one_call(isa, operator):
 def test_a_window_holds_the_last_states(operator, steps):
     feeds, axes, attributes = layer(operator, steps)
     plain = rnnprim.Model(model_of(operator, feeds, **attributes))
-    states = [np.zeros_like(feeds["past"])] * 3 + [state for _, state in stepped(plain, feeds, axes)]
+    states = [np.zeros_like(feeds["past"])] * 3 + [
+        state for _, state in stepped(plain, feeds, axes)
+    ]
     feeds["past"] = np.stack([np.nan * feeds["past"]] * 2 + [feeds["past"]])
     model = rnnprim.Model(model_of(operator, feeds, 2, OWN, state_window=3, **attributes))
     assert same_bits(model.run(["present"], given(feeds, ("w", "bias"))), [np.stack(states[-3:])])

@@ -20,7 +20,8 @@ typedef struct {
     ptrdiff_t stride;
 } slab;
 
-/* A sum over the keys has one chain for the even ones and one for the odd, wherever it is formed. */
+/* A sum over the keys has one chain for the even ones and one for the odd, wherever it is formed.
+ */
 typedef struct {
     vec chains[2][SLAB_VECTORS];
 } key_sums;
@@ -43,7 +44,8 @@ INLINE void read_key(key_sums *sums, int chain, slab S, ptrdiff_t key, const flo
 OUTLINE void read_slab(float *to, slab S, ptrdiff_t keys, const float *x) {
     key_sums sums = {0};
     ptrdiff_t key = 0;
-    for (; key + 1 < keys; key += 2) read_key(&sums, 0, S, key, x), read_key(&sums, 1, S, key + 1, x);
+    for (; key + 1 < keys; key += 2)
+        read_key(&sums, 0, S, key, x), read_key(&sums, 1, S, key + 1, x);
     if (key < keys) read_key(&sums, 0, S, key, x);
     store_sums(to, &sums);
 }
@@ -122,7 +124,8 @@ static void fetch_keys(const rp_worker *worker, const rp_attention *c, const hea
     for (ptrdiff_t query = 0; query < queries_of(c); query++)
         fetch(worker, rp_offset(h->q, query * CHUNK, 0), &x->q,
               (block){row, head * c->q_heads / c->heads + query, start, 0, steps, c->keys});
-    fetch(worker, h->k, &x->k, (block){row, head * c->k_heads / c->heads, start, 0, steps, c->keys});
+    fetch(worker, h->k, &x->k,
+          (block){row, head * c->k_heads / c->heads, start, 0, steps, c->keys});
     if (x->beta.data) fetch(worker, h->beta, &x->beta, (block){row, head, start, 0, steps, 1});
     const ptrdiff_t decays = c->decays_by_key ? c->keys : 1;
     fetch(worker, h->keep, &x->decay, (block){row, head, start, 0, steps, decays});
@@ -184,7 +187,8 @@ static void advance_slab(const rp_worker *worker, const rp_attention *c, const s
     const bool corrects = c->values.beta.data, ends = start + steps == c->steps;
     const rp_rows tile = {s->state + (c->steps > CHUNK ? column * c->keys : 0), SLAB};
     const slab own = {(char *)tile.data, 4 * SLAB};
-    const block where = {s->row, s->head, 0, s->left + column, c->keys, min(SLAB, s->width - column)};
+    const block where = {s->row,           s->head, 0,
+                         s->left + column, c->keys, min(SLAB, s->width - column)};
     const slab last = ends && !c->trail.data ? in_place(&c->values.last, where, own) : own;
     float w[SLAB], recalled[SLAB];
     rewriting r = {.from = start ? own : in_place(&c->values.first, where, own),
@@ -206,7 +210,8 @@ static void advance_slab(const rp_worker *worker, const rp_attention *c, const s
         for (ptrdiff_t row = t + CHUNK; row < CHUNK * s->queries; row += CHUNK)
             read_slab(row_of(h->o, row) + column, r.to, c->keys, row_of(h->q, row));
         const ptrdiff_t in_trail = start + t - (c->steps - c->trail_steps);
-        if (in_trail >= 0) deliver(worker, &c->trail, in_part(where, in_trail * c->heads + s->head), tile);
+        if (in_trail >= 0)
+            deliver(worker, &c->trail, in_part(where, in_trail * c->heads + s->head), tile);
     }
     if (ends && last.data == own.data) deliver(worker, &c->values.last, where, tile);
     if (!ends) {

@@ -1,150 +1,36 @@
-/* The gradients of linear attention. For each chunk, from the last, a few columns of S are taken
- * forward again from their checkpoint, and then back through the states that this has recorded.
- *
- * Here a vector holds keys, so that dq, dk and the decay's gradient stay in their lanes, and only dw
- * is summed across them. With G for the gradient of S, each step back is:
- *
- *     G += q doᵀ      dw = Gᵀk      dk = G w
- *     x = -beta dw    G += k xᵀ     dk += keep S x          with beta, and the old S
- *     G = keep G      ddecay = G · S */
+/* The gradients of linear attention: the way through the heads and, from the last, their chunks. */
 #pragma once
 
-#include "attention.h"
-
-enum { FEW = 4 }; /* columns at a time: they share each load of q and k, and their history fits L1 */
-
-typedef struct {
-    ptrdiff_t keys;    /* in whole vectors, padded with zeros */
-    head_tiles values; /* v has the errors, if there is a beta; o has scale do */
-    rp_rows w, dw, dq, dk, ddecay, dbeta;
-    rp_rows G;      /* a row for each column */
-    rp_rows before; /* FEW columns of the state before the chunk */
-    vec *history;   /* of the old S: for each step, for each vector of keys, FEW columns */
-} head_gradients;
+#include "attention_chunk.h"
 
 INLINE head_gradients take_head_gradients(uintptr_t *next, const rp_attention *c) {
-    head_gradients g = {rp_round_up(c->keys, LANES), .values = take_head_tiles(next, c, c->columns)};
+    head_gradients g = {.keys = rp_round_up(c->keys, GRANULE),
+                        .key_mask = c->decays_by_key ? -1 : 0,
+                        .corrects = c->values.beta.data,
+                        .values = take_head_tiles(next, c, c->columns)};
     const ptrdiff_t keys = g.values.k.stride, columns = g.values.v.stride;
-    g.w = c->values.beta.data ? take_rows(next, CHUNK, columns) : g.values.v;
+    const ptrdiff_t decays = c->decays_by_key ? keys : LANES;
+    g.keeps = take_rows(next, CHUNK + 1, decays), g.ddecay = take_rows(next, CHUNK, decays);
+    g.w = g.corrects ? take_rows(next, CHUNK, columns) : g.values.v;
     g.dw = take_rows(next, CHUNK, columns), g.dbeta = take_rows(next, CHUNK, 1);
     g.dq = take_rows(next, CHUNK, keys), g.dk = take_rows(next, CHUNK, keys);
-    g.ddecay = take_rows(next, CHUNK, c->decays_by_key ? keys : LANES);
-    g.G = take_rows(next, rp_round_up(c->columns, FEW), g.keys);
-    g.before = take_rows(next, FEW, g.keys);
-    g.history = (vec *)take(next, (CHUNK + 1) * FEW * g.keys);
+    g.S = take_rows(next, rp_round_up(c->columns, FEW), keys);
+    g.E = take_rows(next, rp_round_up(c->columns, FEW), keys);
+    g.slopes = take_rows(next, 2 * CHUNK, columns);
+    g.scores = take_rows(next, 2 * CHUNK, CHUNK), g.agreement = take_rows(next, 2 * CHUNK, CHUNK);
+    g.of_S = take_rows(next, 2 * CHUNK, keys), g.of_E = take_rows(next, CHUNK, keys);
+    g.turned = take_rows(next, keys > columns ? keys : columns, CHUNK);
+    g.turned_dw = take_rows(next, c->columns, CHUNK);
     return g;
 }
 
-INLINE void splat_few(vec to[FEW], const float *from) {
-    UNROLL
-    for (int j = 0; j < FEW; j++) to[j] = splat(from[j]);
-}
-
-/* Step t of some columns, as forward took it. It adds S do to dq. */
-INLINE void replay(const head_gradients *g, ptrdiff_t t, ptrdiff_t column, bool by_key) {
-    const float *keeps = row_of(g->values.keep, t), *ks = row_of(g->values.k, t);
-    const ptrdiff_t keys = g->keys, vectors = keys / LANES * FEW;
-    const vec same_keep = splat(keeps[0]);
-    float *dqs = row_of(g->dq, t);
-    vec w[FEW], dout[FEW], *S = g->history + t * vectors;
-    splat_few(w, row_of(g->w, t) + column), splat_few(dout, row_of(g->values.o, t) + column);
-    for (ptrdiff_t key = 0; key < keys; key += LANES, S += FEW) {
-        const vec keep = by_key ? load(keeps + key) : same_keep, k = load(ks + key);
-        vec dq = load(dqs + key);
-        UNROLL
-        for (int j = 0; j < FEW; j++) {
-            const vec value = add_product(keep * S[j], k, w[j]);
-            S[vectors + j] = value;
-            dq = add_product(dq, value, dout[j]);
+static void spread_keeps(const head_gradients *g, ptrdiff_t steps) {
+    for (ptrdiff_t t = 0; t <= g->steps; t++)
+        for (ptrdiff_t key = 0; key < (g->key_mask ? g->keys : 1); key += LANES) {
+            const float *from = row_of(g->values.keep, t) + key;
+            const vec keep = t >= steps ? splat(1) : g->key_mask ? load(from) : splat(*from);
+            store(row_of(g->keeps, t) + key, keep);
         }
-        store(dqs + key, dq);
-    }
-}
-
-/* G += q doᵀ and dw = Gᵀk, which the delta rule needs in full before anything else. */
-INLINE vec find_dw(const head_gradients *g, ptrdiff_t t, ptrdiff_t column) {
-    const float *qs = row_of(g->values.q, t), *ks = row_of(g->values.k, t);
-    const ptrdiff_t keys = g->keys;
-    float *Gs = row_of(g->G, column);
-    vec dout[FEW], dw[FEW] = {0};
-    splat_few(dout, row_of(g->values.o, t) + column);
-    for (ptrdiff_t key = 0; key < keys; key += LANES) {
-        const vec q = load(qs + key), k = load(ks + key);
-        UNROLL
-        for (int j = 0; j < FEW; j++) {
-            const vec G = add_product(load(Gs + j * keys + key), q, dout[j]);
-            store(Gs + j * keys + key, G);
-            dw[j] = add_product(dw[j], G, k);
-        }
-    }
-    return sums_of_lanes(dw, FEW);
-}
-
-/* Takes some columns back through step t. */
-INLINE void unwind(const head_gradients *g, ptrdiff_t t, ptrdiff_t column, bool by_key,
-                   bool corrects) {
-    const float *qs = row_of(g->values.q, t), *ks = row_of(g->values.k, t);
-    const float *keeps = row_of(g->values.keep, t);
-    const ptrdiff_t keys = g->keys;
-    const vec *S = g->history + t * (keys / LANES * FEW), same_keep = splat(keeps[0]);
-    float *Gs = row_of(g->G, column), *dks = row_of(g->dk, t), *ddecays = row_of(g->ddecay, t);
-    vec w[FEW], x[FEW], dout[FEW], dw[FEW] = {0}, dws = splat(0), total = splat(0);
-    if (corrects) {
-        dws = find_dw(g, t, column);
-        const vec xs = dws * -g->values.beta.data[t];
-        UNROLL
-        for (int j = 0; j < FEW; j++) x[j] = splat(xs[j]);
-    }
-    splat_few(w, row_of(g->w, t) + column), splat_few(dout, row_of(g->values.o, t) + column);
-    for (ptrdiff_t key = 0; key < keys; key += LANES, S += FEW) {
-        const vec keep = by_key ? load(keeps + key) : same_keep, k = load(ks + key);
-        const vec q = load(qs + key);
-        vec dk = load(dks + key), recalled = splat(0), ddecay = splat(0);
-        UNROLL
-        for (int j = 0; j < FEW; j++) {
-            vec G = load(Gs + j * keys + key);
-            if (!corrects) {
-                G = multiply_add(q, dout[j], G);
-                dw[j] = add_product(dw[j], G, k);
-            }
-            dk = multiply_add(G, w[j], dk);
-            if (corrects) {
-                G = multiply_add(k, x[j], G);
-                recalled = j ? multiply_add(S[j], x[j], recalled) : S[j] * x[j];
-            }
-            store(Gs + j * keys + key, G *= keep);
-            ddecay = j ? multiply_add(G, S[j], ddecay) : G * S[j];
-        }
-        store(dks + key, corrects ? multiply_add(keep, recalled, dk) : dk);
-        if (by_key)
-            store(ddecays + key, load(ddecays + key) + ddecay);
-        else
-            total += ddecay;
-    }
-    if (!by_key) store(ddecays, load(ddecays) + total);
-    if (!corrects) dws = sums_of_lanes(dw, FEW);
-    memcpy(row_of(g->dw, t) + column, &dws, 4 * FEW);
-}
-
-INLINE void retrace_as(const head_gradients *g, ptrdiff_t column, ptrdiff_t steps, bool by_key,
-                       bool corrects, forecast *ahead) {
-    for (ptrdiff_t t = 0; t < steps; t++) look_ahead(ahead), replay(g, t, column, by_key);
-    if (corrects)
-        for (ptrdiff_t t = steps - 1; t >= 0; t--) unwind(g, t, column, by_key, true);
-    else
-        for (ptrdiff_t t = steps - 1; t >= 0; t--) unwind(g, t, column, by_key, false);
-}
-
-/* Takes FEW columns through a chunk and back. */
-OUTLINE void retrace(const rp_attention *c, const head_gradients *g, ptrdiff_t column,
-                     ptrdiff_t steps, forecast *ahead) {
-    for (ptrdiff_t key = 0; key < g->keys; key += LANES)
-        for (int j = 0; j < FEW; j++)
-            g->history[key / LANES * FEW + j] = load(row_of(g->before, j) + key);
-    if (c->decays_by_key)
-        retrace_as(g, column, steps, true, c->values.beta.data, ahead);
-    else
-        retrace_as(g, column, steps, false, c->values.beta.data, ahead);
 }
 
 /* w = beta errors */
@@ -193,10 +79,11 @@ static void expect_chunk(forecast *ahead, const rp_attention *c, block by_column
     expect(ahead, &c->gradients.k, in_part(by_key, head / c->heads_per_task));
     expect(ahead, &c->gradients.v, by_column);
     if (c->decays_by_key) expect(ahead, &c->gradients.decay, by_key);
-    spread_over(ahead, by_column.height * divide_up(c->columns, FEW));
+    const ptrdiff_t looks_in_scores = CHUNK * (CHUNK / FEW + 1) / 2;
+    spread_over(ahead, looks_in_scores + CHUNK / FEW * divide_up(c->keys, LANES));
 }
 
-static void retrace_chunk(const rp_worker *worker, const rp_attention *c, const head_gradients *g,
+static void retrace_chunk(const rp_worker *worker, const rp_attention *c, head_gradients *g,
                           ptrdiff_t row, ptrdiff_t head, ptrdiff_t chunk) {
     const rp_attention_tensors *to = &c->gradients;
     const ptrdiff_t start = chunk * CHUNK, steps = min(CHUNK, c->steps - start);
@@ -206,21 +93,18 @@ static void retrace_chunk(const rp_worker *worker, const rp_attention *c, const 
     const block by_step = {row, head, start, 0, steps, 1};
     fetch_keys(worker, c, &g->values, row, head, start, steps);
     fetch(worker, g->values.v, corrects ? &c->errors : &c->values.v, by_column);
-    fetch(worker, g->values.o, &to->o, by_column);
-    scale_rows(g->values.o, steps, c->columns, c->scale);
-    if (corrects) find_w(c, g, steps);
-    clear(g->dq, steps), clear(g->dk, steps), clear(g->ddecay, steps);
-    forecast ahead;
-    expect_chunk(&ahead, c, by_column);
-
+    fetch(worker, g->slopes, &to->o, by_column);
     const rp_tensor states = chunk ? c->checkpoints : transposed(&c->values.first);
     const ptrdiff_t part = chunk ? head * rp_checkpoints(c->steps) + chunk - 1 : head;
-    for (ptrdiff_t column = 0; column < c->columns; column += FEW) {
-        const ptrdiff_t count = min(FEW, c->columns - column);
-        if (count < FEW) clear(g->before, FEW);
-        fetch(worker, g->before, &states, (block){row, part, column, 0, count, c->keys});
-        retrace(c, g, column, steps, &ahead);
-    }
+    fetch(worker, g->S, &states, (block){row, part, 0, 0, c->columns, c->keys});
+
+    g->steps = rp_round_up(steps, FEW); /* a short chunk comes first, when its tiles are clear */
+    scale_rows(g->slopes, steps, c->columns, c->scale);
+    spread_keeps(g, steps);
+    if (corrects) find_w(c, g, steps);
+    forecast ahead;
+    expect_chunk(&ahead, c, by_column);
+    unwind(worker, c, g, &ahead);
 
     if (corrects) find_dbeta(c, g, steps);
     for (ptrdiff_t t = 0; t < steps && !c->decays_by_key; t++) {
@@ -246,22 +130,22 @@ static ptrdiff_t attention_backward_scratch(const void *call) {
     return size;
 }
 
-static double attention_backward_work(const void *call) { return 3 * attention_work(call); }
+static double attention_backward_work(const void *call) { return 2 * attention_work(call); }
 
 static void attention_backward(const void *call, ptrdiff_t task, const rp_worker *worker) {
     const rp_attention *c = call;
     uintptr_t next = (uintptr_t)worker->scratch;
-    const head_gradients g = take_head_gradients(&next, c);
-    const rp_tensor dfirst = transposed(&c->gradients.first), dlast = transposed(&c->gradients.last);
+    head_gradients g = take_head_gradients(&next, c);
+    const rp_tensor dfirst = transposed(&c->gradients.first),
+                    dlast = transposed(&c->gradients.last);
     for (ptrdiff_t i = task * c->heads_per_task; i < (task + 1) * c->heads_per_task; i++) {
         const block whole = {i / c->heads, i % c->heads, 0, 0, c->columns, c->keys};
-        /* Padding must add nothing to any sum. The history is written before it is read. */
-        memset(worker->scratch, 0, (char *)g.history - worker->scratch);
-        fetch(worker, g.G, &dlast, whole);
+        memset(worker->scratch, 0, next - (uintptr_t)worker->scratch); /* for the padding */
+        fetch(worker, g.E, &dlast, whole);
         for (ptrdiff_t chunk = rp_checkpoints(c->steps); chunk >= 0; chunk--) {
             if (worker->stops(worker)) return;
             retrace_chunk(worker, c, &g, whole.row, whole.part, chunk);
         }
-        deliver(worker, &dfirst, whole, g.G);
+        deliver(worker, &dfirst, whole, g.E);
     }
 }

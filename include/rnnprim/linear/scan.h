@@ -2,7 +2,8 @@
  *
  *     h = exp(d A) h + d u B        y = (h · C + D u) silu(z)
  *
- * A vector holds channels, so no lane ever meets another. The exponentials take most of the time. */
+ * A vector holds channels, so no lane ever meets another. The exponentials take most of the time.
+ */
 #pragma once
 
 #include "tiles.h"
@@ -112,9 +113,11 @@ static void fetch_steps(const rp_worker *worker, const rp_scan *c, const band *b
     const ptrdiff_t b_group = b->left * c->b_groups / c->channels;
     const ptrdiff_t c_group = b->left * c->c_groups / c->channels;
     if (!b->B.is_fixed)
-        fetch(worker, b->B.tile, &c->values.B, (block){b->row, b_group, start, 0, steps, c->states});
+        fetch(worker, b->B.tile, &c->values.B,
+              (block){b->row, b_group, start, 0, steps, c->states});
     if (!b->C.is_fixed)
-        fetch(worker, b->C.tile, &c->values.C, (block){b->row, c_group, start, 0, steps, c->states});
+        fetch(worker, b->C.tile, &c->values.C,
+              (block){b->row, c_group, start, 0, steps, c->states});
 }
 
 /* Turns delta into the step size d. */
@@ -133,13 +136,13 @@ OUTLINE void find_step_sizes(const rp_scan *c, const band *b, ptrdiff_t steps) {
         }
 }
 
-OUTLINE void find_keeps(const band *b, ptrdiff_t channel, ptrdiff_t start, ptrdiff_t end,
-                        forecast *ahead) {
+INLINE void find_keeps(const band *b, ptrdiff_t channel, ptrdiff_t start, ptrdiff_t end,
+                       forecast *ahead) {
     const float *first = b->A.data + channel, *last = first + b->states * PITCH;
     vec *keeps = b->keeps;
     for (ptrdiff_t t = start; t < end; t++) {
         const vec rate = load(row_of(b->d, t) + channel) * (float)LOG2_E;
-        look_ahead(ahead);
+        if (ahead) look_ahead(ahead);
         for (const float *A = first; A < last; A += TOGETHER * PITCH, keeps += TOGETHER) {
             vec keep[TOGETHER];
             UNROLL
@@ -191,6 +194,16 @@ INLINE void advance(const band *b, ptrdiff_t channel, ptrdiff_t start, ptrdiff_t
             advance_states(b, b->B, b->C, channel, first, start, end, history);
 }
 
+/* Takes a band through some steps of a chunk. A single one, as in decoding, needs no loop. */
+OUTLINE void advance_band(const band *shared, ptrdiff_t start, ptrdiff_t end, forecast *ahead) {
+    const band b = *shared; /* which no store can change */
+    for (ptrdiff_t channel = 0; channel < b.width; channel += LANES)
+        if (end == 1)
+            advance(&b, channel, 0, 1, NULL, NULL);
+        else
+            advance(&b, channel, start, end, NULL, ahead);
+}
+
 static void expect_steps(forecast *ahead, const rp_scan_tensors *x, block steps) {
     expect(ahead, &x->u, steps), expect(ahead, &x->delta, steps), expect(ahead, &x->z, steps);
 }
@@ -201,7 +214,7 @@ INLINE vec ungated(const rp_scan *c, const band *b, ptrdiff_t t, ptrdiff_t chann
     return c->values.D.data ? multiply_add(load(b->D.data + channel), u, y) : y;
 }
 
-static void gate(const rp_scan *c, const band *b, ptrdiff_t steps) {
+OUTLINE void gate(const rp_scan *c, const band *b, ptrdiff_t steps) {
     for (ptrdiff_t t = 0; t < steps; t++)
         for (ptrdiff_t channel = 0; channel < b->width; channel += LANES) {
             const vec y = ungated(c, b, t, channel), z = load(row_of(b->z, t) + channel);
@@ -247,8 +260,7 @@ static void scan(const void *call, ptrdiff_t task, const rp_worker *worker) {
         if (c->steps > 1) expect(&ahead, &c->values.y, across(&b, 0, start, steps));
         spread_over(&ahead, steps * divide_up(b.width, LANES));
         for (ptrdiff_t t = 0; t < steps; t += CHUNK) {
-            for (ptrdiff_t channel = 0; channel < b.width; channel += LANES)
-                advance(&b, channel, t, min(t + CHUNK, steps), NULL, &ahead);
+            advance_band(&b, t, min(t + CHUNK, steps), &ahead);
             const ptrdiff_t chunk = (start + t) / CHUNK;
             if (chunk < rp_checkpoints(c->steps))
                 deliver(worker, &c->checkpoints, across(&b, chunk, 0, c->states), b.h);

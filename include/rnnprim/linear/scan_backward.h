@@ -30,10 +30,17 @@ INLINE band_gradients take_band_gradients(uintptr_t *next, ptrdiff_t states) {
 
 INLINE void add_to(float *place, vec a, vec b) { store(place, multiply_add(a, b, load(place))); }
 
+OUTLINE void replay(const band *b, const band_gradients *g, ptrdiff_t channel, ptrdiff_t steps,
+                    forecast *ahead) {
+    vec *history = g->history;
+    if (!history) __builtin_unreachable(); /* so that the loop need not ask */
+    advance(b, channel, 0, steps, history, ahead);
+}
+
 /* Back through y = (h · C + D u) silu(z), which leaves the gradient of h · C in g->y. It clears
  * the sums that `retreat_states` adds to. */
-static void ungate(const rp_scan *c, const band *b, const band_gradients *g, ptrdiff_t channel,
-                   ptrdiff_t steps) {
+OUTLINE void ungate(const rp_scan *c, const band *b, const band_gradients *g, ptrdiff_t channel,
+                    ptrdiff_t steps) {
     for (ptrdiff_t t = 0; t < steps; t++) {
         const ptrdiff_t at = t * PITCH + channel;
         vec dy = load(g->y.data + at);
@@ -96,8 +103,8 @@ OUTLINE void retreat(const band *b, const band_gradients *g, ptrdiff_t channel, 
 }
 
 /* Back through input = d u and d = softplus(delta + bias). */
-static void find_du_and_ddelta(const rp_scan *c, const band *b, const band_gradients *g,
-                               ptrdiff_t steps) {
+OUTLINE void find_du_and_ddelta(const rp_scan *c, const band *b, const band_gradients *g,
+                                ptrdiff_t steps) {
     for (ptrdiff_t t = 0; t < steps; t++)
         for (ptrdiff_t channel = 0; channel < b->width; channel += LANES) {
             const ptrdiff_t at = t * PITCH + channel;
@@ -105,7 +112,8 @@ static void find_du_and_ddelta(const rp_scan *c, const band *b, const band_gradi
             const vec skipped = load(g->y.data + at) * load(b->D.data + channel);
             store(g->u.data + at, multiply_add(dinput, load(b->d.data + at), skipped));
             vec dd = multiply_add(dinput, load(b->u.data + at), load(g->d.data + at));
-            if (c->softplus) dd *= logistic(load(g->delta.data + at) + load(b->bias.data + channel));
+            if (c->softplus)
+                dd *= logistic(load(g->delta.data + at) + load(b->bias.data + channel));
             store(g->d.data + at, dd);
             store(g->bias.data + channel, load(g->bias.data + channel) + dd);
         }
@@ -129,8 +137,8 @@ OUTLINE void deliver_factor(const rp_worker *worker, const rp_tensor *to, block 
 static void deliver_fixed_factor(const rp_worker *worker, const rp_tensor *to, const rp_scan *c,
                                  const band *b, vec *lanes) {
     for (ptrdiff_t channel = 0; channel < b->width; channel += LANES, lanes += b->states) {
-        const block where = {b->row, 0, 0, b->left + channel, c->states,
-                             min(LANES, b->width - channel)};
+        const block where = {
+            b->row, 0, 0, b->left + channel, c->states, min(LANES, b->width - channel)};
         deliver(worker, to, where, (rp_rows){(float *)lanes, LANES});
     }
 }
@@ -154,7 +162,8 @@ static void scan_backward(const void *call, ptrdiff_t task, const rp_worker *wor
     /* Padded lanes must add nothing to dB and dC. The history is written before it is read. */
     memset(worker->scratch, 0, (char *)g.history - worker->scratch);
     fetch_weights(worker, c, &b);
-    /* Where A is minus infinity nothing is kept, and that zero must stay one when A multiplies it. */
+    /* Where A is minus infinity nothing is kept, and that zero must stay one when A multiplies it.
+     */
     for (float *A = b.A.data; A < row_of(b.A, b.states); A += LANES)
         store(A, at_least(load(A), splat(-__FLT_MAX__)));
     const block whole = across(&b, 0, 0, c->states);
@@ -181,7 +190,7 @@ static void scan_backward(const void *call, ptrdiff_t task, const rp_worker *wor
         expect_steps(&ahead, to, in_chunk);
         spread_over(&ahead, steps * divide_up(b.width, LANES));
         for (ptrdiff_t channel = 0; channel < b.width; channel += LANES) {
-            advance(&b, channel, 0, steps, g.history, &ahead);
+            replay(&b, &g, channel, steps, &ahead);
             ungate(c, &b, &g, channel, steps);
             retreat(&b, &g, channel, steps);
         }

@@ -59,8 +59,8 @@ OUTLINE void deliver(const rp_worker *worker, const rp_tensor *x, block b, rp_ro
     worker->kernels->convert(&to, &from);
 }
 
-/* Memory that the next chunk will read or write. Its short runs are too many for the CPU to foresee,
- * so the arithmetic asks for a few lines at each step, and then no copy has to wait. */
+/* Memory that the next chunk will read or write. Its short runs are too many for the CPU to
+ * foresee, so the arithmetic asks for a few lines at each step, and then no copy has to wait. */
 enum { LINE_BYTES = 64, MOST_FORECASTS = 12 };
 
 typedef struct {
@@ -77,7 +77,8 @@ OUTLINE void expect(forecast *f, const rp_tensor *x, block b) {
     if (v.row_stride == v.columns * size) v.columns *= v.rows, v.rows = 1;
     const uintptr_t skipped = (uintptr_t)v.data % LINE_BYTES;
     const ptrdiff_t bytes = skipped + v.columns * size;
-    f->blocks[f->count++] = (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
+    f->blocks[f->count++] =
+        (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
     f->lines += v.rows * divide_up(bytes, LINE_BYTES);
 }
 

@@ -38,7 +38,9 @@ def scan(tensors: Sequence[Any], softplus: float | None) -> list[Tensor]:
     A = A.clamp(min=torch.finfo(A.dtype).min)  # or minus infinity would give d a gradient of NaN
     h, ys = u.new_zeros(rows, *A.shape) if first is None else first.clone(), []
     factors = (_by_steps(factor, channels, steps) for factor in (B, C))
-    for d_t, u_t, b, c in zip(d[..., None].unbind(2), u[..., None].unbind(2), *factors, strict=True):
+    for d_t, u_t, b, c in zip(
+        d[..., None].unbind(2), u[..., None].unbind(2), *factors, strict=True
+    ):
         h = torch.exp(d_t * A) * h + d_t * u_t * b
         ys.append((h * c).sum(2))
     y = torch.stack(ys, 2) if ys else u * d

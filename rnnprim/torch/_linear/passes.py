@@ -31,7 +31,10 @@ class Recurrence(NamedTuple):
 def _scan_blanks(tensors: Tensors) -> list[Tensor]:
     u, states = tensors[0], tensors[2].shape[1]
     rows, channels, steps = u.shape
-    shapes = (rows, channels, states), (rows, (steps - 1) // core.CHECKPOINT_STEPS, states, channels)
+    shapes = (
+        (rows, channels, states),
+        (rows, (steps - 1) // core.CHECKPOINT_STEPS, states, channels),
+    )
     return [u.new_empty(u.shape), *(u.new_empty(shape, dtype=torch.float32) for shape in shapes)]
 
 
