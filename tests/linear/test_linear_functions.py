@@ -83,7 +83,8 @@ def test_types_mix_and_are_computed_in_float32_under_autocast(kind, arrays, opti
     "case", [scan_case(3, 200, 16, 50), attention_case(1, 3, 64, 100, 50, "key", True, 1, 1)]
 )
 def test_the_thread_count_changes_no_bit(case, request):
-    request.addfinalizer(lambda before=torch.get_num_threads(): torch.set_num_threads(before))
+    before = torch.get_num_threads()
+    request.addfinalizer(lambda: torch.set_num_threads(before))
     (arrays, option), found = case, []
     function = function_of(ATTENTION if len(arrays) == 6 else None, option)
     for threads in 1, 2, 7:

@@ -21,12 +21,13 @@ typedef struct {
     head_tiles values; /* v has the errors, if there is a beta */
     rp_rows keeps;     /* in vectors, and with one more step of ones */
     rp_rows w, dw, dq, dk, ddecay, dbeta;
-    rp_rows S, E;      /* transposed: a row for each column */
-    rp_rows slopes;    /* of the readings: scale do, and x */
-    rp_rows scores;    /* for each reading and write: q or k · the write's decayed k */
-    rp_rows agreement; /* for each reading and write: slope · w */
-    rp_rows of_S;      /* for each reading: S₀ slope, and then q or k times the keeps since S₀ */
-    rp_rows of_E;      /* for each write: its k times all later keeps, and then E w */
+    rp_rows S, E;       /* transposed: a row for each column */
+    rp_rows slopes;     /* of the readings: scale do, and x */
+    rp_rows scores;     /* for each reading and write: q or k · the write's decayed k */
+    rp_rows agreement;  /* for each reading and write: slope · w */
+    rp_rows of_S;       /* for each reading: S₀ slope, and then q or k times the keeps since S₀ */
+    rp_rows of_E;       /* for each write: its k times all later keeps, and then E w */
+    rp_errand *errands; /* for the products: they fetch the next checkpoint */
     rp_rows turned, turned_dw; /* with the steps in the columns */
 } head_gradients;
 
@@ -216,8 +217,8 @@ INLINE void trace_keys(const head_gradients *g, ptrdiff_t key, ptrdiff_t columns
 }
 
 /* c = a b, or with `adds` c + a b. `a` has any strides, and b has plain rows of whole granules. */
-OUTLINE void multiply(const rp_worker *worker, rp_rows c, rp_view a, rp_rows b, ptrdiff_t columns,
-                      bool adds) {
+OUTLINE void multiply(const rp_worker *worker, const head_gradients *g, rp_rows c, rp_view a,
+                      rp_rows b, ptrdiff_t columns, bool adds) {
     const rp_matrix right = {RP_DOT_F32,     a.columns,    columns,
                              (char *)b.data, 4 * RP_PANEL, .group_stride = 4 * b.stride};
     worker->kernels->gemm(&(rp_gemm){.a.rows = {(float *)a.data, a.row_stride / 4},
@@ -225,6 +226,7 @@ OUTLINE void multiply(const rp_worker *worker, rp_rows c, rp_view a, rp_rows b, 
                                      .b = &right,
                                      .start = adds ? c : (rp_rows){0},
                                      .c = c,
+                                     .errands = g->errands,
                                      .rows = a.rows,
                                      .last = columns});
 }
@@ -242,18 +244,19 @@ static void unwind(const rp_worker *worker, const rp_attention *c, const head_gr
     const rp_view slopes = rp_view_of(g->slopes, readings, c->columns);
     find_scores(g, ahead);
     turn(worker, g->turned, rp_view_of(g->of_E, steps, c->keys));
-    multiply(worker, g->turned_dw, rp_view_of(g->E, c->columns, c->keys), g->turned, CHUNK, false);
+    multiply(worker, g, g->turned_dw, rp_view_of(g->E, c->columns, c->keys), g->turned, CHUNK,
+             false);
     turn(worker, g->dw, rp_view_of(g->turned_dw, c->columns, steps));
     finish_dw(g, c->columns);
 
     turn(worker, g->turned, w);
-    multiply(worker, g->agreement, slopes, g->turned, CHUNK, false);
-    multiply(worker, g->of_E, w, g->E, g->keys, false);
-    multiply(worker, g->of_S, slopes, g->S, g->keys, false);
+    multiply(worker, g, g->agreement, slopes, g->turned, CHUNK, false);
+    multiply(worker, g, g->of_E, w, g->E, g->keys, false);
+    multiply(worker, g, g->of_S, slopes, g->S, g->keys, false);
     for (ptrdiff_t key = 0; key < g->keys; key += LANES)
         if (g->corrects)
             trace_keys(g, key, c->columns, true, ahead);
         else
             trace_keys(g, key, c->columns, false, ahead);
-    multiply(worker, g->E, rp_transposed(&slopes), g->of_S, g->keys, true);
+    multiply(worker, g, g->E, rp_transposed(&slopes), g->of_S, g->keys, true);
 }

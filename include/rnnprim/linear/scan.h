@@ -257,7 +257,7 @@ static void scan(const void *call, ptrdiff_t task, const rp_worker *worker) {
             const block later = across(&b, 0, start + SPAN, min(SPAN, c->steps - start - SPAN));
             expect_steps(&ahead, &c->values, later);
         }
-        if (c->steps > 1) expect(&ahead, &c->values.y, across(&b, 0, start, steps));
+        if (steps > 1) expect(&ahead, &c->values.y, across(&b, 0, start, steps));
         spread_over(&ahead, steps * divide_up(b.width, LANES));
         for (ptrdiff_t t = 0; t < steps; t += CHUNK) {
             advance_band(&b, t, min(t + CHUNK, steps), &ahead);

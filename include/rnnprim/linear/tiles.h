@@ -68,18 +68,23 @@ typedef struct {
     ptrdiff_t count, lines, lines_per_step;
 } forecast;
 
-OUTLINE void expect(forecast *f, const rp_tensor *x, block b) {
-    if (!x->data || b.height < 1 || b.width < 1) return;
+/* A block's runs of whole lines; none if it is absent, or dense along neither axis. */
+INLINE rp_errand errand_for(const rp_tensor *x, block b) {
+    if (!x->data) return (rp_errand){0};
     rp_view v = view_of(x, b);
     const ptrdiff_t size = rp_size_of(x->type);
     if (v.column_stride != size) v = rp_transposed(&v);
-    if (v.column_stride != size) return;
+    if (v.column_stride != size) return (rp_errand){0};
     if (v.row_stride == v.columns * size) v.columns *= v.rows, v.rows = 1;
     const uintptr_t skipped = (uintptr_t)v.data % LINE_BYTES;
     const ptrdiff_t bytes = skipped + v.columns * size;
-    f->blocks[f->count++] =
-        (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
-    f->lines += v.rows * divide_up(bytes, LINE_BYTES);
+    return (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
+}
+
+OUTLINE void expect(forecast *f, const rp_tensor *x, block b) {
+    const rp_errand errand = errand_for(x, b);
+    if (errand.runs) f->blocks[f->count++] = errand;
+    f->lines += errand.runs * divide_up(errand.bytes, LINE_BYTES);
 }
 
 INLINE void start_forecast(forecast *f) { f->count = f->lines = 0; }
@@ -106,10 +111,11 @@ INLINE void look_ahead(forecast *f) {
 INLINE vec sums_of_lanes(vec *v, int count) {
     UNROLL
     for (int round = 1; round <= __builtin_ctz(count); round++) {
+        const int half = count >> round;
         UNROLL
-        for (int i = 0; i < count >> round; i++) {
+        for (int i = 0; i < half; i++) {
             vec low, high;
-            zip(v[i], v[i + (count >> round)], &low, &high);
+            zip(v[i], v[i + half], &low, &high);
             v[i] = low + high;
         }
     }
