@@ -21,7 +21,6 @@ INLINE head_gradients take_head_gradients(uintptr_t *next, const rp_attention *c
     g.of_S = take_rows(next, 2 * CHUNK, keys), g.of_E = take_rows(next, CHUNK, keys);
     g.turned = take_rows(next, keys > columns ? keys : columns, CHUNK);
     g.turned_dw = take_rows(next, c->columns, CHUNK);
-    g.errands = (rp_errand *)take(next, RP_ERRANDS * sizeof(rp_errand) / 4);
     return g;
 }
 
@@ -62,7 +61,7 @@ static void deliver_term(const rp_worker *worker, const rp_tensor *x, block b, r
 }
 
 /* What the chunk before this one reads, and what this one writes. */
-static void expect_chunk(forecast *ahead, rp_errand *errands, const rp_attention *c,
+static void expect_chunk(forecast *ahead, const rp_attention *c,
                          block by_column) {
     const ptrdiff_t row = by_column.row, head = by_column.part, start = by_column.top;
     const block by_key = {row, head, start, 0, by_column.height, c->keys};
@@ -75,15 +74,12 @@ static void expect_chunk(forecast *ahead, rp_errand *errands, const rp_attention
     }
     if (start > CHUNK) {
         const ptrdiff_t checkpoint = head * rp_checkpoints(c->steps) + start / CHUNK - 2;
-        errands[0] =
-            errand_for(&c->checkpoints, (block){row, checkpoint, 0, 0, c->columns, c->keys});
+        expect(ahead, &c->checkpoints, (block){row, checkpoint, 0, 0, c->columns, c->keys});
     }
     expect(ahead, &c->gradients.q, in_part(by_key, head / c->heads_per_task));
     expect(ahead, &c->gradients.k, in_part(by_key, head / c->heads_per_task));
     expect(ahead, &c->gradients.v, by_column);
     if (c->decays_by_key) expect(ahead, &c->gradients.decay, by_key);
-    const ptrdiff_t looks_in_scores = CHUNK * (CHUNK / FEW + 1) / 2;
-    spread_over(ahead, looks_in_scores + CHUNK / FEW * divide_up(c->keys, LANES));
 }
 
 static void retrace_chunk(const rp_worker *worker, const rp_attention *c, head_gradients *g,
@@ -106,7 +102,7 @@ static void retrace_chunk(const rp_worker *worker, const rp_attention *c, head_g
     spread_keeps(g, steps);
     if (corrects) find_w(c, g, steps);
     forecast ahead;
-    expect_chunk(&ahead, g->errands, c, by_column);
+    expect_chunk(&ahead, c, by_column);
     unwind(worker, c, g, &ahead);
 
     if (corrects) find_dbeta(c, g, steps);

@@ -27,7 +27,6 @@ typedef struct {
     rp_rows agreement;  /* for each reading and write: slope · w */
     rp_rows of_S;       /* for each reading: S₀ slope, and then q or k times the keeps since S₀ */
     rp_rows of_E;       /* for each write: its k times all later keeps, and then E w */
-    rp_errand *errands; /* for the products: they fetch the next checkpoint */
     rp_rows turned, turned_dw; /* with the steps in the columns */
 } head_gradients;
 
@@ -59,14 +58,12 @@ INLINE void score(const head_gradients *g, ptrdiff_t u, ptrdiff_t first, bool co
     memcpy(row_of(g->scores, g->steps + u) + first, &sums, 4 * FEW);
 }
 
-OUTLINE void find_scores(const head_gradients *g, forecast *ahead) {
+OUTLINE void find_scores(const head_gradients *g) {
     clear(g->of_E, g->steps);
     for (ptrdiff_t u = 0; u < g->steps; u++) {
         memcpy(row_of(g->of_E, u), row_of(g->values.k, u), 4 * g->keys);
-        for (ptrdiff_t first = 0; first <= u; first += FEW) {
-            look_ahead(ahead);
+        for (ptrdiff_t first = 0; first <= u; first += FEW)
             g->corrects ? score(g, u, first, true) : score(g, u, first, false);
-        }
     }
 }
 
@@ -200,14 +197,12 @@ INLINE void trace_writes(const head_gradients *g, key_lanes *l, ptrdiff_t key, p
     }
 }
 
-INLINE void trace_keys(const head_gradients *g, ptrdiff_t key, ptrdiff_t columns, bool corrects,
-                       forecast *ahead) {
+INLINE void trace_keys(head_gradients own, ptrdiff_t key, ptrdiff_t columns, bool corrects) {
+    const head_gradients *g = &own; /* a copy, which no store can change */
     key_lanes l;
     trace_checkpoint(g, &l, key, columns, corrects);
-    for (ptrdiff_t first = 0; first < g->steps; first += FEW) {
-        look_ahead(ahead);
+    for (ptrdiff_t first = 0; first < g->steps; first += FEW)
         trace_writes(g, &l, key, first, corrects);
-    }
     const rp_rows dq = g->dq, dk = g->dk, ddecay = rp_offset(g->ddecay, 0, key & g->key_mask);
     const bool starts = g->key_mask || key == 0; /* a head's one decay has the terms of all keys */
     for (ptrdiff_t u = g->steps - 1; u >= 0; u--) {
@@ -217,7 +212,7 @@ INLINE void trace_keys(const head_gradients *g, ptrdiff_t key, ptrdiff_t columns
 }
 
 /* c = a b, or with `adds` c + a b. `a` has any strides, and b has plain rows of whole granules. */
-OUTLINE void multiply(const rp_worker *worker, const head_gradients *g, rp_rows c, rp_view a,
+OUTLINE void multiply(const rp_worker *worker, forecast *ahead, rp_rows c, rp_view a,
                       rp_rows b, ptrdiff_t columns, bool adds) {
     const rp_matrix right = {RP_DOT_F32,     a.columns,    columns,
                              (char *)b.data, 4 * RP_PANEL, .group_stride = 4 * b.stride};
@@ -226,7 +221,7 @@ OUTLINE void multiply(const rp_worker *worker, const head_gradients *g, rp_rows 
                                      .b = &right,
                                      .start = adds ? c : (rp_rows){0},
                                      .c = c,
-                                     .errands = g->errands,
+                                     .errands = errands_of(ahead),
                                      .rows = a.rows,
                                      .last = columns});
 }
@@ -242,21 +237,21 @@ static void unwind(const rp_worker *worker, const rp_attention *c, const head_gr
     const ptrdiff_t steps = g->steps, readings = g->corrects ? 2 * steps : steps;
     const rp_view w = rp_view_of(g->w, steps, c->columns);
     const rp_view slopes = rp_view_of(g->slopes, readings, c->columns);
-    find_scores(g, ahead);
+    find_scores(g);
     turn(worker, g->turned, rp_view_of(g->of_E, steps, c->keys));
-    multiply(worker, g, g->turned_dw, rp_view_of(g->E, c->columns, c->keys), g->turned, CHUNK,
+    multiply(worker, ahead, g->turned_dw, rp_view_of(g->E, c->columns, c->keys), g->turned, CHUNK,
              false);
     turn(worker, g->dw, rp_view_of(g->turned_dw, c->columns, steps));
     finish_dw(g, c->columns);
 
     turn(worker, g->turned, w);
-    multiply(worker, g, g->agreement, slopes, g->turned, CHUNK, false);
-    multiply(worker, g, g->of_E, w, g->E, g->keys, false);
-    multiply(worker, g, g->of_S, slopes, g->S, g->keys, false);
+    multiply(worker, ahead, g->agreement, slopes, g->turned, CHUNK, false);
+    multiply(worker, ahead, g->of_E, w, g->E, g->keys, false);
+    multiply(worker, ahead, g->of_S, slopes, g->S, g->keys, false);
     for (ptrdiff_t key = 0; key < g->keys; key += LANES)
         if (g->corrects)
-            trace_keys(g, key, c->columns, true, ahead);
+            trace_keys(*g, key, c->columns, true);
         else
-            trace_keys(g, key, c->columns, false, ahead);
-    multiply(worker, g, g->E, rp_transposed(&slopes), g->of_S, g->keys, true);
+            trace_keys(*g, key, c->columns, false);
+    multiply(worker, ahead, g->E, rp_transposed(&slopes), g->of_S, g->keys, true);
 }

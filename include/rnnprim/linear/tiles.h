@@ -44,16 +44,27 @@ INLINE rp_tensor transposed(const rp_tensor *x) {
     return (rp_tensor){x->data, {s[0], s[1], s[3], s[2]}, x->type};
 }
 
-OUTLINE void fetch(const rp_worker *worker, rp_rows tile, const rp_tensor *x, block b) {
-    if (!x->data) {
-        for (ptrdiff_t i = 0; i < b.height; i++) memset(row_of(tile, i), 0, 4 * b.width);
-        return;
-    }
-    const rp_view to = rp_view_of(tile, b.height, b.width), from = view_of(x, b);
-    worker->kernels->convert(&to, &from);
+/* A single step has many blocks of one row, for which `convert` would mostly choose its way. */
+INLINE bool is_plain_row(const rp_tensor *x, block b) {
+    return b.height == 1 && x->type == RP_F32 && x->strides[3] == 4;
 }
 
-OUTLINE void deliver(const rp_worker *worker, const rp_tensor *x, block b, rp_rows tile) {
+OUTLINE void clear_block(rp_rows tile, ptrdiff_t height, ptrdiff_t width) {
+    for (ptrdiff_t i = 0; i < height; i++) memset(row_of(tile, i), 0, 4 * width);
+}
+
+INLINE void fetch(const rp_worker *worker, rp_rows tile, const rp_tensor *x, block b) {
+    if (!x->data) {
+        clear_block(tile, b.height, b.width);
+    } else if (is_plain_row(x, b)) {
+        memcpy(tile.data, view_of(x, b).data, 4 * b.width);
+    } else {
+        const rp_view to = rp_view_of(tile, b.height, b.width), from = view_of(x, b);
+        worker->kernels->convert(&to, &from);
+    }
+}
+
+INLINE void deliver(const rp_worker *worker, const rp_tensor *x, block b, rp_rows tile) {
     if (!x->data) return;
     const rp_view to = view_of(x, b), from = rp_view_of(tile, b.height, b.width);
     worker->kernels->convert(&to, &from);
@@ -68,29 +79,30 @@ typedef struct {
     ptrdiff_t count, lines, lines_per_step;
 } forecast;
 
-/* A block's runs of whole lines; none if it is absent, or dense along neither axis. */
-INLINE rp_errand errand_for(const rp_tensor *x, block b) {
-    if (!x->data) return (rp_errand){0};
+OUTLINE void expect(forecast *f, const rp_tensor *x, block b) {
+    if (!x->data) return;
     rp_view v = view_of(x, b);
     const ptrdiff_t size = rp_size_of(x->type);
     if (v.column_stride != size) v = rp_transposed(&v);
-    if (v.column_stride != size) return (rp_errand){0};
+    if (v.column_stride != size) return;
     if (v.row_stride == v.columns * size) v.columns *= v.rows, v.rows = 1;
     const uintptr_t skipped = (uintptr_t)v.data % LINE_BYTES;
     const ptrdiff_t bytes = skipped + v.columns * size;
-    return (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
-}
-
-OUTLINE void expect(forecast *f, const rp_tensor *x, block b) {
-    const rp_errand errand = errand_for(x, b);
-    if (errand.runs) f->blocks[f->count++] = errand;
-    f->lines += errand.runs * divide_up(errand.bytes, LINE_BYTES);
+    f->blocks[f->count++] = (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
+    f->lines += v.rows * divide_up(bytes, LINE_BYTES);
 }
 
 INLINE void start_forecast(forecast *f) { f->count = f->lines = 0; }
 
 INLINE void spread_over(forecast *f, ptrdiff_t steps) {
     f->lines_per_step = divide_up(f->lines, steps);
+}
+
+/* The next few blocks, for a product to fetch between its tiles; or NULL. */
+INLINE rp_errand *errands_of(forecast *f) {
+    while (f->count && !f->blocks[f->count - 1].runs) f->count--;
+    for (ptrdiff_t i = f->count; i < RP_ERRANDS; i++) f->blocks[i].runs = 0;
+    return f->count ? f->blocks + f->count - min(f->count, RP_ERRANDS) : NULL;
 }
 
 INLINE void look_ahead(forecast *f) {
