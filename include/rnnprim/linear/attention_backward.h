@@ -21,7 +21,54 @@ INLINE head_gradients take_head_gradients(uintptr_t *next, const rp_attention *c
     g.of_S = take_rows(next, 2 * CHUNK, keys), g.of_E = take_rows(next, CHUNK, keys);
     g.turned = take_rows(next, keys > columns ? keys : columns, CHUNK);
     g.turned_dw = take_rows(next, c->columns, CHUNK);
+    g.later = take(next, CHUNK);
     return g;
+}
+
+/* c = a b, or with `adds` c + a b. `a` has any strides, and b has plain rows of whole granules. */
+OUTLINE void multiply(const rp_worker *worker, forecast *ahead, rp_rows c, rp_view a, rp_rows b,
+                      ptrdiff_t columns, bool adds) {
+    const rp_matrix right = {RP_DOT_F32,     a.columns,    columns,
+                             (char *)b.data, 4 * RP_PANEL, .group_stride = 4 * b.stride};
+    worker->kernels->gemm(&(rp_gemm){.a.rows = {(float *)a.data, a.row_stride / 4},
+                                     .a_step = a.column_stride == 4 ? 0 : a.column_stride,
+                                     .b = &right,
+                                     .start = adds ? c : (rp_rows){0},
+                                     .c = c,
+                                     .errands = errands_of(ahead),
+                                     .rows = a.rows,
+                                     .last = columns});
+}
+
+OUTLINE void turn(const rp_worker *worker, rp_rows to, rp_view from) {
+    const rp_view source = rp_transposed(&from), target = rp_view_of(to, from.columns, from.rows);
+    worker->kernels->convert(&target, &source);
+}
+
+/* Finds dw, dq, dk and the decay's gradient, and turns E into the gradient of S₀. */
+OUTLINE void unwind(const rp_worker *worker, const rp_attention *c, const head_gradients *g,
+                    forecast *ahead) {
+    const ptrdiff_t steps = g->steps, readings = g->corrects ? 2 * steps : steps;
+    const rp_view w = rp_view_of(g->w, steps, c->columns);
+    const rp_view slopes = rp_view_of(g->slopes, readings, c->columns);
+    find_scores(g);
+    turn(worker, g->turned, rp_view_of(g->of_E, steps, c->keys));
+    multiply(worker, ahead, g->turned_dw, rp_view_of(g->E, c->columns, c->keys), g->turned, CHUNK,
+             false);
+    turn(worker, g->dw, rp_view_of(g->turned_dw, c->columns, steps));
+    finish_dw(g, c->columns);
+
+    turn(worker, g->turned, w);
+    multiply(worker, ahead, g->agreement, slopes, g->turned, CHUNK, false);
+    multiply(worker, ahead, g->of_E, w, g->E, g->keys, false);
+    multiply(worker, ahead, g->of_S, slopes, g->S, g->keys, false);
+    if (!g->key_mask) fold_keeps(g);
+    for (ptrdiff_t key = 0; key < g->keys; key += LANES)
+        if (g->corrects)
+            trace_keys(*g, key, c->columns, true);
+        else
+            trace_keys(*g, key, c->columns, false);
+    multiply(worker, ahead, g->E, rp_transposed(&slopes), g->of_S, g->keys, true);
 }
 
 static void spread_keeps(const head_gradients *g, ptrdiff_t steps) {
@@ -61,8 +108,7 @@ static void deliver_term(const rp_worker *worker, const rp_tensor *x, block b, r
 }
 
 /* What the chunk before this one reads, and what this one writes. */
-static void expect_chunk(forecast *ahead, const rp_attention *c,
-                         block by_column) {
+static void expect_chunk(forecast *ahead, const rp_attention *c, block by_column) {
     const ptrdiff_t row = by_column.row, head = by_column.part, start = by_column.top;
     const block by_key = {row, head, start, 0, by_column.height, c->keys};
     start_forecast(ahead);

@@ -1,4 +1,4 @@
-/* Takes one head of linear attention back through a chunk, without forming its states.
+/* The sums that take a head of linear attention back through a chunk, without forming its states.
  *
  * Step s writes k wᵀ. Step u reads S with q, and with beta also reads the decayed old S with k. The
  * gradients of those readings are do and x = -beta dw. So each state is the checkpoint S₀ and the
@@ -21,12 +21,13 @@ typedef struct {
     head_tiles values; /* v has the errors, if there is a beta */
     rp_rows keeps;     /* in vectors, and with one more step of ones */
     rp_rows w, dw, dq, dk, ddecay, dbeta;
-    rp_rows S, E;       /* transposed: a row for each column */
-    rp_rows slopes;     /* of the readings: scale do, and x */
-    rp_rows scores;     /* for each reading and write: q or k · the write's decayed k */
-    rp_rows agreement;  /* for each reading and write: slope · w */
-    rp_rows of_S;       /* for each reading: S₀ slope, and then q or k times the keeps since S₀ */
-    rp_rows of_E;       /* for each write: its k times all later keeps, and then E w */
+    rp_rows S, E;      /* transposed: a row for each column */
+    rp_rows slopes;    /* of the readings: scale do, and x */
+    rp_rows scores;    /* for each reading and write: q or k · the write's decayed k */
+    rp_rows agreement; /* for each reading and write: slope · w */
+    rp_rows of_S;      /* for each reading: S₀ slope, and then q or k times the keeps since S₀ */
+    rp_rows of_E;      /* for each write: its k times all later keeps, and then E w */
+    float *later;      /* for each write: the product of a head's keeps after it */
     rp_rows turned, turned_dw; /* with the steps in the columns */
 } head_gradients;
 
@@ -197,61 +198,82 @@ INLINE void trace_writes(const head_gradients *g, key_lanes *l, ptrdiff_t key, p
     }
 }
 
+/* Where a head has one decay, the keeps between a write and a reading are one number. This puts it
+ * into their agreement, and starts the decay's gradient with the terms of all such pairs. */
+OUTLINE void fold_keeps(const head_gradients *g) {
+    const ptrdiff_t steps = g->steps, readings = g->corrects ? 2 * steps : steps;
+    clear(g->ddecay, steps);
+    for (ptrdiff_t first = 0; first < steps; first += LANES) {
+        vec across = splat(0), between = splat(0);
+        for (ptrdiff_t u = steps - 1; u > first; u--) {
+            for (ptrdiff_t reading = u; reading < readings; reading += steps)
+                across = multiply_add(load(row_of(g->scores, reading) + first),
+                                      load(row_of(g->agreement, reading) + first), across);
+            store(row_of(g->ddecay, u),
+                  load(row_of(g->ddecay, u)) + first_lanes(across, u - first));
+        }
+        for (ptrdiff_t u = first; u < steps; u++) {
+            const ivec is_own = LANE_NUMBERS == (int32_t)(u - first);
+            between = choose(is_own, splat(1), between * keep_at(g, u, 0));
+            for (ptrdiff_t reading = u; reading < readings; reading += steps) {
+                float *agreement = row_of(g->agreement, reading) + first;
+                store(agreement, load(agreement) * between);
+            }
+        }
+        store(g->later + first, between);
+    }
+}
+
+/* A meeting then needs no way back. */
+INLINE void meet_once(key_lanes *l, vec dk[FEW], const vec *written, ptrdiff_t u, int earlier,
+                      const float *with_do, const float *with_x, bool corrects) {
+    const vec q = l->q[u], k = l->k[u];
+    vec dq = l->dq[u], own_dk = l->dk[u];
+    UNROLL
+    for (int j = 0; j < FEW; j++) {
+        if (j > earlier) continue;
+        dq = multiply_add(written[j], splat(with_do[j]), dq);
+        dk[j] = multiply_add(q, splat(with_do[j]), dk[j]);
+        if (!corrects || j == earlier) continue;
+        own_dk = multiply_add(written[j], splat(with_x[j]), own_dk);
+        dk[j] = multiply_add(k, splat(with_x[j]), dk[j]);
+    }
+    l->dq[u] = dq;
+    if (corrects) l->dk[u] = own_dk;
+}
+
+/* As `trace_writes`, with folded keeps. `to_end` has the terms in which earlier writes meet E. */
+INLINE void trace_folded_writes(const head_gradients *g, key_lanes *l, ptrdiff_t key,
+                                ptrdiff_t first, vec *to_end, bool corrects) {
+    const float *with_do = g->agreement.data + first, *with_x = with_do + g->steps * CHUNK;
+    vec written[FEW], dk[FEW];
+    UNROLL
+    for (int j = 0; j < FEW; j++) {
+        const ptrdiff_t u = first + j;
+        written[j] = l->k[u], dk[j] = load(row_of(g->of_E, u) + key) * g->later[u];
+        l->ddecay[u] += *to_end;
+        *to_end = multiply_add(written[j], dk[j], *to_end);
+        meet_once(l, dk, written, u, j, with_do + u * CHUNK, with_x + u * CHUNK, corrects);
+    }
+    for (ptrdiff_t u = first + FEW; u < g->steps; u++)
+        meet_once(l, dk, written, u, FEW, with_do + u * CHUNK, with_x + u * CHUNK, corrects);
+    UNROLL
+    for (int j = 0; j < FEW; j++) l->dk[first + j] += dk[j];
+}
+
 INLINE void trace_keys(head_gradients own, ptrdiff_t key, ptrdiff_t columns, bool corrects) {
     const head_gradients *g = &own; /* a copy, which no store can change */
     key_lanes l;
     trace_checkpoint(g, &l, key, columns, corrects);
+    vec to_end = splat(0);
     for (ptrdiff_t first = 0; first < g->steps; first += FEW)
-        trace_writes(g, &l, key, first, corrects);
+        if (g->key_mask)
+            trace_writes(g, &l, key, first, corrects);
+        else
+            trace_folded_writes(g, &l, key, first, &to_end, corrects);
     const rp_rows dq = g->dq, dk = g->dk, ddecay = rp_offset(g->ddecay, 0, key & g->key_mask);
-    const bool starts = g->key_mask || key == 0; /* a head's one decay has the terms of all keys */
     for (ptrdiff_t u = g->steps - 1; u >= 0; u--) {
         store(row_of(dq, u) + key, l.dq[u]), store(row_of(dk, u) + key, l.dk[u]);
-        store(row_of(ddecay, u), starts ? l.ddecay[u] : load(row_of(ddecay, u)) + l.ddecay[u]);
+        store(row_of(ddecay, u), g->key_mask ? l.ddecay[u] : load(row_of(ddecay, u)) + l.ddecay[u]);
     }
-}
-
-/* c = a b, or with `adds` c + a b. `a` has any strides, and b has plain rows of whole granules. */
-OUTLINE void multiply(const rp_worker *worker, forecast *ahead, rp_rows c, rp_view a,
-                      rp_rows b, ptrdiff_t columns, bool adds) {
-    const rp_matrix right = {RP_DOT_F32,     a.columns,    columns,
-                             (char *)b.data, 4 * RP_PANEL, .group_stride = 4 * b.stride};
-    worker->kernels->gemm(&(rp_gemm){.a.rows = {(float *)a.data, a.row_stride / 4},
-                                     .a_step = a.column_stride == 4 ? 0 : a.column_stride,
-                                     .b = &right,
-                                     .start = adds ? c : (rp_rows){0},
-                                     .c = c,
-                                     .errands = errands_of(ahead),
-                                     .rows = a.rows,
-                                     .last = columns});
-}
-
-OUTLINE void turn(const rp_worker *worker, rp_rows to, rp_view from) {
-    const rp_view source = rp_transposed(&from), target = rp_view_of(to, from.columns, from.rows);
-    worker->kernels->convert(&target, &source);
-}
-
-/* Finds dw, dq, dk and the decay's gradient, and turns E into the gradient of S₀. */
-static void unwind(const rp_worker *worker, const rp_attention *c, const head_gradients *g,
-                   forecast *ahead) {
-    const ptrdiff_t steps = g->steps, readings = g->corrects ? 2 * steps : steps;
-    const rp_view w = rp_view_of(g->w, steps, c->columns);
-    const rp_view slopes = rp_view_of(g->slopes, readings, c->columns);
-    find_scores(g);
-    turn(worker, g->turned, rp_view_of(g->of_E, steps, c->keys));
-    multiply(worker, ahead, g->turned_dw, rp_view_of(g->E, c->columns, c->keys), g->turned, CHUNK,
-             false);
-    turn(worker, g->dw, rp_view_of(g->turned_dw, c->columns, steps));
-    finish_dw(g, c->columns);
-
-    turn(worker, g->turned, w);
-    multiply(worker, ahead, g->agreement, slopes, g->turned, CHUNK, false);
-    multiply(worker, ahead, g->of_E, w, g->E, g->keys, false);
-    multiply(worker, ahead, g->of_S, slopes, g->S, g->keys, false);
-    for (ptrdiff_t key = 0; key < g->keys; key += LANES)
-        if (g->corrects)
-            trace_keys(*g, key, c->columns, true);
-        else
-            trace_keys(*g, key, c->columns, false);
-    multiply(worker, ahead, g->E, rp_transposed(&slopes), g->of_S, g->keys, true);
 }

@@ -88,7 +88,8 @@ OUTLINE void expect(forecast *f, const rp_tensor *x, block b) {
     if (v.row_stride == v.columns * size) v.columns *= v.rows, v.rows = 1;
     const uintptr_t skipped = (uintptr_t)v.data % LINE_BYTES;
     const ptrdiff_t bytes = skipped + v.columns * size;
-    f->blocks[f->count++] = (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
+    f->blocks[f->count++] =
+        (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
     f->lines += v.rows * divide_up(bytes, LINE_BYTES);
 }
 
