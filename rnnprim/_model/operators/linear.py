@@ -8,8 +8,8 @@ import numpy as np
 
 from ..._graph import Integer, constant, full, linear_attention, logistic, smallest
 from ..scope import Value
+from .convolutions import Conv
 from .table import Flag, define
-from .windows import Conv
 
 Rule = Literal["linear", "gated", "delta", "gated_delta"]
 Activation = Literal["none", "silu", "swish"]
