@@ -1,4 +1,4 @@
-# rnnprim for Cython code that runs without the GIL. The manual's page is docs/cython.md.
+# rnnprim for Cython code that runs without the GIL. The manual's page is docs/api.md.
 #
 # Later versions only add to this file. Sizes and leading dimensions count elements; matrices are
 # row-major. A function that does not return OK has written nothing, unless memory ran out.

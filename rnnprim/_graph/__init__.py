@@ -3,7 +3,7 @@
 A reader states its model as a Python function of arrays, in NumPy's own functions (arithmetic.py
 and indexing.py have the list) and the few below. `Function` calls it with tensors in place of the
 arrays, and keeps the plan. An axis that may vary is a `Size`, so one plan serves many shapes.
-Whatever reads no tensor is plain NumPy, and folds away. docs/graph-engine.md has the passes.
+Whatever reads no tensor is plain NumPy, and folds away. docs/architecture.md has the passes.
 """
 
 from .arithmetic import erf, first_true, integer_power, logistic, matmul, truncate_divide

@@ -1,4 +1,4 @@
-"""A graph as the JSON and the arrays of a saved file. docs/file-format.md has the layout."""
+"""A graph as the JSON and the arrays of a saved file. docs/loading.md has the layout."""
 
 from __future__ import annotations
 
