@@ -17,7 +17,7 @@ from rnnprim._core.product.reorder cimport convert_matrix
 from rnnprim._core.rnn.arguments cimport output_width
 from rnnprim._core.rnn.forward cimport forward
 from rnnprim._core.rnn.layer cimport Stack
-from rnnprim._core.rnn.scan cimport Call
+from rnnprim._core.rnn.scan cimport ForwardCall
 from rnnprim._core.rnn.sequence cimport Sequence
 from rnnprim._core.rnn cimport network as networks, stream as streams
 
@@ -45,7 +45,7 @@ cdef inline const Stack* stack_of(const Network* network) noexcept nogil:
     return &(<networks.Network><void*>network).stack
 
 
-cdef inline Call* call_of(const Stream* stream) noexcept nogil:
+cdef inline ForwardCall* call_of(const Stream* stream) noexcept nogil:
     return &(<streams.Stream><void*>stream).call
 
 
@@ -95,8 +95,12 @@ cdef Py_ssize_t row_size(const Stack* stack, int which) noexcept nogil:
     if which == OUTPUT_SIZE:
         return output_width(stack)
     if which == STATE_SIZE:
-        return stack.levels * stack.directions * (stack.outputs + stack.cell.has_c * stack.hidden)
-    return stack.cell.attends if which == ATTENTION_SIZE else <Py_ssize_t>BAD_VALUE
+        return stack.levels * stack.directions * (
+            stack.outputs + stack.hidden if stack.cell.has_c else stack.outputs
+        )
+    if which == ATTENTION_SIZE:
+        return 1 if stack.cell.attends else 0
+    return BAD_VALUE
 
 
 cdef Py_ssize_t network_size(const Network* network, int which) noexcept nogil:
@@ -124,7 +128,7 @@ cdef Sequence dense(const float* data, Py_ssize_t steps, Py_ssize_t rows, Py_ssi
     return sequence
 
 
-cdef int bind(Call* call, Py_ssize_t steps, const float* x, Py_ssize_t x_size, float* y,
+cdef int bind(ForwardCall* call, Py_ssize_t steps, const float* x, Py_ssize_t x_size, float* y,
               Py_ssize_t y_size, const float* attention, bint time_second) noexcept nogil:
     """Checks the sequences of a call, and describes them to it."""
     cdef const Stack* stack = call.stack
@@ -169,7 +173,7 @@ cdef int run_with_resets(const Network* network, Py_ssize_t steps, Py_ssize_t ba
         return BAD_SIZE
     if state and not has_size(state_size, <double>batch * row_size(stack, STATE_SIZE)):
         return BAD_SIZE
-    cdef Call call
+    cdef ForwardCall call
     memset(&call, 0, sizeof(call))
     call.stack, call.batch.rows = stack, batch
     cdef bint time_second = (<networks.Network><void*>network).time_second
@@ -202,7 +206,7 @@ cdef int step(Stream* stream, const float* frame, Py_ssize_t frame_size, float* 
         return NULL_POINTER
     if not try_claim(busy_flag(stream)):
         return BUSY
-    cdef Call* call = call_of(stream)
+    cdef ForwardCall* call = call_of(stream)
     cdef int status = bind(call, 1, frame, frame_size, y, y_size, attention, False)
     if status == OK:
         call.serial, call.watch = True, NULL  # the call for which the stream holds scratch
@@ -224,7 +228,7 @@ cdef int step_rows(Stream* stream, const Py_ssize_t* rows, Py_ssize_t count, con
             return BAD_VALUE
     if not try_claim(busy_flag(stream)):
         return BUSY
-    cdef Call call = call_of(stream)[0]
+    cdef ForwardCall call = call_of(stream)[0]
     call.batch.rows, call.serial, call.watch = count, True, NULL
     cdef int status = bind(&call, 1, frame, frame_size, y, y_size, attention, False)
     if status == OK and overlap(y, 4 * y_size, rows, count * sizeof(Py_ssize_t)):
@@ -248,7 +252,7 @@ cdef void zero_row(const Sequence* state, Py_ssize_t layers, Py_ssize_t row) noe
 cdef int reset(Stream* stream, Py_ssize_t row) noexcept nogil:
     if stream == NULL:
         return NULL_POINTER
-    cdef const Call* call = call_of(stream)
+    cdef const ForwardCall* call = call_of(stream)
     cdef Py_ssize_t each
     if not ALL_ROWS <= row < call.batch.rows:
         return BAD_VALUE
@@ -267,7 +271,7 @@ cdef int copy_state(Stream* stream, float* state, Py_ssize_t size, bint into) no
         return BAD_SIZE
     if busy_flag(stream)[0]:
         return BUSY
-    cdef const Call* call = call_of(stream)
+    cdef const ForwardCall* call = call_of(stream)
     cdef Py_ssize_t rows = call.stack.levels * call.batch.rows
     exchange(&call.first_h.view, state, rows, into)
     if call.stack.cell.has_c:

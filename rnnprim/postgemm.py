@@ -99,7 +99,7 @@ def _read_quantization(
     return data, scales, compensation * scales * fixed.data_shift
 
 
-class _Cell:
+class _Postgemm:
     _NAME: str
 
     def __init__(
@@ -185,7 +185,7 @@ def _dattention(attention: ArrayLike | None) -> list[_Port]:
     return [] if attention is None else [_port("dattention", None, _Slot.DATTENTION)]
 
 
-class RNN(_Cell):
+class RNN(_Postgemm):
     """h' = activation(z + bias), with z = x·W + h·U."""
 
     _NAME = "rnn"
@@ -202,7 +202,7 @@ class RNN(_Cell):
         return self._backward(saved, [_port("dh", dh, _Slot.DH)], [_port("dz", None, _Slot.Z)])[0]
 
 
-class LSTM(_Cell):
+class LSTM(_Postgemm):
     """The gates input, forget, candidate and output of z = x·W + h·U. `peephole` is (3, units)."""
 
     _NAME = "lstm"
@@ -241,7 +241,7 @@ class LSTM(_Cell):
         return dz, old_dc, terms[0].sum(axis=0).reshape(3, -1) if terms else None
 
 
-class VanillaGRU(_Cell):
+class VanillaGRU(_Postgemm):
     """The GRU whose reset gate r comes before a second product; with `attention`, the AUGRU."""
 
     _NAME = "vanilla_gru"
@@ -305,7 +305,7 @@ class VanillaGRU(_Cell):
         return dreset, old_dh
 
 
-class LbrGRU(_Cell):
+class LbrGRU(_Postgemm):
     """The GRU of PyTorch and Keras, with four bias rows; with `attention`, its AUGRU."""
 
     _NAME = "lbr_gru"

@@ -115,8 +115,8 @@ typedef struct {
 typedef struct {
     uintptr_t start;
     ptrdiff_t runs, bytes, stride, done;
-} rp_errand;
-enum { RP_ERRANDS = 4 };
+} rp_prefetch;
+enum { RP_PREFETCHES = 4 };
 
 /* c[:, first:last] = start[:, first:last] + a · b[:, first:last], summed in order of depth. */
 typedef struct {
@@ -124,7 +124,7 @@ typedef struct {
     const rp_matrix *b;
     rp_rows start; /* NULL for zero; a stride of 0 makes it a bias; may be c */
     rp_rows c;
-    rp_errand *errands; /* RP_ERRANDS of them, the most urgent first, or NULL */
+    rp_prefetch *prefetches; /* RP_PREFETCHES of them, the most urgent first, or NULL */
     ptrdiff_t rows;
     ptrdiff_t first, last; /* in whole granules */
     /* Floats: if not 0, first:last is one panel, and stands for that panel of this many gates. */

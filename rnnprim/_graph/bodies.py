@@ -19,7 +19,7 @@ Tensors = list[Tensor]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Body:
+class LoopBody:
     """Each input stands for the loop's argument in that position: the states, then a row of each
     sequence, then what stays the same. The results are the new states, then the outputs."""
 
@@ -50,7 +50,7 @@ def plain_loop(
     fixed = [
         tensor for tensor in dict.fromkeys(read) if not (tensor in given or tensor.is_constant)
     ]
-    body = Body([*inputs, *fixed], results, len(states), len(sequences), *settings)
+    body = LoopBody([*inputs, *fixed], results, len(states), len(sequences), *settings)
     forms = [(state.shape, state.dtype) for state in states]
     outputs, rows = results[len(states) :], body.steps
     if body.conditional:  # the native loop makes more room when it needs it

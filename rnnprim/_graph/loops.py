@@ -80,7 +80,9 @@ def loop(
         new.append(old[-1] + 1)
     summands = terms if conditional else summands_of(terms, old + items)
     results = simplify([*new, *outputs, *summands], old, lambda tensor: tensor.serial < start)
-    step = _Step(old, items, _prepare_products(old, items, results), len(outputs), conditional)
+    step = _DividedBody(
+        old, items, _prepare_products(old, items, results), len(outputs), conditional
+    )
     finals, stacked = step.run(
         [*first, *(full(s.shape, 0) for s in summands)], sequences, steps, reverse
     )
@@ -101,7 +103,7 @@ def summands_of(terms: Tensors, inputs: Tensors) -> Tensors:
     for tensor in varying:
         moving = [arg for arg in tensor.args if arg in changes]
         operation = tensor.params if tensor.kind in ("map", "reduce") else tensor.kind
-        parts = tensor.args[operation == "where" :]
+        parts = tensor.args[1:] if operation == "where" else tensor.args
         if tensor.kind == "reduce" or operation == "product":
             is_sum = operation in ("add", "product") and len(tensor.args) < 3
             is_linear = is_sum and len(moving) == 1 and moving[0] in of_weights
@@ -159,7 +161,7 @@ def _prepare_products(old: Tensors, items: Tensors, results: Tensors) -> Tensors
     return [new.get(result, result) for result in results]
 
 
-class _Step:
+class _DividedBody:
     """A loop's body, divided into what runs before a chunk of steps, in each step, and after."""
 
     def __init__(

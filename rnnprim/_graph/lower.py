@@ -11,7 +11,7 @@ from .._core.base.targets import Target
 from .._core.graph import control, elements, layers
 from .._core.graph.maps import Depthwise, Lookup, Reduce
 from .._core.graph.program import Program
-from .._core.graph.steps import Step
+from .._core.graph.steps import NativeStep
 from . import maps, products
 from .attention import lower_attention
 from .layout import LINE, PORTS, Buffer, Place, assign_slots, dense, merged, order_of
@@ -24,7 +24,7 @@ from .subnormals import delicate
 from .tensor import Tensor, count_uses
 
 _ABSENT = Place(NOWHERE, 0, (0, 0, 0), (0, 0, 0))
-_Homes = Sequence[tuple[Tensor, Place]]
+_Destinations = Sequence[tuple[Tensor, Place]]
 
 
 def build_program(
@@ -59,11 +59,11 @@ def build_program(
     return Plan(target, sizes, stages, planner.bases, results, planner.constants).program()
 
 
-def _lower_groups(scope: Scope, groups: Sequence[list[Tensor]], results: _Homes) -> None:
-    targets: dict[Tensor, list[Place]] = {}
-    for result, home in results:
-        targets.setdefault(result, []).append(home)
-    scope.targets = targets
+def _lower_groups(scope: Scope, groups: Sequence[list[Tensor]], results: _Destinations) -> None:
+    places: dict[Tensor, list[Place]] = {}
+    for result, destination in results:
+        places.setdefault(result, []).append(destination)
+    scope.result_places = places
     for group in groups:
         tensor = group[0]
         scope.origins = tuple({each.origin: None for each in group if each.origin})
@@ -71,16 +71,16 @@ def _lower_groups(scope: Scope, groups: Sequence[list[Tensor]], results: _Homes)
             _map(scope, group)
         else:
             _PRIMITIVES[tensor.kind](scope, tensor)
-    for result, home in results:
+    for result, destination in results:
         scope.origins = (result.origin,) if result.origin else ()
-        scope.deliver(result, home)
+        scope.deliver(result, destination)
 
 
 def _lower_body(
-    outer: Scope, given: Mapping[Tensor, Place], results: _Homes, flushes: bool
+    outer: Scope, given: Mapping[Tensor, Place], results: _Destinations, flushes: bool
 ) -> list[Draft]:
-    """What it is given, and the homes of its results, stay in use throughout."""
-    places = [*given.values(), *(home for _, home in results)]
+    """What it is given, and the destinations of its results, stay in use throughout."""
+    places = [*given.values(), *(destination for _, destination in results)]
     outer.planner.touch(places)
     order = schedule([[result for result, _ in results]], given)
     scope = Scope(outer.planner, given, order, flushes)
@@ -99,14 +99,14 @@ def _map(scope: Scope, group: list[Tensor]) -> None:
     order = None if widest.repeats else order_of(widest)
     like, stores = dense(NOWHERE, shape, order), {}
     for tensor in group:
-        homes = [scope.fill(home) for home in scope.homes(tensor, like)]
-        suited = [home for home in homes if home.inner_axis == like.inner_axis]
+        destinations = [scope.fill(each) for each in scope.destinations(tensor, like)]
+        suited = [each for each in destinations if each.inner_axis == like.inner_axis]
         is_wanted = tensor in scope.results or not inside.issuperset(scope.readers.get(tensor, ()))
-        if is_wanted and not suited and (not homes or scope.is_read(tensor, inside)):
-            homes.append(scope.planner.room_for(tensor, order))
-        stores[tensor] = homes
-        if homes:
-            scope.places[tensor] = (suited or homes)[-1]
+        if is_wanted and not suited and (not destinations or scope.is_read(tensor, inside)):
+            destinations.append(scope.planner.room_for(tensor, order))
+        stores[tensor] = destinations
+        if destinations:
+            scope.places[tensor] = (suited or destinations)[-1]
     program = maps.compile_group(group, loads, stores, scope.planner.delicate)
     scope.emit_map(*program, scope.mode_for(group))
 
@@ -201,7 +201,7 @@ def _index(scope: Scope, tensor: Tensor) -> None:
         )
 
 
-def _row_by_row(step: type[Step], scope: Scope, tensor: Tensor) -> None:
+def _row_by_row(step: type[NativeStep], scope: Scope, tensor: Tensor) -> None:
     """Each dense row of the argument gives one of the result."""
     (x,), shape = tensor.args, (math.prod(tensor.shape[:-1]), tensor.shape[-1])
     rows = scope.reshaped(scope.place(x), shape, dense_rows=True)
@@ -251,7 +251,7 @@ def _call(scope: Scope, tensor: Tensor) -> None:
     shapes = [size for arg in tensor.args for size in (arg.ndim, *arg.shape)]
     settings = tensor.params, [arg.dtype for arg in tensor.args], bases
     walk = [1, 1], places, [(0, 0)] * len(places)
-    scope.emit(control.Call, *walk, *settings, numbers=shapes, name="call")
+    scope.emit(control.PythonCall, *walk, *settings, numbers=shapes, name="call")
 
 
 def _recurrent(scope: Scope, tensor: Tensor) -> None:
@@ -279,7 +279,7 @@ def _loop(scope: Scope, tensor: Tensor) -> None:
     planner, body, outputs = scope.planner, tensor.params, _outputs(scope, tensor)
     states, sequences = body.states, body.sequences
     given = dict(zip(body.inputs, map(scope.place, tensor.args), strict=True))
-    homes: list[tuple[Tensor, Place]] = []
+    destinations: list[tuple[Tensor, Place]] = []
     walked: list[Place] = []
     cursors: list[int] = []
 
@@ -305,19 +305,19 @@ def _loop(scope: Scope, tensor: Tensor) -> None:
             else:
                 stacked = scope.settle(output, None)
             scope.places[output] = stacked
-            homes.append((body.results[number], walk(stacked)))
+            destinations.append((body.results[number], walk(stacked)))
     counts = sequences, len(walked) - sequences
     for number, state in enumerate(body.inputs[:states]):
         both = planner.allocate((2, round_up(state.size or 1, LINE)), None, state.dtype.itemsize)
         first = scope.copy(dense(both.buffer, state.shape), given[state])
         walked.append(both := both.laid((2, *first.shape), (both.strides[0], *first.strides)))
         given[state] = current(both)
-        homes.append((body.results[number], current(both)))
+        destinations.append((body.results[number], current(both)))
         if number in outputs:  # the cursor is left at the last state
             scope.places[outputs[number]] = given[state]
 
     has_loop = any(each.kind == "output" and each.args[0].kind == "loop" for each in body.results)
-    drafts = _lower_body(scope, given, homes, flushes=states > 0 and not has_loop)
+    drafts = _lower_body(scope, given, destinations, flushes=states > 0 and not has_loop)
     scope.emit(
         control.Loop,
         [body.steps, 1],
@@ -333,12 +333,12 @@ def _loop(scope: Scope, tensor: Tensor) -> None:
 
 
 def _branch(scope: Scope, tensor: Tensor) -> None:
-    sides, homes = tensor.params, {}
+    sides, destinations = tensor.params, {}
     given = dict(zip(sides.inputs, map(scope.place, tensor.args), strict=True))
     for number, output in _outputs(scope, tensor).items():
-        scope.places[output] = homes[number] = scope.settle(output, None)
+        scope.places[output] = destinations[number] = scope.settle(output, None)
     bodies = [
-        _lower_body(scope, given, [(side[n], home) for n, home in homes.items()], scope.flushes)
+        _lower_body(scope, given, [(side[n], to) for n, to in destinations.items()], scope.flushes)
         for side in (sides.yes, sides.no)
     ]
     condition = given[sides.inputs[0]]

@@ -122,7 +122,9 @@ def choose_walk(places: Sequence[Place]) -> tuple[Shape, list[Shape], bool]:
     steps = [[*map(roughly, each)] for each in strides]
 
     def cost(axis: int) -> float:
-        return sum([_ROW_COST / lengths[axis] + (each[axis] not in _PLAIN) for each in steps])
+        return sum(
+            [_ROW_COST / lengths[axis] + (0 if each[axis] in _PLAIN else 1) for each in steps]
+        )
 
     axes = list(range(len(shape)))
     axes.remove(column := min(reversed(axes), key=cost))

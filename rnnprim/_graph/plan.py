@@ -10,10 +10,10 @@ import numpy as np
 from .._core.base.targets import Target
 from .._core.graph.program import Program
 from .._core.graph.stage import Stage
-from .._core.graph.steps import Step, Steps
+from .._core.graph.steps import NativeStep, StepList
 from .layout import Place
 from .sizes import Integer, Size, Sizes
-from .tape import Tape
+from .tape import SizeTape
 from .tensor import INT64, Tensor
 
 
@@ -39,12 +39,12 @@ class StageDraft(NamedTuple):
     expected: bytes | None  # the one report that it takes, if it reads no sizes from it
 
 
-class _Recipe(NamedTuple):
+class _StepRecipe(NamedTuple):
     step: Any
-    form: tuple[int, int, int, bool, int]  # as `Step` takes it
+    form: tuple[int, int, int, bool, int]  # as `NativeStep` takes it
     start: int  # in the table
     settings: Sequence[Any]
-    bodies: list[list[_Recipe]]
+    bodies: list[list[_StepRecipe]]
 
 
 class Plan:
@@ -65,8 +65,8 @@ class Plan:
         self.target, self.bases, self.constants = target, bases, constants  # steps point into them
         self.names: list[tuple[str, tuple[str, ...]]] = []  # each step's, with its origins
         self.expected_bytes = sum(len(stage.expected or b"") for stage in stages)
-        tape, table = Tape(sizes), list[Any]()
-        self._stages: list[tuple[list[_Recipe], tuple[Any, ...]]] = []
+        tape, table = SizeTape(sizes), list[Any]()
+        self._stages: list[tuple[list[_StepRecipe], tuple[Any, ...]]] = []
         parts = []
         for stage in stages:
             first = len(table)
@@ -88,7 +88,7 @@ class Plan:
             self._stages.append((recipes, (*reads, stage.first_slot, *map(_array, lists))))
         self._table, self._registers = _array(table), _array(tape.registers)
 
-    def _recipe(self, draft: Draft, table: list[Any]) -> _Recipe:
+    def _recipe(self, draft: Draft, table: list[Any]) -> _StepRecipe:
         """Adds the step's walk to the table, in bytes, as graph/steps.h lays it out."""
         start = len(table)
         table += draft.shape
@@ -101,12 +101,12 @@ class Plan:
         self.names.append((draft.name, draft.origins))
         varies = Size in map(type, table[start:])
         form = len(self.names) - 1, len(draft.shape), len(draft.places), varies, draft.mode
-        return _Recipe(draft.step, form, start, draft.settings, bodies)
+        return _StepRecipe(draft.step, form, start, draft.settings, bodies)
 
     def program(self) -> Program:
-        table, made = self._table.copy(), list[Step]()
+        table, made = self._table.copy(), list[NativeStep]()
 
-        def built(recipes: list[_Recipe]) -> Steps:
+        def built(recipes: list[_StepRecipe]) -> StepList:
             steps = [
                 each.step(
                     self.target,
@@ -118,7 +118,7 @@ class Plan:
                 for each in recipes
             ]
             made.extend(steps)
-            return Steps(steps)
+            return StepList(steps)
 
         stages = [Stage(built(recipes), *settings) for recipes, settings in self._stages]
         return Program(self, stages, made, table, self._registers.copy(), self._outputs)

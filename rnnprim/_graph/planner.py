@@ -1,8 +1,8 @@
 """Gives tensors their places, and collects the steps that fill them. lower.py has each primitive.
 
-A view costs nothing until a reader needs other strides than its source has. A tensor's *homes* are
-the places where it must end up: an output, a loop's next state, its part of a concatenation. The
-step that computes it writes straight into them where it can.
+A view costs nothing until a reader needs other strides than its source has. A tensor's
+*destinations* are the places where it must end up: an output, a loop's next state, its part of a
+concatenation. The step that computes it writes straight into them where it can.
 """
 
 from __future__ import annotations
@@ -21,14 +21,14 @@ from . import maps
 from .folding import MAX_FOLDED, value_of
 from .layout import ABSOLUTE, LINE, Buffer, Place, dense, order_of, spread, touch
 from .plan import Draft
-from .schedule import Schedule
+from .schedule import Ordering
 from .sizes import Integer, Shape, present, roughly
 from .tensor import VIEWS, Tensor
 from .views import inverse
 
 MAX_ELEMENTS = 2**31  # of one array in memory
 _COPIED_ELEMENTS = 1 << 16  # larger constants are read where they are
-_MOST_HOPS = 32  # through views and joins in search of a home; a copy bridges any more
+_MOST_HOPS = 32  # through views and joins to a destination; a copy bridges any more
 _NO_BASE = -1  # yet
 NOWHERE = Buffer(ABSOLUTE, 4)
 
@@ -78,18 +78,18 @@ class Scope:
         self,
         planner: Planner,
         given: Mapping[Tensor, Place],
-        schedule: Schedule,
+        schedule: Ordering,
         flushes: bool = False,
     ) -> None:
         self.planner, self.places, self.flushes = planner, dict(given), flushes
         self.readers, self._stages, self.stage = schedule.readers, schedule.stages, 0
-        self.targets: Mapping[Tensor, list[Place]] = {}  # which only the last stage has
+        self.result_places: Mapping[Tensor, list[Place]] = {}  # which only the last stage has
         self.results: Container[Tensor] = ()  # of the program, which any stage may compute
         self.drafts: list[Draft] = []
         self.origins: tuple[str, ...] = ()
         self._joined: dict[Tensor, Place] = {}  # concatenations, from their first part on
-        self._parts: dict[Tensor, dict[Tensor, list[Place]]] = {}  # and the parts' homes in them
-        self._filled: set[tuple[Buffer, int, int]] = set()  # homes
+        self._parts: dict[Tensor, dict[Tensor, list[Place]]] = {}  # and their parts' places
+        self._filled: set[tuple[Buffer, int, int]] = set()  # destinations
 
     def emit(
         self,
@@ -162,9 +162,9 @@ class Scope:
         place: Place = tensor.kept["memory"][1]
         return place
 
-    def homes(self, tensor: Tensor, like: Place, hops: int = 0) -> list[Place]:
+    def destinations(self, tensor: Tensor, like: Place, hops: int = 0) -> list[Place]:
         """`like` has the layout that suits the tensor. A concatenation takes it, if it has none."""
-        found = list(self.targets.get(tensor, ()))
+        found = list(self.result_places.get(tensor, ()))
         for reader in self.readers.get(tensor, ()) if hops < _MOST_HOPS else ():
             if self._stages[reader] != self.stage:  # its sizes may not be known yet
                 continue
@@ -176,10 +176,10 @@ class Scope:
                 if reader in self._joined or not is_sliver:
                     found += self._lay_parts(reader, order_of(like), hops + 1)[tensor]
             elif reader.kind in ("reshape", "permute") and (turned := like.viewed(reader)):
-                for home in self.homes(reader, turned, hops + 1):
+                for destination in self.destinations(reader, turned, hops + 1):
                     if reader.kind == "permute":
-                        found.append(home.permuted(inverse(reader.params)))
-                    elif back := home.reshaped(tensor.shape):
+                        found.append(destination.permuted(inverse(reader.params)))
+                    elif back := destination.reshaped(tensor.shape):
                         found.append(back)
         return found
 
@@ -194,45 +194,45 @@ class Scope:
         return False
 
     def settle(self, tensor: Tensor, order: Sequence[int] | None, hops: int = 0) -> Place:
-        """The place for a result that is written once, with any strides: a home that suits it."""
+        """The place for a result that is written once, with any strides: a suitable destination."""
         like = dense(NOWHERE, tensor.shape, order)
         if order and order[-1] == tensor.ndim - 1 and roughly(tensor.shape[-1]) >= LINE:
             reshapes = [each for each in self.readers.get(tensor, ()) if each.kind == "reshape"]
             if not all(map(like.viewed, reshapes)):  # whole rows move freely, and spare it a copy
                 like, order = dense(NOWHERE, tensor.shape), None
-        homes = self.homes(tensor, like, hops)
-        suited = [home for home in homes if home.inner_axis == like.inner_axis]
-        if homes := suited if suited or self.is_read(tensor) else homes:
-            return self.fill(homes[0])
+        destinations = self.destinations(tensor, like, hops)
+        suited = [each for each in destinations if each.inner_axis == like.inner_axis]
+        if destinations := suited if suited or self.is_read(tensor) else destinations:
+            return self.fill(destinations[0])
         if any(each.kind == "depthwise" for each in self.readers.get(tensor, ())):
             room = self.planner.allocate((*tensor.shape[:-1], spread(tensor.shape[-1])))
             return room.laid(tensor.shape, room.strides)
         return self.planner.room_for(tensor, order)
 
-    def fill(self, home: Place) -> Place:
-        """Notes that a home needs no copy."""
-        self._filled.add(_identity(home))
-        return home
+    def fill(self, destination: Place) -> Place:
+        """Notes that a destination needs no copy."""
+        self._filled.add(_identity(destination))
+        return destination
 
-    def deliver(self, tensor: Tensor, home: Place) -> None:
-        if not home.size or _identity(home) in self._filled:
+    def deliver(self, tensor: Tensor, destination: Place) -> None:
+        if not destination.size or _identity(destination) in self._filled:
             return
-        self.fill(home)
+        self.fill(destination)
         if tensor.kind == "reshape" and tensor not in self.places and _is_lazy(tensor):
             source = tensor.args[0]  # so that elements which must move do so once
-            if back := home.reshaped(source.shape):
-                tensor, home = source, back
-        self.copy(home, self.place(tensor))
+            if back := destination.reshaped(source.shape):
+                tensor, destination = source, back
+        self.copy(destination, self.place(tensor))
 
     def _lay_parts(
         self, concat: Tensor, order: Sequence[int], hops: int = 0
     ) -> dict[Tensor, list[Place]]:
         if concat not in self._joined:
             self._joined[concat] = whole = self.settle(concat, order, hops)
-            start, homes = 0, self._parts.setdefault(concat, {})
+            start, destinations = 0, self._parts.setdefault(concat, {})
             for part in concat.args:
-                home = whole.selected(concat.params, start, (1,), part.shape)
-                homes.setdefault(part, []).append(home)
+                destination = whole.selected(concat.params, start, (1,), part.shape)
+                destinations.setdefault(part, []).append(destination)
                 start += part.shape[concat.params]
         return self._parts[concat]
 
@@ -241,9 +241,9 @@ class Scope:
         if concat not in self._joined:
             largest = max(concat.args, key=lambda part: (not _is_filler(part), roughly(part.size)))
             order = order_of(self.place(largest))
-        for part, homes in self._lay_parts(concat, order).items():
-            for home in homes:
-                self.deliver(part, home)
+        for part, destinations in self._lay_parts(concat, order).items():
+            for destination in destinations:
+                self.deliver(part, destination)
         self.places[concat] = self._joined[concat]
 
 
@@ -256,9 +256,9 @@ def _is_filler(tensor: Tensor) -> bool:
     return tensor.is_constant or (tensor.kind == "expand" and tensor.args[0].is_constant)
 
 
-def _identity(home: Place) -> tuple[Buffer, int, int]:
-    """Homes never overlap, so those that agree in this call are one."""
-    return home.buffer, present(home.offset), present(home.size)
+def _identity(destination: Place) -> tuple[Buffer, int, int]:
+    """Destinations never overlap, so those that agree in this call are one."""
+    return destination.buffer, present(destination.offset), present(destination.size)
 
 
 def _in_memory(tensor: Tensor) -> tuple[Any, Place]:

@@ -201,9 +201,7 @@ def recurrent(net: RNN, x: Any, state: Sequence[Any], lengths: Any = None) -> li
         raise ValueError(f"x has shape {x.shape}; expected (steps, batch, {net.input_size})")
     steps, rows, _ = x.shape
     directions = 2 if net.direction in ("concat", "sum") else 1
-    widths = net.output_size // (1 + (net.direction == "concat")), net.hidden_size
-    shapes = [(net.num_layers * directions, rows, width) for width in widths]
-    shapes = shapes[: 1 + (net.cell == "lstm")]
+    shapes = [(net.num_layers * directions, rows, width) for width in net._state_widths]
     if (given := [part.shape for part in state]) != shapes:
         raise ValueError(f"the state has shapes {given}; expected {shapes}")
     args = [x, *state]

@@ -74,9 +74,9 @@ def lower_pack(scope: Scope, tensor: Tensor) -> None:
 def _result(scope: Scope, tensor: Tensor, order: list[int], columns: Any) -> Place:
     """Dense rows, with room for this many columns."""
     if same(columns, tensor.shape[-1]):
-        for home in scope.homes(tensor, dense(NOWHERE, tensor.shape, order)):
-            if home.has_dense_rows:
-                return scope.fill(home)
+        for destination in scope.destinations(tensor, dense(NOWHERE, tensor.shape, order)):
+            if destination.has_dense_rows:
+                return scope.fill(destination)
     # An odd count of cache lines in long rows keeps a tile's rows off each other's cache sets.
     if (
         type(columns) is int

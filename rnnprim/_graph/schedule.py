@@ -10,15 +10,15 @@ from .sizes import same_shape
 from .tensor import VIEWS, Tensor, ancestors
 
 
-class Schedule(NamedTuple):
+class Ordering(NamedTuple):
     groups: list[list[list[Tensor]]]  # for each stage, those that each become a step
     readers: dict[Tensor, list[Tensor]]
     stages: dict[Tensor, int]
 
 
-def schedule(wanted: Sequence[Sequence[Tensor]], given: Container[Tensor]) -> Schedule:
+def schedule(wanted: Sequence[Sequence[Tensor]], given: Container[Tensor]) -> Ordering:
     """Each stage computes what is wanted of it, and all that this still needs."""
-    found = Schedule([], {}, {})
+    found = Ordering([], {}, {})
 
     def is_there(tensor: Tensor) -> bool:
         return tensor.is_constant or tensor in given or tensor in found.stages or not tensor.size

@@ -6,7 +6,7 @@ from .._core.graph.stage import INSTRUCTIONS
 from .sizes import LARGEST, Integer, Size, Sizes
 
 
-class Tape:
+class SizeTape:
     """Each size gets a register, which the earliest stage that can computes."""
 
     def __init__(self, sizes: Sizes) -> None:

@@ -40,7 +40,7 @@ cdef dict functions = {}  # what each NumPy function does here
 cdef dict interned = {}
 
 
-cdef class Node:
+cdef class TensorFields:
     """A tensor's fields. It is the result of the primitive `kind`, with the settings `params`, on
     the tensors `args`.
 
@@ -59,7 +59,7 @@ cdef class Node:
     cdef object __weakref__
 
 
-class Tensor(Node, NDArrayOperatorsMixin):
+class Tensor(TensorFields, NDArrayOperatorsMixin):
     """An array that a plan will compute. NumPy's functions and operators on it build the graph.
 
     Equal computations are one object, so they run once, and plans share their packed weights.
@@ -135,8 +135,8 @@ cdef bint has_no_size(tuple values) noexcept:
     return True
 
 
-cdef Node new_tensor(str kind, params, tuple args, tuple shape, dtype):
-    cdef Node arg, made = Tensor()
+cdef TensorFields new_tensor(str kind, params, tuple args, tuple shape, dtype):
+    cdef TensorFields arg, made = Tensor()
     made.kind, made.params, made.args, made.dtype = kind, params, args, dtype
     made.shape, made.ndim, made.size = shape, len(shape), size_of(shape)
     if made.size > MAX_VIEW:
@@ -164,20 +164,23 @@ cdef class Forget:
         interned.pop(self.key, None)
 
 
-cdef Node find(tuple key):
+cdef TensorFields find(tuple key):
     reference = interned.get(key)
     return None if reference is None else reference()
 
 
-cdef Node remember(tuple key, Node tensor):
+cdef TensorFields remember(tuple key, TensorFields tensor):
     cdef Forget forget = Forget.__new__(Forget)
     forget.key, interned[key] = key, PyWeakref_NewRef(tensor, forget)
     return tensor
 
 
-cpdef Node node(str kind, params, args, tuple shape, dtype):
-    cdef Node arg
-    sources = (<Node?>args[0]).serial if len(args) == 1 else tuple([arg.serial for arg in args])
+cpdef TensorFields node(str kind, params, args, tuple shape, dtype):
+    cdef TensorFields arg
+    if len(args) == 1:
+        sources = (<TensorFields?>args[0]).serial
+    else:
+        sources = tuple([arg.serial for arg in args])
     key = kind, params, shape, dtype, sources
     if (found := find(key)) is not None:
         return found
@@ -195,14 +198,14 @@ cpdef object engine_type(dtype):
     return given if given.kind in b"biu" else F32
 
 
-cpdef Node constant(value):
+cpdef TensorFields constant(value):
     """An array as a tensor, uncopied: it must never change. A tensor passes as it is, and a Size
     becomes a scalar.
 
     What is computed from constant tensors alone is folded when a plan needs it, and packed once
     for all plans, whereas a copy that NumPy makes during a trace is new to each plan.
     """
-    if isinstance(value, Node):
+    if isinstance(value, TensorFields):
         return value
     if type(value) is Size:
         return listed((value,), ())
@@ -251,7 +254,7 @@ cpdef list ancestors(results, stop=None):
     """The results and all that they read, each after its arguments, not looking past `stop`."""
     cdef set seen = set()
     cdef list pending = list(results)
-    cdef Node tensor
+    cdef TensorFields tensor
     while pending:
         tensor = pending.pop()
         if tensor not in seen:
@@ -264,16 +267,16 @@ cpdef list ancestors(results, stop=None):
 def descendants(sources, tensors):
     """The sources, and those of `tensors`, in the order of `ancestors`, that depend on them."""
     cdef set found = set(sources)
-    cdef Node tensor
+    cdef TensorFields tensor
     for tensor in tensors:
         if not found.isdisjoint(tensor.args):
             found.add(tensor)
     return found
 
 
-cpdef Node with_args(Node tensor, args):
+cpdef TensorFields with_args(TensorFields tensor, args):
     """The same primitive on other arguments of the same shapes."""
-    cdef Node made
+    cdef TensorFields made
     for index, arg in enumerate(tensor.args):
         if args[index] is not arg:
             made = node(tensor.kind, tensor.params, args, tensor.shape, tensor.dtype)
@@ -282,7 +285,7 @@ cpdef Node with_args(Node tensor, args):
     return tensor
 
 
-cpdef Node with_new_args(Node tensor, dict new):
+cpdef TensorFields with_new_args(TensorFields tensor, dict new):
     """The same primitive, with those of its arguments replaced that have an entry in `new`."""
     return with_args(tensor, [new.get(arg, arg) for arg in tensor.args])
 
@@ -290,7 +293,7 @@ cpdef Node with_new_args(Node tensor, dict new):
 def count_uses(tensors):
     """How often each argument of these tensors is read by them."""
     cdef dict uses = {}
-    cdef Node tensor
+    cdef TensorFields tensor
     for tensor in tensors:
         for arg in tensor.args:
             uses[arg] = uses.get(arg, 0) + 1

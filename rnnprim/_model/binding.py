@@ -16,7 +16,7 @@ from .graph import Graph, Node
 from .lifting import lifted
 from .limits import Allowance, settled
 from .operators import OPERATORS
-from .scope import Body, Scope, Step, Value
+from .scope import Body, BoundNode, Value, ValueScope
 from .sequences import Runs
 
 Watch = Callable[..., Any] | None
@@ -56,7 +56,7 @@ class Binder:
         }
         constants = {own: outer[name] for own, name in names.items() if outer and name in outer}
         constants |= {name: settled(array) for name, array in graph.constants.items()}
-        scope, steps = Scope(self._allowance, constants), []
+        scope, steps = ValueScope(self._allowance, constants), []
         for node in nodes_in_f32(graph):
             step = self._step(node, constants)
             if not _fold(step, scope, is_certain=outer is None):
@@ -74,7 +74,7 @@ class Binder:
             return precision_entries([layer_precision(given)])[0]
         return choice(f"the precision of {node.name!r}", given, PRECISIONS)
 
-    def _step(self, node: Node, constants: Mapping[str, Value]) -> Step:
+    def _step(self, node: Node, constants: Mapping[str, Value]) -> BoundNode:
         operator = OPERATORS[node.operator]
         keywords, reads = dict(node.attributes), list(filter(None, node.inputs))
         for name, value in node.attributes.items():
@@ -91,10 +91,10 @@ class Binder:
             function = partial(self._watch, node.name, function)
         has_bodies = "scope" in operator.context
         names = node.inputs, node.outputs, reads
-        return Step(node.name, node.operator, function, *names, node.attributes, has_bodies)
+        return BoundNode(node.name, node.operator, function, *names, node.attributes, has_bodies)
 
 
-def _fold(step: Step, scope: Scope, is_certain: bool) -> bool:
+def _fold(step: BoundNode, scope: ValueScope, is_certain: bool) -> bool:
     """Adds a step's results to the scope, if they are constants. A branch may never be taken."""
     if step.has_bodies or not all(name in scope.values for name in step.reads):
         return False

@@ -13,7 +13,7 @@ from .._runtime.checks import Array
 from .graph import Graph, Node
 
 if TYPE_CHECKING:
-    from .scope import Step
+    from .scope import BoundNode
 
 _FLOAT, _HALF, _DOUBLE = 1, 10, 11  # ONNX's codes
 _MOVES = {
@@ -104,7 +104,7 @@ def pinned(value: Any) -> Any:
     return value.pinned() if type(value) is Doubles else value
 
 
-def with_doubles(step: Step, arguments: list[Any]) -> Any:
+def with_doubles(step: BoundNode, arguments: list[Any]) -> Any:
     """The result of a step, if it reads Doubles and can wait for their values. Else None."""
     if Doubles not in map(type, arguments):
         return None

@@ -24,7 +24,7 @@ from . import options, reading, support
 from .binding import Binder, Watch, weight_bytes
 from .graph import DTYPES, Document, Graph, Metadata, Port, fitted
 from .limits import Allowance
-from .scope import Body, Scope, Value
+from .scope import Body, Value, ValueScope
 from .sequences import TensorSequence
 
 # What opening and running an ONNX file does not need is imported on first use, for a quick start.
@@ -324,7 +324,7 @@ def _function(
 
     def trace(*inputs: Tensor) -> list[Value]:
         arguments = [fitted(port, x) for port, x in zip(graph.inputs, inputs, strict=True)]
-        scope = Scope(Allowance(size + 4 * sum(present(x.size) for x in inputs)), {})
+        scope = ValueScope(Allowance(size + 4 * sum(present(x.size) for x in inputs)), {})
         try:
             with using(target), np.errstate(all="ignore"):
                 results = scope.run(body, arguments)

@@ -22,7 +22,7 @@ Value = Any
 _FAULTS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError
 
 
-class Step(NamedTuple):
+class BoundNode(NamedTuple):
     """A node, with its attributes bound to its operator's function."""
 
     name: str
@@ -38,12 +38,12 @@ class Step(NamedTuple):
 class Body:
     """A graph that is ready to run: the steps and constants that its outputs need."""
 
-    def __init__(self, graph: Graph, steps: list[Step], constants: dict[str, Value]) -> None:
+    def __init__(self, graph: Graph, steps: list[BoundNode], constants: dict[str, Value]) -> None:
         self.graph, self._sources = graph, graph.sources()
         self.passed_through = graph.passed_through()
         inputs, outputs = ([port.name for port in ports] for ports in (graph.inputs, graph.outputs))
         self.inputs, self.outputs, self.reads = inputs, outputs, set(outputs)
-        self.steps: list[Step] = []
+        self.steps: list[BoundNode] = []
         for step in reversed(steps):
             if not self.reads.isdisjoint(step.outputs):
                 self.steps.append(step)
@@ -58,7 +58,7 @@ class Body:
         return Body(self.graph._replace(outputs=outputs), self.steps, self.constants)
 
     @functools.cached_property
-    def makers(self) -> dict[str, Step]:
+    def makers(self) -> dict[str, BoundNode]:
         return {name: step for step in self.steps for name in step.outputs}
 
     def source(self, name: str) -> str:
@@ -87,7 +87,7 @@ class Body:
         return stacks
 
 
-class Scope:
+class ValueScope:
     """The values of one run of one body."""
 
     def __init__(self, allowance: Allowance, values: dict[str, Value]) -> None:
@@ -100,7 +100,7 @@ class Scope:
         self.allowance.spend_nodes(1 + len(body.steps))
         values = {name: self.values[name] for name in body.captured} | body.constants
         values.update(zip(body.inputs, arguments, strict=True))
-        inner = Scope(self.allowance, values)
+        inner = ValueScope(self.allowance, values)
         for step in body.steps:
             values.update(inner.apply(step))
         return [pinned(values[name]) for name in body.outputs]
@@ -112,7 +112,7 @@ class Scope:
         going, *results = self.run(body, [*start, *states])
         return [truth(going), *results]
 
-    def apply(self, step: Step) -> Iterable[tuple[str, Value]]:
+    def apply(self, step: BoundNode) -> Iterable[tuple[str, Value]]:
         """The outputs of a step, by name."""
         arguments = [self.values[name] if name else None for name in step.inputs]
         try:

@@ -13,7 +13,7 @@ from .._graph import Function, Tensor, call, constant
 from .._runtime.checks import Array
 from .._runtime.isas import using
 from .limits import MAX_ELEMENTS, Allowance, settled
-from .scope import Body, Scope, Value
+from .scope import Body, Value, ValueScope
 from .sequences import Ragged, TensorSequence
 
 _MOST_KEPT = 16  # drivers of one node, which differ in the constants that their bodies read
@@ -21,7 +21,7 @@ _REPLACED, _UNCHANGED = -1, -2  # what a step does to a state, if it does not ap
 
 
 def run_by_steps(
-    scope: Scope,
+    scope: ValueScope,
     body: Body,
     start: Sequence[Value],
     states: Sequence[Value],
@@ -81,7 +81,7 @@ class _Driver:
             values |= zip(names, _values(iter(inputs), forms), strict=True)
             states = [values[name] for name in body.inputs[2:]]
             with using(target), np.errstate(all="ignore"):
-                going, *results = Scope(Allowance(size), values).turn(body, step, states)
+                going, *results = ValueScope(Allowance(size), values).turn(body, step, states)
             new = _flat([results[k] for k in moving])
             changes = [_change(*pair) for pair in zip(inputs[:carried], new, strict=True)]
             kinds = np.array([kind for kind, _ in changes], np.int64)

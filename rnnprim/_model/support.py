@@ -21,10 +21,12 @@ _ADVICE = {  # by a word of the problem
 
 def check(graph: Graph, opset: int, found: Sequence[str] = ()) -> None:
     """Raises one ValueError for all problems, with those that the reader has `found`."""
-    problems = [*found, *[f"opset {opset}"] * (not 1 <= opset <= NEWEST_OPSET)]
-    for role, ports in ("input", graph.inputs), ("output", graph.outputs):
-        known = {*DTYPES, *["tensor(undefined)"] * (role == "output")}
-        problems += [f"type {p.type} of {role} {p.name!r}" for p in ports if p.type not in known]
+    problems = list(found)
+    if not 1 <= opset <= NEWEST_OPSET:
+        problems.append(f"opset {opset}")
+    declared = [port for port in graph.outputs if port.type != "tensor(undefined)"]
+    for role, ports in ("input", graph.inputs), ("output", declared):
+        problems += [f"type {p.type} of {role} {p.name!r}" for p in ports if p.type not in DTYPES]
     problems += _casts(graph, set())
     for node in graph.walk():
         problems += _problems(node, opset)

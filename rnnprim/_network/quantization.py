@@ -48,10 +48,10 @@ def multipliers(name: str, value: ArrayLike, gates: int, units: int) -> Array:
     """One multiplier, or one for each output channel, as (gates, units)."""
     array = floats(name, value)
     if array.shape not in ((), (1,), (gates * units,), (gates, units)):
-        channels = f" or one for each output channel, {gates * units} or ({gates}, {units})"
-        raise ValueError(
-            f"{name} has shape {array.shape}; expected one number{channels * (gates * units > 1)}"
-        )
+        expected = "one number"
+        if gates * units > 1:
+            expected += f" or one for each output channel, {gates * units} or ({gates}, {units})"
+        raise ValueError(f"{name} has shape {array.shape}; expected {expected}")
     if (bad := array[~((array >= SMALLEST_MULTIPLIER) & (array <= LARGEST_MULTIPLIER))]).size:
         raise ValueError(
             f"{name} must be positive and finite, from {SMALLEST_MULTIPLIER:g} to "

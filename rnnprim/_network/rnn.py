@@ -141,8 +141,15 @@ class RNN(Network):
     @property
     def output_size(self) -> int:
         """The channels of y."""
+        width = self._state_widths[0]
+        return 2 * width if self.direction == "concat" else width
+
+    @property
+    def _state_widths(self) -> tuple[int, ...]:
+        """Those of the h that one direction gives, and of an LSTM's c."""
         input_, _, _, projection = self._layers[0][0].matrices
-        return (projection or input_).columns * (1 + (self.direction == "concat"))
+        width = (projection or input_).columns
+        return (width, self.hidden_size) if self.cell == "lstm" else (width,)
 
     @property
     def precision(self) -> str | tuple[str | LayerPrecision, ...]:
@@ -212,7 +219,7 @@ class RNN(Network):
         """The matrices of backward, packed by its first call."""
         return [
             tuple(
-                matrix and transposed(matrix, precision[k > 0])
+                matrix and transposed(matrix, precision[1] if k else precision[0])
                 for k, matrix in enumerate(cell.matrices)
             )
             for cells, precision in zip(self._layers, self._precisions, strict=True)
@@ -244,7 +251,7 @@ class RNN(Network):
         kept: list[LayerWeights] = [{} for _ in self._layers] if whole else list(self._stored())
         arguments = {name: [layer[name] for layer in kept] for name in AXES if name in kept[0]}
         state_size = self._shapes["weights_iter"][0][1]
-        width = self.output_size // (1 + (self.direction == "concat"))
+        width = self._state_widths[0]
         layers = checked_layers(
             self._settings, {**arguments, **weights}, None if state_size == width else state_size
         )

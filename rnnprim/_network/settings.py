@@ -42,7 +42,7 @@ class Settings(NamedTuple):
 
     @property
     def bias_rows(self) -> int:
-        return self.gates + CELLS[self.cell].keeps_zh
+        return self.gates + 1 if CELLS[self.cell].keeps_zh else self.gates
 
     @property
     def early_gates(self) -> int:
@@ -131,4 +131,4 @@ def precision_entries(precisions: Sequence[LayerPrecision]) -> tuple[str | Layer
 
 def precision_of(matrix: str, precision: LayerPrecision) -> str:
     """That of one weight argument of a layer."""
-    return precision[matrix != "weights_layer"]
+    return precision[0] if matrix == "weights_layer" else precision[1]

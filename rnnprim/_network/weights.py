@@ -77,7 +77,7 @@ def checked_layers(
         for name, array in weights.items():
             expected = tuple(sizes[axis] for axis in AXES[name])
             if array.shape != expected:
-                origin = "weights_projection and " * ("weights_projection" in given)
+                origin = "weights_projection and " if "weights_projection" in given else ""
                 raise ValueError(
                     f"{name}[{layer}] has shape {array.shape}; expected ({', '.join(AXES[name])}) "
                     f"= {expected}, from {origin}weights_layer[0], cell {settings.cell!r}, "

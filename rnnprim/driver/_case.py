@@ -55,7 +55,7 @@ def _laid_out(array: Array, order: Sequence[int] | None, padded: bool = False) -
     """The same values with the axes in `order` in memory, and perhaps a gap after each row."""
     order = order or range(array.ndim)
     *outer, width = (array.shape[axis] for axis in order)
-    memory = np.empty((*outer, width + padded), array.dtype)
+    memory = np.empty((*outer, width + 1 if padded else width), array.dtype)
     memory.view(np.uint8).fill(255)  # NaN in any floating type: reading a gap spoils the result.
     view = memory[..., :width].transpose(np.argsort(order))
     view[...] = array
@@ -93,7 +93,8 @@ class Case:
             h = data(h_type, "any", s.l * d, s.mb, width)
             return (h, data(c_type, "any", s.l * d, s.mb, s.dhc)) if problem.cell == "lstm" else h
 
-        layers, bias_shape = range(s.l), (d, gates + problem.cell.startswith("lbr"), s.dhc)
+        bias_rows = gates + 1 if problem.cell.startswith("lbr") else gates
+        layers, bias_shape = range(s.l), (d, bias_rows, s.dhc)
         self.weights = {
             "weights_layer": [matrix(0.8, s.dic if k else s.slc, gates, s.dhc) for k in layers],
             "weights_iter": [matrix(0.5, s.sic, gates, s.dhc) for _ in layers],

@@ -40,7 +40,7 @@ def activation(name: str, slope: float = 0.0) -> Activation:
 
 
 @dataclass
-class Cell:
+class ReferenceCell:
     """One direction of one layer. Lists run over gates; `act` ends with the LSTM's tanh(c')."""
 
     kind: str

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ._autodiff import Array, Value, concatenate, differentiate, where
-from ._cells import GATES, Activation, Cell, activation
+from ._cells import GATES, Activation, ReferenceCell, activation
 from ._rounding import Exact, Floating, Quantization
 
 _Layers = Sequence[ArrayLike] | Array
@@ -195,14 +195,14 @@ class Tape:
         self._final.append((h, c))
         return outputs[::order]
 
-    def _cell(self, layer: int, direction: int) -> Cell:
+    def _cell(self, layer: int, direction: int) -> ReferenceCell:
         own = {name: layers[layer][direction] for name, layers in self._weights.items()}
         gates = range(GATES[self._kind])
 
         def rows(name: str) -> list[Value]:
             return [own[name][row] for row in range(len(own[name].data))] if name in own else []
 
-        return Cell(
+        return ReferenceCell(
             self._kind,
             [own["weights_layer"][:, gate] for gate in gates],
             [own["weights_iter"][:, gate] for gate in gates],

@@ -27,7 +27,7 @@ from .._storage.tensors import (
     read_elements,
 )
 from ._guards import Budget, Members, check_nesting
-from ._pickle import Call, Global, read_pickle
+from ._pickle import Global, Unmade, read_pickle
 from ._torch import OWN_CLASS, RECORDED, Attributes, is_own_class
 
 LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
@@ -135,7 +135,7 @@ class _Contents:
         for path, value in self._walk(root, (), ()):
             self._budget.spend(sum(map(len, path)), "a name")
             name = ".".join(path)
-            if not isinstance(value, Call):
+            if not isinstance(value, Unmade):
                 attributes[name] = value
             elif arguments := _tensor_arguments(value):
                 if name in tensors:
@@ -152,12 +152,12 @@ class _Contents:
         if id(node) in parents:
             return
         check_nesting(len(parents))
-        if isinstance(node, Call):
+        if isinstance(node, Unmade):
             yield path, node
             yield from (((*path, key), value) for key, value in _settings(node))
         for key, child in _children(node):
             self._budget.spend(_ITEM_COST, "the checkpoint's index")
-            if isinstance(child, Call | dict | list):
+            if isinstance(child, Unmade | dict | list):
                 below = path if key is None else (*path, key)
                 yield from self._walk(child, below, (*parents, id(node)))
 
@@ -186,13 +186,15 @@ def _is_list_of(kind: type, value: Any) -> bool:
     return isinstance(value, list) and all(isinstance(item, kind) for item in value)
 
 
-def _settings(call: Call) -> Iterator[tuple[str, str | int]]:
+def _settings(call: Unmade) -> Iterator[tuple[str, str | int]]:
     """What a pickled or scripted module records besides its tensors."""
     match call:
-        case Call(Global("rnnprim.torch", "_blank_module"), [kind, *_]):  # an accelerated subclass
-            call = Call(kind, [], state=call.state)
+        case Unmade(
+            Global("rnnprim.torch", "_blank_module"), [kind, *_]
+        ):  # an accelerated subclass
+            call = Unmade(kind, [], state=call.state)
     match call:
-        case Call(Global(module, name), state=dict(state)):
+        case Unmade(Global(module, name), state=dict(state)):
             if "_parameters" in state or module.startswith("__torch__"):
                 plain = [key for key in RECORDED if isinstance(state.get(key), str | int)]
                 yield from ((key, state[key]) for key in plain)
@@ -200,7 +202,7 @@ def _settings(call: Call) -> Iterator[tuple[str, str | int]]:
                     yield OWN_CLASS, f"{module}.{name}"
 
 
-def _other_tensor(call: Call) -> str | None:
+def _other_tensor(call: Unmade) -> str | None:
     """What `call` makes, if that is a tensor or an array which is not read."""
     match call.function:
         case Global("torch", "ScriptObject") | Global(name="_rebuild_qtensor"):
@@ -219,35 +221,37 @@ def _children(node: Any) -> Iterator[tuple[str | None, Any]]:
             yield from node.items()
         case list():
             yield from ((str(index), item) for index, item in enumerate(node))
-        case Call(state={"_parameters": _} as module):
+        case Unmade(state={"_parameters": _} as module):
             yield from ((None, module.get(key)) for key in ("_parameters", "_buffers", "_modules"))
             for key, value in module.items():  # a quantized module's weights are attributes
-                if isinstance(value, Call) and value.function == Global("torch", "ScriptObject"):
+                if isinstance(value, Unmade) and value.function == Global("torch", "ScriptObject"):
                     yield key, value
-        case Call(Global("torch._dynamo.eval_frame", "OptimizedModule"), [module, *_]):
+        case Unmade(Global("torch._dynamo.eval_frame", "OptimizedModule"), [module, *_]):
             yield "_orig_mod", module
-        case Call(function=Global(name="OrderedDict"), arguments=[list(pairs)]):  # from Python 2
+        case Unmade(function=Global(name="OrderedDict"), arguments=[list(pairs)]):  # from Python 2
             for pair in pairs:
                 match pair:
                     case [str() | int() as key, value]:
                         yield str(key), value
                     case _:
                         yield None, None
-        case Call():
+        case Unmade():
             yield None, node.items or node.state
 
 
 def _tensor_arguments(call: Any) -> list[Any] | None:
     """Storage, offset, shape and strides, if `call` makes a dense tensor of a known type."""
     match call:
-        case Call(Global(name="_rebuild_parameter" | "_rebuild_parameter_with_state"), [data, *_]):
+        case Unmade(
+            Global(name="_rebuild_parameter" | "_rebuild_parameter_with_state"), [data, *_]
+        ):
             call = data
     match call:
-        case Call(Global(name="_rebuild_from_type_v2"), [function, _, arguments, _]):
-            call = Call(function, arguments)
+        case Unmade(Global(name="_rebuild_from_type_v2"), [function, _, arguments, _]):
+            call = Unmade(function, arguments)
     match call:
         # A seventh argument marks a view that is negated or conjugated.
-        case Call(
+        case Unmade(
             Global(name="_rebuild_tensor" | "_rebuild_tensor_v2"),
             [_Storage(kind=kind), _, _, _, *rest] as arguments,
         ) if kind in _CODES and not any(rest[2:]):

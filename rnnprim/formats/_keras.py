@@ -14,8 +14,8 @@ from ._guards import within
 from ._recipe import Recipe, Weights, check_arguments, check_weight, some
 
 Layer = dict[str, Any]  # as Keras serializes it: "class_name", "config" and perhaps "module"
-Cell = dict[str, Array]  # its weights by name
-Halves = list[list[Cell]]  # by direction, then from the bottom up
+CellWeights = dict[str, Array]  # its weights by name
+Halves = list[list[CellWeights]]  # by direction, then from the bottom up
 
 ROLES = "kernel", "recurrent_kernel", "bias"
 _PACKAGES = "keras", "tf_keras", "keras_core", "tensorflow"
@@ -108,7 +108,7 @@ def _cell_settings(cell: Layer, version: str) -> dict[str, Any]:
         raise ValueError("Keras 1 saved it, with other weights; open and save it with Keras 2")
     gates = {"sigmoid": "logistic"} | {name: name for name in _HARD_SIGMOIDS}
     if version:  # Keras 3 changed the slope
-        gates["hard_sigmoid"] = _HARD_SIGMOIDS[not version.startswith(("1.", "2"))]
+        gates["hard_sigmoid"] = _HARD_SIGMOIDS[0 if version.startswith(("1.", "2")) else 1]
 
     def look_up(key: str, table: dict[str, Any]) -> Any:
         if str(config[key]) not in table:
@@ -168,7 +168,7 @@ def recipe(layer: Layer, version: str, read: Callable[[], Halves]) -> Recipe:
     return Recipe(cell, tuple(range(gates)), layers, settings)
 
 
-def _weights(cell: str, gates: int, units: int, use_bias: bool, stored: Cell) -> Weights:
+def _weights(cell: str, gates: int, units: int, use_bias: bool, stored: CellWeights) -> Weights:
     roles, rows = ROLES[: 3 if use_bias else 2], gates * units
     if missing := [role for role in roles if role not in stored]:
         raise ValueError(f"its {missing[0]} is missing")
@@ -202,7 +202,7 @@ class Undescribed(NamedTuple):
 
     def __repr__(self) -> str:
         kind, config = self._inferred()
-        stack = f"{len(self.halves[0])}-layer " * (len(self.halves[0]) > 1)
+        stack = f"{len(self.halves[0])}-layer " if len(self.halves[0]) > 1 else ""
         inputs = len(self.halves[0][0]["kernel"])
         needed, optional = self._keywords()
         return (
@@ -230,8 +230,9 @@ class Undescribed(NamedTuple):
 
     def _keywords(self) -> tuple[list[str], list[str]]:
         kind, config = self._inferred()
-        needed = ["activation", *["recurrent_activation"] * (kind != "SimpleRNN")]
-        needed += ["reset_after"] * (kind == "GRU" and "reset_after" not in config)
+        needed = ["activation"] if kind == "SimpleRNN" else ["activation", "recurrent_activation"]
+        if kind == "GRU" and "reset_after" not in config:
+            needed.append("reset_after")
         return needed, ["merge_mode" if len(self.halves) == 2 else "go_backwards"]
 
     def describe(self, given: Mapping[str, Any]) -> Recipe:

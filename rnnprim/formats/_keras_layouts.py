@@ -62,7 +62,8 @@ def _modernized(paths: dict[str, str]) -> dict[str, str]:
         doubled, weightless = {}, 0
         for name in sorted(names, key=_number):
             doubled[(*model, name)] = _number(name) + weightless
-            weightless += (*model, name) not in weighted
+            if (*model, name) not in weighted:
+                weightless += 1
         if not any(count % 2 for count in doubled.values()):
             renamed |= {key: f"{kind}_{n // 2}" if n else kind for key, n in doubled.items()}
 
@@ -243,7 +244,7 @@ class Scoped:
                 stacked = [i for i, s in enumerate(scopes) if s.startswith("stacked_rnn_cells")]
                 stacks.setdefault((*scopes[: min(stacked, default=None)],), []).append(cell)
             for place, halves in _pair(stacks):
-                names = [group, *place[place[:1] == (group,) :]]
+                names = place if place[:1] == (group,) else (group, *place)
                 alone = len(halves) == len(stacks)
                 yield group if alone else ".".join(names), halves
 

@@ -14,7 +14,7 @@ from .._network.rnn import RNN
 from .._runtime.checks import Array
 from .._storage.tensors import Tensors, Unreadable
 from ._guards import within
-from ._onnx_graph import Graph, dequantize, operator_of
+from ._onnx_graph import LayerGraph, dequantize, operator_of
 from ._onnx_parser import is_model_proto
 from ._onnx_reader import StoredModel, StoredNode, read_file, read_proto
 from ._onnx_tensors import NUMERIC_TYPES, StoredTensor, type_name
@@ -70,7 +70,7 @@ def _initializers(model: StoredModel) -> Tensors:
 
 
 def _catalog(model: StoredModel) -> Catalog:
-    graphs = Graph(model.graph, model.storage.budget).with_subgraphs()
+    graphs = LayerGraph(model.graph, model.storage.budget).with_subgraphs()
     layers = Catalog(_why_none([node for graph in graphs for node in graph.nodes]))
     for graph in graphs:
         chained: set[str] = set()
@@ -97,7 +97,7 @@ def _inputs(node: StoredNode) -> dict[str, str]:
     return {role: name for role, name in zip(_INPUTS, node.inputs, strict=False) if name}
 
 
-def _chain(graph: Graph, first: StoredNode) -> list[StoredNode]:
+def _chain(graph: LayerGraph, first: StoredNode) -> list[StoredNode]:
     """`first`, and the nodes of the same kind that are stacked on it with nothing in between."""
 
     def kind(node: StoredNode) -> tuple[Any, ...]:
@@ -117,7 +117,7 @@ def _chain(graph: Graph, first: StoredNode) -> list[StoredNode]:
     return chain
 
 
-def _reader(graph: Graph, node: StoredNode, sizes: dict[str, int]) -> StoredNode | None:
+def _reader(graph: LayerGraph, node: StoredNode, sizes: dict[str, int]) -> StoredNode | None:
     """The recurrent node whose X is the Y of `node` with its directions side by side.
 
     Follows the axes by letter, and runs each Reshape on an array that takes no memory.
@@ -130,7 +130,7 @@ def _reader(graph: Graph, node: StoredNode, sizes: dict[str, int]) -> StoredNode
     for letters, value in ((x_axes, node.inputs[0]), (axes, name)):
         declared = zip(letters, graph.declared_shape(value), strict=False)
         sizes |= {letter: extent for letter, extent in declared if extent > 0}
-    sizes |= {"D": 1 + (options.get("direction") == "bidirectional"), "H": options["hidden_size"]}
+    sizes |= {"D": _directions(options), "H": options["hidden_size"]}
     probes: dict[str, Array] = {}
     while user := graph.only_user(name):
         if user.inputs[0] != name or name in probes:
@@ -161,7 +161,7 @@ def _reader(graph: Graph, node: StoredNode, sizes: dict[str, int]) -> StoredNode
     return None
 
 
-def _recipe(graph: Graph, chain: list[StoredNode]) -> Recipe:
+def _recipe(graph: LayerGraph, chain: list[StoredNode]) -> Recipe:
     operator, options = chain[0].operator, chain[0].attributes
     with within(f"node {chain[0].name!r}"):
         recipe = empty_recipe(operator, options)
@@ -213,7 +213,9 @@ def _activations(operator: str, options: dict[str, Any], directions: int) -> dic
         raise ValueError(f"activation_alpha or activation_beta has more values than {names} take")
     gate = "logistic" if operator == "RNN" else functions[0][0]
     activation, alpha = functions[-1]
-    pattern = [(gate, 0.0)] * (operator != "RNN") + [functions[-1]] * max(len(default) - 1, 1)
+    pattern = [functions[-1]] * max(len(default) - 1, 1)
+    if operator != "RNN":
+        pattern.insert(0, (gate, 0.0))
     if (
         functions not in (pattern * directions, pattern * 2)
         or gate not in ("logistic", *_HARD_SIGMOIDS)
@@ -226,7 +228,7 @@ def _activations(operator: str, options: dict[str, Any], directions: int) -> dic
     return {"activation": activation, "alpha": alpha, "gate_activation": gate}
 
 
-def _check_run_time_inputs(graph: Graph, node: StoredNode) -> None:
+def _check_run_time_inputs(graph: LayerGraph, node: StoredNode) -> None:
     """A network holds weights only, so the caller must be the one who supplies the rest."""
     most = {"RNN": 6, "GRU": 6, "LSTM": 8}.get(node.operator, len(_INPUTS))
     if extra := [name for name in node.inputs[most:] if name]:
@@ -240,7 +242,7 @@ def _check_run_time_inputs(graph: Graph, node: StoredNode) -> None:
             raise ValueError(f"{role} is a constant; make it an input and pass it as lengths=")
 
 
-def _are_callers_lengths(graph: Graph, node: StoredNode, name: str) -> bool:
+def _are_callers_lengths(graph: LayerGraph, node: StoredNode, name: str) -> bool:
     """Exporters also spell "every row is full" with the shape of X, or with its fixed length."""
     operators = {operator_of(source) for _, source in graph.ancestors(name, True)}
     if "Shape" in operators or graph.varies(name):
@@ -254,7 +256,7 @@ def node_weights(
     operator: str, options: Mapping[str, Any], inputs: Mapping[str, Callable[[], Array]]
 ) -> list[Weights]:
     """One layer of a recipe, from a node's attributes and its inputs under ONNX's names."""
-    directions = 1 + (options.get("direction") == "bidirectional")
+    directions = _directions(options)
 
     def constant(role: str) -> Array:
         with within(role):
@@ -280,3 +282,7 @@ def node_weights(
         get("P", 3 * hidden).reshape(-1, 3, hidden)[:, [0, 2, 1]] if "P" in inputs else absent
     )
     return list(map(Weights, layer, recurrent, bias, peephole))
+
+
+def _directions(options: Mapping[str, Any]) -> int:
+    return 2 if options.get("direction") == "bidirectional" else 1

@@ -32,10 +32,12 @@ def operator_of(source: Source) -> str:
     return _SYNONYMS.get(source.operator, source.operator)
 
 
-class Graph:
+class LayerGraph:
     """One graph, which also sees the values of the graphs around it."""
 
-    def __init__(self, stored: StoredGraph, budget: Budget, outer: Graph | None = None) -> None:
+    def __init__(
+        self, stored: StoredGraph, budget: Budget, outer: LayerGraph | None = None
+    ) -> None:
         self.nodes, self._budget, self._outer = stored.nodes, budget, outer
         self._sources: dict[str, Source] = {port.name: None for port in stored.inputs}
         self._sources |= stored.initializers
@@ -46,11 +48,11 @@ class Graph:
             for name in node.inputs if node.operator not in _SHAPE_READERS else ():
                 self._users.setdefault(name, []).append(node)
 
-    def with_subgraphs(self) -> list[Graph]:
+    def with_subgraphs(self) -> list[LayerGraph]:
         """This graph and all inside it. The reader has already bounded their nesting."""
         graphs = [self]
         for stored in (stored for node in self.nodes for stored in node.graphs):
-            inner = Graph(stored, self._budget, self)
+            inner = LayerGraph(stored, self._budget, self)
             graphs += inner.with_subgraphs()
             for name in inner._users.keys() - inner._sources.keys():
                 self._users.setdefault(name, []).append(None)
@@ -68,7 +70,7 @@ class Graph:
 
     def _source(self, name: str) -> Source:
         self._budget.spend(_STEP_COST, "the graph")
-        graph: Graph | None = self
+        graph: LayerGraph | None = self
         while graph and name not in graph._sources:
             graph = graph._outer
         if graph is None:

@@ -1,6 +1,6 @@
 """Reads a pickle as plain data.
 
-Nothing is imported and nothing is called: where the pickle asks for a call, a `Call` records it.
+Nothing is imported and nothing is called: where the pickle asks for a call, a `Unmade` records it.
 `pickle.Unpickler` with a restricted `find_class` would still hash nested tuples without bound and
 size its memo by a number in the file.
 """
@@ -29,7 +29,7 @@ class Global:
 
 
 @dataclass(eq=False, repr=False)
-class Call:
+class Unmade:
     """An object that was not made: its constructor, arguments, items and attributes."""
 
     function: Any
@@ -95,14 +95,14 @@ class _Machine:
                 stack.append(self._pop())
             case "APPEND" | "APPENDS" | "ADDITEMS":
                 values = self._pop(1 if opcode == "APPEND" else None)
-                if isinstance(stack[-1], Call):
+                if isinstance(stack[-1], Unmade):
                     items = stack[-1].items
                     items.update({str(i): value for i, value in enumerate(values, len(items))})
                 else:
                     stack[-1].extend(values)
             case "SETITEM" | "SETITEMS":
                 values = self._pop(2 if opcode == "SETITEM" else None)
-                items = stack[-1].items if isinstance(stack[-1], Call) else stack[-1]
+                items = stack[-1].items if isinstance(stack[-1], Unmade) else stack[-1]
                 for key, value in zip(values[::2], values[1::2], strict=True):
                     items[str(key) if isinstance(key, str | int) else f"#{len(items)}"] = value
             case "GLOBAL" | "STACK_GLOBAL":
@@ -111,7 +111,7 @@ class _Machine:
                     raise ValueError("a class has no name")
                 stack.append(Global(module, name))
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                stack.append(Call(*self._pop(3 if opcode == "NEWOBJ_EX" else 2)[:2]))
+                stack.append(Unmade(*self._pop(3 if opcode == "NEWOBJ_EX" else 2)[:2]))
             case "BUILD":
                 state = stack.pop()
                 stack[-1].state = state

@@ -126,7 +126,8 @@ def add_layer(layers: Catalog, name: str, read: Callable[[], Source]) -> None:
 
 def some(names: Sequence[str], most: int = 6) -> str:
     """The first few of `names`, for a message."""
-    return ", ".join([*(f"{name!r:.200}" for name in names[:most]), *["..."] * (len(names) > most)])
+    shown = ", ".join(f"{name!r:.200}" for name in names[:most])
+    return f"{shown}, ..." if len(names) > most else shown
 
 
 def pick(names: Catalog, name: str | None, source: object, keyword: str = "name") -> str:

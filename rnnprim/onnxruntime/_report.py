@@ -26,7 +26,7 @@ class Report(tuple[Row, ...]):
         return "\n".join(lines)
 
 
-class Record:
+class Tally:
     """A session's running row. It outlives the session, so it holds nothing large."""
 
     __slots__ = "calls", "reason", "seconds", "source"
@@ -47,7 +47,7 @@ class Record:
         return Row(self.source, engine, reason, self.calls, self.seconds)
 
 
-_RECORDS: list[Record] = []
+_RECORDS: list[Tally] = []
 
 
 def report() -> Report:

@@ -22,7 +22,7 @@ from . import _rule
 from ._engines import Engines, Output, Refusal, describe, replaces_weights
 from ._outline import Outline
 from ._patching import PATCH
-from ._report import Record
+from ._report import Tally
 
 # A metaclass lets sessions from before the patch pass `isinstance`, but would clash with that of a
 # program's subclass. A patch that came first has no such sessions to fear.
@@ -65,7 +65,7 @@ class InferenceSession(Original, metaclass=_Type):  # type: ignore[misc, metacla
     """
 
     _rnnprim_engines: Engines | None = None  # None if ONNX Runtime has the whole session
-    _rnnprim_record: Record | None = None
+    _rnnprim_record: Tally | None = None
 
     _sess = _OfRealSession()
     _overridable_initializers = _OfRealSession()
@@ -113,7 +113,7 @@ class InferenceSession(Original, metaclass=_Type):  # type: ignore[misc, metacla
             create()
         if self._rnnprim_record is None:
             path, data = self._model_path, self._model_bytes
-            self._rnnprim_record = Record(os.fsdecode(path) if path else f"<{len(data)} bytes>")
+            self._rnnprim_record = Tally(os.fsdecode(path) if path else f"<{len(data)} bytes>")
         self._rnnprim_record.reason = reason
 
     @classmethod

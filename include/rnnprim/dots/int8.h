@@ -205,7 +205,8 @@ OUTLINE void narrow_with_zeros(const rp_operand *to, const rp_view *from) {
 }
 
 OUTLINE void narrow_to_fixed_format(const rp_operand *to, const rp_view *from, rp_format f) {
-    rp_row_terms terms = {.scale = 1 / f.multiplier, .offset = 128 * (f.type == RP_U8) - f.shift};
+    rp_row_terms terms = {.scale = 1 / f.multiplier,
+                          .offset = (f.type == RP_U8 ? 128 : 0) - f.shift};
     for (ptrdiff_t row = 0; row < from->rows; row++) {
         const narrowing n = rows_from(narrowing_of(to, from), row);
         terms.excess = quantize_row(n, splat(f.multiplier), &f);

@@ -4,7 +4,7 @@
 #include "tile.h"
 
 enum {
-    ERRAND_LINES = 32, /* for each tile: about as many misses as a core has in flight */
+    PREFETCH_LINES = 32, /* for each tile: about as many misses as a core has in flight */
     /* Steps of a float product at a time. Longer blocks spend less on loading and storing sums;
      * shorter ones keep a strip of b nearer while the rows of a pass over it. */
     DEPTH_BLOCK = 512,
@@ -27,25 +27,28 @@ INLINE deal deal_evenly(uint32_t count, uint32_t limit) {
 }
 
 INLINE ptrdiff_t start_of(deal d, ptrdiff_t part) { return part * d.size + min(part, d.larger); }
+INLINE ptrdiff_t size_of(deal d, ptrdiff_t part) { return d.size + (part < d.larger ? 1 : 0); }
 
 /* False if there was nothing left to fetch. */
-static bool run_errands(rp_errand *errands) {
-    ptrdiff_t left = ERRAND_LINES;
-    for (rp_errand *e = errands; left && e < errands + RP_ERRANDS; e++)
+static bool run_prefetches(rp_prefetch *prefetches) {
+    ptrdiff_t left = PREFETCH_LINES;
+    for (rp_prefetch *e = prefetches; left && e < prefetches + RP_PREFETCHES; e++)
         while (left && e->runs > 0) {
             for (; left && e->done < e->bytes; left--, e->done += 64)
                 __builtin_prefetch((const void *)(e->start + e->done), 0, 2);
             if (e->done >= e->bytes) e->start += e->stride, e->runs--, e->done = 0;
         }
-    return left < ERRAND_LINES;
+    return left < PREFETCH_LINES;
 }
 
-/* The strip's next tiles. A far b keeps the memory system busy by itself, so it runs no errands. */
+/* The strip's next tiles. A far b keeps the memory system busy by itself, so it runs no prefetches.
+ */
 INLINE void run_tiles(strip *s, ptrdiff_t count, ptrdiff_t height, bool is_far) {
     const rp_gemm *g = s->gemm;
     const bool fetches_c = g->add && g->rows * g->c.stride * 4 > NEAR_BYTES / 2;
     for (; count; count -= s->count) {
-        s->count = fetches_c || (g->errands && !is_far && run_errands(g->errands)) ? 1 : count;
+        s->count =
+            fetches_c || (g->prefetches && !is_far && run_prefetches(g->prefetches)) ? 1 : count;
         /* The tile adds to c at its end. */
         for (ptrdiff_t row = 0; fetches_c && row < height; row++)
             for (ptrdiff_t panel = 0; panel * PANEL_VECTORS < s->vectors; panel++)
@@ -89,11 +92,11 @@ static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t firs
     const bool is_far = b->columns * b->panel_stride > NEAR_BYTES * RP_PANEL;
     const uint8_t *widest = panels_by_height[b->precision];
     deal down = deal_evenly(rows, TILE_ROWS);
-    deal across = deal_evenly(panels_of(g, first, last),
-                              min(widest[down.size], widest[down.size + (down.larger > 0)]));
+    deal across =
+        deal_evenly(panels_of(g, first, last), min(widest[down.size], widest[size_of(down, 0)]));
     for (ptrdiff_t visit = 0; visit < across.parts; visit++) {
         ptrdiff_t i = g->last_first ? across.parts - 1 - visit : visit;
-        ptrdiff_t panels = across.size + (i < across.larger);
+        ptrdiff_t panels = size_of(across, i);
         aim(s, first, last, start_of(across, i), panels);
         s->panels_ahead = 0;
         if (is_far && g->gates) { /* the next units of these gates */

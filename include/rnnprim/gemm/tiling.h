@@ -26,7 +26,8 @@ static void gemm_again(const rp_gemm *g, rp_tiling *t) {
     strip s = strip_of(g);
     for (int visit = 0; visit < t->tiles; visit++) {
         ptrdiff_t i = g->last_first ? t->tiles - 1 - visit : visit;
-        aim(&s, g->first, g->last, i * t->panels + min(i, t->wider), t->panels + (i < t->wider));
+        aim(&s, g->first, g->last, i * t->panels + min(i, t->wider),
+            t->panels + (i < t->wider ? 1 : 0));
         by_width[s.vectors](&s);
     }
 }

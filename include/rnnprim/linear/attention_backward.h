@@ -35,7 +35,7 @@ OUTLINE void multiply(const rp_worker *worker, forecast *ahead, rp_rows c, rp_vi
                                      .b = &right,
                                      .start = adds ? c : (rp_rows){0},
                                      .c = c,
-                                     .errands = errands_of(ahead),
+                                     .prefetches = prefetches_of(ahead),
                                      .rows = a.rows,
                                      .last = columns});
 }

@@ -75,7 +75,7 @@ INLINE void deliver(const rp_worker *worker, const rp_tensor *x, block b, rp_row
 enum { LINE_BYTES = 64, MOST_FORECASTS = 12 };
 
 typedef struct {
-    rp_errand blocks[MOST_FORECASTS];
+    rp_prefetch blocks[MOST_FORECASTS];
     ptrdiff_t count, lines, lines_per_step;
 } forecast;
 
@@ -89,7 +89,7 @@ OUTLINE void expect(forecast *f, const rp_tensor *x, block b) {
     const uintptr_t skipped = (uintptr_t)v.data % LINE_BYTES;
     const ptrdiff_t bytes = skipped + v.columns * size;
     f->blocks[f->count++] =
-        (rp_errand){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
+        (rp_prefetch){(uintptr_t)v.data - skipped, v.rows, bytes, v.row_stride, 0};
     f->lines += v.rows * divide_up(bytes, LINE_BYTES);
 }
 
@@ -100,15 +100,15 @@ INLINE void spread_over(forecast *f, ptrdiff_t steps) {
 }
 
 /* The next few blocks, for a product to fetch between its tiles; or NULL. */
-INLINE rp_errand *errands_of(forecast *f) {
+INLINE rp_prefetch *prefetches_of(forecast *f) {
     while (f->count && !f->blocks[f->count - 1].runs) f->count--;
-    for (ptrdiff_t i = f->count; i < RP_ERRANDS; i++) f->blocks[i].runs = 0;
-    return f->count ? f->blocks + f->count - min(f->count, RP_ERRANDS) : NULL;
+    for (ptrdiff_t i = f->count; i < RP_PREFETCHES; i++) f->blocks[i].runs = 0;
+    return f->count ? f->blocks + f->count - min(f->count, RP_PREFETCHES) : NULL;
 }
 
 INLINE void look_ahead(forecast *f) {
     for (ptrdiff_t left = f->lines_per_step; left > 0 && f->count;) {
-        rp_errand *e = &f->blocks[f->count - 1];
+        rp_prefetch *e = &f->blocks[f->count - 1];
         ptrdiff_t done = e->done;
         for (; left > 0 && done < e->bytes; left--, done += LINE_BYTES)
             __builtin_prefetch((const char *)(e->start + done), 0, 2);

@@ -62,17 +62,17 @@ cdef extern from "rnnprim/kernels.h" nogil:
         bint coarse, has_zeros
 
     enum:
-        RP_ERRANDS, RP_THIN_ROWS
+        RP_PREFETCHES, RP_THIN_ROWS
 
     ctypedef void (*rp_thin)(const rp_view* c, const rp_view* a, const rp_view* b,
                              bint adds) noexcept nogil
 
-    ctypedef struct rp_errand:
+    ctypedef struct rp_prefetch:
         size_t start
         Py_ssize_t runs, bytes, stride, done
 
     ctypedef struct rp_gemm:
-        rp_errand* errands
+        rp_prefetch* prefetches
         rp_operand a
         const rp_matrix* b
         rp_rows start, c

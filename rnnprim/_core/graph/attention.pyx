@@ -5,7 +5,7 @@ from libc.string cimport memcpy, memset
 from rnnprim._core.base.kernels cimport RP_F32
 from rnnprim._core.base.team cimport DONE, INTERRUPTED, Status, threads_for
 from rnnprim._core.graph.steps cimport (
-    FINISHED, SHORT_OF_MEMORY, STOPPED, WATCHED_WORK, Outcome, Run, Step, rp_place_of,
+    FINISHED, SHORT_OF_MEMORY, STOPPED, WATCHED_WORK, Outcome, Run, NativeStep, rp_place_of,
 )
 from rnnprim._core.linear.passes cimport deal_columns, rp_attention, rp_linear, rp_tensor, run_pass
 
@@ -16,7 +16,7 @@ cdef enum:  # the numbers
     KEYS, Q_HEADS, K_HEADS, TRAIL_STEPS
 
 
-cdef class LinearAttention(Step):
+cdef class LinearAttention(NativeStep):
     """The walk has rows, heads, steps and columns, and each place has the axes that linear/calls.h
     gives it. `present` says which places are there.
     """

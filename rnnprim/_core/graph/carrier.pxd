@@ -7,7 +7,7 @@ from rnnprim._core.graph.steps cimport Outcome
 
 
 # An input or an output, as a step without the GIL sees it. Its caller has floats for all types.
-cdef struct Port:
+cdef struct CarriedArray:
     char* data
     Py_ssize_t size, itemsize
     char kind  # as NumPy has it
@@ -29,7 +29,7 @@ cdef class Carrier:
     cdef Program program
     cdef Block table
     cdef list room  # an array for each port, and the shapes
-    cdef Port* ports  # the inputs, and then the outputs
+    cdef CarriedArray* ports  # the inputs, and then the outputs
     cdef const int64_t* shapes  # for each axis of each output: its register and its length
     cdef Py_ssize_t inputs, count, axes, fed_size, shown_size, state_size
 

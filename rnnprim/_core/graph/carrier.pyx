@@ -115,7 +115,7 @@ cdef class Carrier:
 
     cdef Outcome advance(self, const float* x, float* y) noexcept nogil:
         cdef Py_ssize_t index
-        cdef Port* port
+        cdef CarriedArray* port
         for index in range(self.inputs):
             port = &self.ports[index]
             self.program.bases[1 + index] = <uintptr_t>port.data
@@ -187,7 +187,7 @@ cdef class Carrier:
 
     cdef void restart(self) noexcept nogil:
         cdef Py_ssize_t index
-        cdef Port* port
+        cdef CarriedArray* port
         for index in range(self.inputs):
             port = &self.ports[index]
             if port.source >= 0:
@@ -198,7 +198,7 @@ cdef int lay_out(Carrier carrier, list arrays, list outputs) except -1:
     """Gives a carrier its own array for each port, so that a failed step writes nothing else."""
     cdef Py_ssize_t index, inputs = len(arrays)
     cdef cnp.ndarray array
-    cdef Port* port
+    cdef CarriedArray* port
     cdef Target target = carrier.function.target
     for index in carrier.fed:
         arrays[index] = np.zeros_like(arrays[index])
@@ -207,14 +207,14 @@ cdef int lay_out(Carrier carrier, list arrays, list outputs) except -1:
     carrier.room = [*arrays, *outputs, array := np.array(shapes, np.int64)]
     carrier.shapes, carrier.axes = <int64_t*>array.data, len(shapes)
     carrier.inputs, carrier.count = inputs, inputs + len(outputs)
-    carrier.table = new_block((1 + carrier.count) * sizeof(Port), False)
-    carrier.ports = <Port*>carrier.table.data
+    carrier.table = new_block((1 + carrier.count) * sizeof(CarriedArray), False)
+    carrier.ports = <CarriedArray*>carrier.table.data
     sources = {index: inputs + source for index, source in carrier.carried}
     opened = {*carrier.fed, *[inputs + index for index in carrier.shown]}
     for index in range(carrier.count):
         array, port = carrier.room[index], &carrier.ports[index]
-        port[0] = Port(array.data, array.size, array.itemsize, array.descr.kind, NULL,
-                       sources.get(index, -1), index in opened, target.kernels)
+        port[0] = CarriedArray(array.data, array.size, array.itemsize, array.descr.kind, NULL,
+                               sources.get(index, -1), index in opened, target.kernels)
         if port.source >= 0:
             port.first = <char*>cnp.PyArray_DATA(carrier.firsts[index])
     carrier.fed_size = sum([arrays[index].size for index in carrier.fed])

@@ -12,13 +12,13 @@ from rnnprim._core.base.memory cimport borrow, give_back
 from rnnprim._core.base.team cimport interrupted
 from rnnprim._core.graph.steps cimport (
     FINISHED, KEEPS, REFUSED, RP_GRADUAL_MODE, SHORT_OF_MEMORY, STEP_COST, STOPPED, WATCHED_WORK,
-    Outcome, Run, Step, Steps, rp_place, rp_place_of, rp_set_float_mode,
+    Outcome, Run, NativeStep, StepList, rp_place, rp_place_of, rp_set_float_mode,
 )
 
 cnp.import_array()
 
 
-cdef class Loop(Step):
+cdef class Loop(NativeStep):
     """Runs its body for each row of the walk.
 
     Its places are the `sequences` that it reads and the `stacks` that it writes, with a row for
@@ -29,13 +29,14 @@ cdef class Loop(Step):
     its stacks have room for, and they move to a larger block whenever they are full.
     """
 
-    cdef Steps body
+    cdef StepList body
     cdef cnp.ndarray cursors
     cdef Py_ssize_t sequences, stacks, states, period
     cdef bint conditional
     cdef char* grown
 
-    def __cinit__(self, target, form, table, Steps body, cursors, sequences, stacks, conditional):
+    def __cinit__(self, target, form, table, StepList body, cursors, sequences, stacks,
+                  conditional):
         self.body, self.cursors = body, np.array(cursors, np.intp)
         self.sequences, self.stacks = sequences, stacks
         self.states = (len(cursors) - sequences - stacks) // 2
@@ -114,12 +115,12 @@ cdef class Loop(Step):
         return FINISHED
 
 
-cdef class Branch(Step):
+cdef class Branch(NativeStep):
     """Runs one of two lists of steps, by the boolean in its place."""
 
-    cdef Steps yes, no
+    cdef StepList yes, no
 
-    def __cinit__(self, target, form, table, Steps yes, Steps no):
+    def __cinit__(self, target, form, table, StepList yes, StepList no):
         self.yes, self.no = yes, no
 
     cdef void resize(self) noexcept nogil:
@@ -132,7 +133,7 @@ cdef class Branch(Step):
         return self.yes.run(run) if self.view(run, 0).data[0] else self.no.run(run)
 
 
-cdef class Report(Step):
+cdef class Report(NativeStep):
     """Ends a stage, and shows the next one a dense row of values."""
 
     cdef Outcome run(self, Run* run) noexcept nogil:
@@ -141,7 +142,7 @@ cdef class Report(Step):
         return FINISHED
 
 
-cdef class Call(Step):
+cdef class PythonCall(NativeStep):
     """Ends a stage with a Python function of its dense places, whose ranks and shapes are its
     numbers. It points `bases`, by the number of a result, at the arrays that come back, and reports
     their count, their types, and each one's rank and shape.

@@ -12,7 +12,7 @@ from libc.string cimport memcpy
 from rnnprim._core.base.kernels cimport rp_view
 from rnnprim._core.graph.steps cimport (
     DOUBTED, FINISHED, REFUSED, RP_DO_add, RP_DO_copy, RP_DO_maximum, RP_DO_minimum,
-    RP_DO_multiply, Outcome, Run, Step,
+    RP_DO_multiply, Outcome, Run, NativeStep,
 )
 
 ctypedef fused number:
@@ -20,7 +20,7 @@ ctypedef fused number:
     int64_t
 
 
-cdef class Check(Step):
+cdef class Check(NativeStep):
     """Fails unless each of a dense row of values is within its two numbers.
 
     `complaint(found, low, high)` words the error. Without one, a failure is a doubt.
@@ -131,7 +131,7 @@ cdef void sort_row(number* values, int64_t* order, Py_ssize_t count) noexcept no
             order[place] = moved
 
 
-cdef class Argsort(Step):
+cdef class Argsort(NativeStep):
     """The order of each dense row of the first place, into the second."""
 
     cdef bint has_floats
@@ -140,7 +140,7 @@ cdef class Argsort(Step):
         self.has_floats = has_floats
 
     cdef void resize(self) noexcept nogil:
-        Step.resize(self)
+        NativeStep.resize(self)
         self.work *= 50  # comparisons, each with a branch that is hard to predict
 
     cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
@@ -169,7 +169,7 @@ cdef void add_up(const number* values, number* sums, Py_ssize_t count) noexcept 
         sums[index] = total
 
 
-cdef class CumulativeSum(Step):
+cdef class CumulativeSum(NativeStep):
     """The sums so far along each dense row of the first place, into the second."""
 
     cdef bint has_floats
@@ -190,7 +190,7 @@ cdef class CumulativeSum(Step):
                 add_up(<int64_t*>values, <int64_t*>sums, source.columns)
 
 
-cdef class Numbers(Step):
+cdef class Numbers(NativeStep):
     """Writes its numbers to a dense row; or, if it `counts`, 0, 1, 2 and so on."""
 
     cdef bint counts
@@ -206,7 +206,7 @@ cdef class Numbers(Step):
         return FINISHED
 
 
-cdef class Nonzero(Step):
+cdef class Nonzero(NativeStep):
     """Lists where the first place is true in the second, and puts their count in the third."""
 
     cdef Outcome run(self, Run* run) noexcept nogil:

@@ -6,12 +6,13 @@ from libc.stdint cimport (
 from libc.string cimport memcpy
 
 from rnnprim._core.base.kernels cimport RP_F16, RP_F32, rp_format, rp_view
-from rnnprim._core.graph.carrier cimport Port
+from rnnprim._core.graph.carrier cimport CarriedArray
 
 
-cdef inline bint fits_port(const Port* port, const float* values) noexcept nogil:
+cdef inline bint fits_port(const CarriedArray* port, const float* values) noexcept nogil:
     """Whether each float is a value of the port's type."""
-    cdef double past = 2 if port.kind == b"b" else ldexp(1, 8 * port.itemsize - (port.kind == b"i"))
+    cdef int bits = 1 if port.kind == b"b" else 8 * port.itemsize
+    cdef double past = ldexp(1, bits - 1 if port.kind == b"i" else bits)
     cdef double low = -past if port.kind == b"i" else 0
     cdef Py_ssize_t i
     for i in range(0 if port.kind == b"f" else port.size):
@@ -20,8 +21,8 @@ cdef inline bint fits_port(const Port* port, const float* values) noexcept nogil
     return True
 
 
-cdef inline void copy_floats(const Port* port, void* to, Py_ssize_t to_size, const void* source,
-                             Py_ssize_t source_size) noexcept nogil:
+cdef inline void copy_floats(const CarriedArray* port, void* to, Py_ssize_t to_size,
+                             const void* source, Py_ssize_t source_size) noexcept nogil:
     """As many as the port has. Those of two bytes are float16."""
     cdef rp_view a = rp_view(<char*>to, 1, port.size, 0, to_size,
                              rp_format(RP_F16 if to_size == 2 else RP_F32, 1, 0))
@@ -33,7 +34,7 @@ cdef inline void copy_floats(const Port* port, void* to, Py_ssize_t to_size, con
         port.kernels.convert(&a, &b)
 
 
-cdef inline void write_port(const Port* port, const float* values) noexcept nogil:
+cdef inline void write_port(const CarriedArray* port, const float* values) noexcept nogil:
     cdef Py_ssize_t i
     cdef uint64_t value
     if port.kind == b"f":
@@ -51,7 +52,7 @@ cdef inline void write_port(const Port* port, const float* values) noexcept nogi
             (<uint64_t*>port.data)[i] = value
 
 
-cdef inline int64_t integer_at(const Port* port, Py_ssize_t i) noexcept nogil:
+cdef inline int64_t integer_at(const CarriedArray* port, Py_ssize_t i) noexcept nogil:
     cdef bint has_sign = port.kind == b"i"
     if port.itemsize == 1:
         return (<int8_t*>port.data)[i] if has_sign else <int64_t>(<uint8_t*>port.data)[i]
@@ -62,7 +63,7 @@ cdef inline int64_t integer_at(const Port* port, Py_ssize_t i) noexcept nogil:
     return (<int64_t*>port.data)[i]
 
 
-cdef inline bint fits_floats(const Port* port) noexcept nogil:
+cdef inline bint fits_floats(const CarriedArray* port) noexcept nogil:
     """Whether floats hold all of its values exactly."""
     cdef Py_ssize_t i
     cdef int64_t value
@@ -74,7 +75,7 @@ cdef inline bint fits_floats(const Port* port) noexcept nogil:
     return True
 
 
-cdef inline void read_port(const Port* port, float* values) noexcept nogil:
+cdef inline void read_port(const CarriedArray* port, float* values) noexcept nogil:
     cdef Py_ssize_t i
     if port.kind != b"f":
         for i in range(port.size):

@@ -10,7 +10,7 @@ from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back
 from rnnprim._core.base.targets cimport Target
 from rnnprim._core.base.team cimport DONE, INTERRUPTED, Status, threads_for
 from rnnprim._core.graph.steps cimport (
-    FINISHED, RP_MAX_AXES, SHORT_OF_MEMORY, STOPPED, WATCHED_WORK, Outcome, Run, Step,
+    FINISHED, RP_MAX_AXES, SHORT_OF_MEMORY, STOPPED, WATCHED_WORK, Outcome, Run, NativeStep,
     rp_matrix_at, rp_place, rp_place_of, rp_unravel,
 )
 from rnnprim._core.product.blocking cimport Blocking, choose_blocking
@@ -19,7 +19,7 @@ from rnnprim._core.product.matrix cimport Matrix, take_matrix
 from rnnprim._core.product.product cimport multiply_block, scratch_size
 from rnnprim._core.rnn.forward cimport forward, scratch_for
 from rnnprim._core.rnn.network cimport Network
-from rnnprim._core.rnn.scan cimport Call
+from rnnprim._core.rnn.scan cimport ForwardCall
 from rnnprim._core.rnn.schedule cimport STREAMING_ROWS, work_of
 from rnnprim._core.rnn.sequence cimport Sequence, sort_rows
 
@@ -37,7 +37,7 @@ cdef rp_matrix packed_form(const rp_kernels* kernels, Py_ssize_t depth,
     return take_matrix(&arena, RP_DOT_F32, depth, rp_round_up(columns, kernels.granule))
 
 
-cdef class Pack(Step):
+cdef class Pack(NativeStep):
     """Packs each matrix of the first place into the second, in f32."""
 
     cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
@@ -63,7 +63,7 @@ cdef enum:
     DEPTH, B_ROW_STRIDE
 
 
-cdef class Product(Step):
+cdef class Product(NativeStep):
     """c = start + a · b for each matrix of the walk, which has c's shape, by the driver of `Linear`
     and `matmul`. A b that `is_packed` is what `Pack` made; or, with a list of `weights`, its
     address is four times the number of one of those.
@@ -106,7 +106,7 @@ cdef class Product(Step):
         return view
 
     cdef void resize(self) noexcept nogil:
-        Step.resize(self)
+        NativeStep.resize(self)
         cdef Py_ssize_t rows = self.walk.shape[self.walk.rank - 2], depth = self.numbers[<int>DEPTH]
         cdef Py_ssize_t columns = self.walk.shape[self.walk.rank - 1]
         cdef MatrixProduct* p = &self.product
@@ -184,22 +184,22 @@ cdef inline Py_ssize_t table_bytes(Py_ssize_t rows) noexcept nogil:
     return rp_round_up((3 * rows + 1) * sizeof(Py_ssize_t), 64)
 
 
-cdef class Recurrent(Step):
+cdef class Recurrent(NativeStep):
     """A network's call. The walk's axes are steps (or layers), rows and channels.
 
     Its numbers are the channels of each place, and 0 for one that is absent.
     """
 
     cdef Network network
-    cdef Call call
+    cdef ForwardCall call
 
     def __cinit__(self, target, form, table, Network network not None):
         self.network = network
 
     cdef void resize(self) noexcept nogil:
         """The scratch is for one thread. More threads borrow their own."""
-        cdef Call* call = &self.call
-        memset(call, 0, sizeof(Call))
+        cdef ForwardCall* call = &self.call
+        memset(call, 0, sizeof(ForwardCall))
         call.stack = &self.network.stack
         call.batch.steps, call.batch.rows = self.walk.shape[0], self.walk.shape[1]
         call.y.view.data = <char*>ANY_LINE if self.numbers[<int>Y] else NULL
@@ -214,7 +214,7 @@ cdef class Recurrent(Step):
             sequence.step_stride = rp_place_of(&self.walk, place).strides[0]
 
     cdef Outcome run(self, Run* run) noexcept nogil:
-        cdef Call call = self.call
+        cdef ForwardCall call = self.call
         self.bind(run, X, &call.x)
         self.bind(run, Y, &call.y)
         self.bind(run, FIRST_H, &call.first_h)

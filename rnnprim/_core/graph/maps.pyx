@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t
 from rnnprim._core.base.kernels cimport RP_PANEL, divide_up, rp_block, rp_round_up, rp_view
 from rnnprim._core.graph.steps cimport (
     RP_AS_int64, RP_AS_uint64, RP_ELEMENT_NAMES, RP_MAX_AXES, RP_OPERATION_NAMES,
-    RP_REGISTER_FLOATS, RP_REGISTERS, Run, Step, rp_filters, rp_graph_kernels, rp_instruction,
+    RP_REGISTER_FLOATS, RP_REGISTERS, Run, NativeStep, rp_filters, rp_graph_kernels, rp_instruction,
     rp_map, rp_matrix_at, rp_tables, rp_unravel,
 )
 
@@ -28,7 +28,7 @@ cdef enum:
     COPY_TILE = 1 << 14  # a plain copy has no registers, and is cut only for the threads' sake
 
 
-cdef inline const rp_graph_kernels* kernels_of(Step step) noexcept nogil:
+cdef inline const rp_graph_kernels* kernels_of(NativeStep step) noexcept nogil:
     return <const rp_graph_kernels*>step.kernels.graph
 
 
@@ -39,7 +39,7 @@ cdef Py_ssize_t even_part(Py_ssize_t size, Py_ssize_t limit, Py_ssize_t unit) no
     return rp_round_up(divide_up(size, divide_up(size, limit // unit * unit)), unit)
 
 
-cdef class Map(Step):
+cdef class Map(NativeStep):
     """A vector program. One that `is_crossed` has a place whose columns are dense, not its rows."""
 
     cdef rp_map map
@@ -60,7 +60,7 @@ cdef class Map(Step):
             self.elements = min(self.elements, <Py_ssize_t>TILE_WORDS) // self.words
 
     cdef void resize(self) noexcept nogil:
-        Step.resize(self)
+        NativeStep.resize(self)
         cdef Py_ssize_t height = self.walk.shape[self.walk.rank - 2], rows
         cdef Py_ssize_t width = self.walk.shape[self.walk.rank - 1], columns, padded
         columns = max(self.elements // LINE, <Py_ssize_t>LINE) if self.is_crossed else self.elements
@@ -81,7 +81,7 @@ cdef class Map(Step):
         kernels_of(self).map(&self.map, self.kernels, run.bases, first, last)
 
 
-cdef class Reduce(Step):
+cdef class Reduce(NativeStep):
     """Folds the last axis of the first place into the second, whose rows are dense."""
 
     cdef int operation, type, itemsize
@@ -105,7 +105,7 @@ cdef class Reduce(Step):
             kernels_of(self).reduce(self.operation, self.type, to, &source)
 
 
-cdef class Depthwise(Step):
+cdef class Depthwise(NativeStep):
     """Filters the windows that start in the first place into the second, by the third's weights.
 
     Its numbers are the offsets of the taps.
@@ -117,7 +117,7 @@ cdef class Depthwise(Step):
         self.taps, self.stride = taps, stride
 
     cdef void resize(self) noexcept nogil:
-        Step.resize(self)
+        NativeStep.resize(self)
         self.work *= 1 + 0.5 * self.taps
 
     cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
@@ -145,7 +145,7 @@ cdef class Depthwise(Step):
                 row += count
 
 
-cdef class Lookup(Step):
+cdef class Lookup(NativeStep):
     """Sums rows of the second place's tables into the third. The first place has their indices."""
 
     cdef Py_ssize_t count, rows
@@ -154,7 +154,7 @@ cdef class Lookup(Step):
         self.count, self.rows = count, rows
 
     cdef void resize(self) noexcept nogil:
-        Step.resize(self)
+        NativeStep.resize(self)
         self.work *= self.count
 
     cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:

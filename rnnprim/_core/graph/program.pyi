@@ -4,7 +4,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from .stage import Stage
-from .steps import Step
+from .steps import NativeStep
 
 class Program:
     plan: Any
@@ -12,7 +12,7 @@ class Program:
         self,
         plan: Any,
         stages: Sequence[Stage],
-        steps: Sequence[Step],
+        steps: Sequence[NativeStep],
         table: NDArray[Any],
         registers: NDArray[Any],
         outputs: Sequence[tuple[Any, NDArray[Any]]] | None,

@@ -13,7 +13,7 @@ from rnnprim._core.base.arrays cimport as_array, borrowed_array, new_array
 from rnnprim._core.base.claims cimport release, try_claim
 from rnnprim._core.base.team cimport BRIEF_WORK, Watch, start_watch
 from rnnprim._core.graph.stage cimport Stage
-from rnnprim._core.graph.steps cimport DOUBTED, FINISHED, REFUSED, RP_MAX_AXES, STOPPED, Step
+from rnnprim._core.graph.steps cimport DOUBTED, FINISHED, REFUSED, RP_MAX_AXES, STOPPED, NativeStep
 
 cnp.import_array()
 
@@ -35,7 +35,7 @@ cdef class Program:
     def __cinit__(self, plan, stages, steps, cnp.ndarray table, cnp.ndarray registers, outputs):
         cdef cnp.ndarray bases = np.zeros(plan.bases, np.uintp)
         self.plan, self.stages, self.count = plan, tuple(stages), len(stages)
-        self.holders = tuple([step for step in steps if (<Step?>step).holds])
+        self.holders = tuple([step for step in steps if (<NativeStep?>step).holds])
         self.outputs = None if outputs is None else tuple(outputs)
         self.kept = table, registers, bases
         self.table, self.registers = <int64_t*>table.data, <int64_t*>registers.data
@@ -124,7 +124,7 @@ cdef class Program:
         for stage in self.stages:
             (<Stage>stage).release()
         for step in self.holders:
-            (<Step>step).release()
+            (<NativeStep>step).release()
         return 0
 
     def run(self, list arrays, list seen, cnp.ndarray times=None):
@@ -151,7 +151,7 @@ cdef int raise_for(Outcome outcome, const Run* run) except -1:
     if outcome == STOPPED:
         return -1  # the signal's handler has raised
     if outcome == REFUSED:
-        raise (<Step>run.failed).error()
+        raise (<NativeStep>run.failed).error()
     raise MemoryError("rnnprim could not allocate working memory for arrays of this size")
 
 

@@ -1,17 +1,17 @@
 from libc.stdint cimport int64_t, uintptr_t
 
-from rnnprim._core.graph.steps cimport Outcome, Run, Steps
+from rnnprim._core.graph.steps cimport Outcome, Run, StepList
 
 
-cdef struct Numbers:
+cdef struct Integers:
     const int64_t* data
     Py_ssize_t count
 
 
 cdef class Stage:
-    cdef Steps steps
+    cdef StepList steps
     cdef object kept  # what the numbers point into
-    cdef Numbers code, conditions, patches, slots
+    cdef Integers code, conditions, patches, slots
     cdef Py_ssize_t first_read, reads, first_slot
     cdef bytes expected
     cdef const char* expected_data  # NULL if it reads sizes

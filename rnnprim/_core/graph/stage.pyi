@@ -1,8 +1,8 @@
 from typing import Any
 
-from .steps import Steps
+from .steps import StepList
 
 INSTRUCTIONS: dict[str, int]
 
 class Stage:
-    def __init__(self, steps: Steps, *settings: Any) -> None: ...
+    def __init__(self, steps: StepList, *settings: Any) -> None: ...

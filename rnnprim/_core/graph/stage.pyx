@@ -25,11 +25,11 @@ cdef enum:
     LINE = 64  # bytes, at which each slot starts; a vector may be read past the last one
 
 
-cdef Numbers numbers_of(cnp.ndarray array) noexcept:
-    return Numbers(<int64_t*>array.data, array.shape[0])
+cdef Integers numbers_of(cnp.ndarray array) noexcept:
+    return Integers(<int64_t*>array.data, array.shape[0])
 
 
-cdef bint evaluate(Numbers code, int64_t* registers) noexcept nogil:
+cdef bint evaluate(Integers code, int64_t* registers) noexcept nogil:
     """False if a size passes 64 bits, or a divisor breaks its condition of being positive."""
     cdef const int64_t* instruction = code.data
     cdef int64_t a, b
@@ -46,7 +46,7 @@ cdef bint evaluate(Numbers code, int64_t* registers) noexcept nogil:
         elif instruction[0] == FLOOR_DIVIDE:
             if b <= 0:
                 return False
-            result[0] = a // b - (a % b < 0)
+            result[0] = a // b - 1 if a % b < 0 else a // b
         elif instruction[0] == EQUAL:
             result[0] = a == b
         else:
@@ -68,7 +68,7 @@ cdef class Stage:
     `slots` the register with the bytes of each slot, whose bases start at `first_slot`.
     """
 
-    def __cinit__(self, Steps steps not None, Py_ssize_t first_read, Py_ssize_t reads,
+    def __cinit__(self, StepList steps not None, Py_ssize_t first_read, Py_ssize_t reads,
                   bytes expected, Py_ssize_t first_slot, code, conditions, patches, slots):
         self.steps, self.first_read, self.reads = steps, first_read, reads
         self.kept, self.first_slot = (code, conditions, patches, slots), first_slot

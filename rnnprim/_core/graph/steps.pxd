@@ -86,12 +86,12 @@ cdef struct Run:
     Mode mode  # of the caller's thread now
     uint64_t callers_mode
     int64_t* times  # nanoseconds for each step's number, or NULL
-    void* failed  # the Step that has REFUSED
+    void* failed  # the step that has REFUSED
     const char* report  # of the last stage that ran
     Py_ssize_t report_bytes
 
 
-cdef class Step:
+cdef class NativeStep:
     cdef const rp_kernels* kernels
     cdef rp_walk walk
     cdef const Py_ssize_t* numbers  # its other settings, which follow the walk
@@ -115,7 +115,7 @@ cdef class Step:
     cdef void release(self) noexcept
 
 
-cdef class Steps:
+cdef class StepList:
     cdef tuple owned
     cdef void** steps
     cdef Py_ssize_t count

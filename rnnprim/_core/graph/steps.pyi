@@ -7,8 +7,8 @@ ANY_MODE: int
 FLUSHING: int
 GRADUAL: int
 
-class Step:
+class NativeStep:
     def __init__(self, target: Target, form: tuple[int, ...], table: Any, *_: Any) -> None: ...
 
-class Steps:
-    def __init__(self, steps: Sequence[Step]) -> None: ...
+class StepList:
+    def __init__(self, steps: Sequence[NativeStep]) -> None: ...

@@ -21,7 +21,7 @@ ANY_MODE, FLUSHING, GRADUAL = <int>EITHER, <int>FLUSHES, <int>KEEPS
 cdef Py_ssize_t[RP_MAX_AXES] ORIGIN
 
 
-cdef struct Sharing:
+cdef struct SharedStep:
     void* step
     Run* run
     Py_ssize_t shares
@@ -29,15 +29,15 @@ cdef struct Sharing:
 
 cdef void run_one_share(void* context, Py_ssize_t share, int worker) noexcept nogil:
     """Every thread comes here in the flushing mode."""
-    cdef const Sharing* s = <Sharing*>context
-    if (<Step>s.step).mode == KEEPS:
+    cdef const SharedStep* s = <SharedStep*>context
+    if (<NativeStep>s.step).mode == KEEPS:
         rp_set_float_mode(RP_GRADUAL_MODE)
-    (<Step>s.step).run_share(s.run, share, s.shares)
-    if (<Step>s.step).mode == KEEPS:
+    (<NativeStep>s.step).run_share(s.run, share, s.shares)
+    if (<NativeStep>s.step).mode == KEEPS:
         rp_set_float_mode(RP_FLUSHING_MODE)
 
 
-cdef class Step:
+cdef class NativeStep:
     """`form` has its number, the rank and the places of its walk, `varies` and its mode."""
 
     def __cinit__(self, Target target not None, tuple form, cnp.ndarray table not None, *_):
@@ -68,7 +68,7 @@ cdef class Step:
         return FINISHED
 
     cdef void share_among(self, Run* run, int threads) noexcept nogil:
-        cdef Sharing sharing = Sharing(<void*>self, run, threads)
+        cdef SharedStep sharing = SharedStep(<void*>self, run, threads)
         share_out(run_one_share, &sharing, threads, threads)
 
     cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
@@ -86,14 +86,14 @@ cdef class Step:
 
 
 @cython.final
-cdef class Steps:
+cdef class StepList:
     def __cinit__(self, steps):
         self.owned = tuple(steps)
         self.count, self.steps = len(self.owned), <void**>malloc((len(steps) + 1) * sizeof(void*))
         if self.steps == NULL:
             raise MemoryError
         for index in range(self.count):
-            self.steps[index] = <void*><Step?><object>PyTuple_GET_ITEM(self.owned, index)
+            self.steps[index] = <void*><NativeStep?><object>PyTuple_GET_ITEM(self.owned, index)
 
     def __dealloc__(self):
         free(self.steps)
@@ -104,11 +104,11 @@ cdef class Steps:
         self.work = self.scratch = 0
         for index in range(self.count):
             step = self.steps[index]
-            if (<Step>step).is_stale:
-                (<Step>step).resize()
-                (<Step>step).is_stale = (<Step>step).varies
-            self.work += (<Step>step).work + STEP_COST
-            self.scratch = max(self.scratch, (<Step>step).scratch)
+            if (<NativeStep>step).is_stale:
+                (<NativeStep>step).resize()
+                (<NativeStep>step).is_stale = (<NativeStep>step).varies
+            self.work += (<NativeStep>step).work + STEP_COST
+            self.scratch = max(self.scratch, (<NativeStep>step).scratch)
 
     cdef Outcome run(self, Run* run) noexcept nogil:
         cdef Py_ssize_t index
@@ -117,16 +117,16 @@ cdef class Steps:
         cdef void* step
         for index in range(self.count):
             step = self.steps[index]
-            if (<Step>step).work > WATCHED_WORK and interrupted(run.watch, 0):
+            if (<NativeStep>step).work > WATCHED_WORK and interrupted(run.watch, 0):
                 return STOPPED
             if run.times:
                 start = now()
-            if (<Step>step).mode != EITHER and (<Step>step).mode != run.mode:
-                run.mode = (<Step>step).mode
+            if (<NativeStep>step).mode != EITHER and (<NativeStep>step).mode != run.mode:
+                run.mode = (<NativeStep>step).mode
                 rp_set_float_mode(RP_FLUSHING_MODE if run.mode == FLUSHES else RP_GRADUAL_MODE)
-            outcome = (<Step>step).run(run)
+            outcome = (<NativeStep>step).run(run)
             if run.times:
-                run.times[(<Step>step).number] += now() - start
+                run.times[(<NativeStep>step).number] += now() - start
             if outcome != FINISHED:
                 return outcome
         return FINISHED

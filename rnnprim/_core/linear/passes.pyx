@@ -9,7 +9,7 @@ cdef enum:
     PLENTY_OF_HEADS = 4
 
 
-cdef struct Sharing:
+cdef struct SharedPass:
     const rp_kernels* kernels
     const rp_pass* way
     const void* call
@@ -29,7 +29,7 @@ cdef int stops(const rp_worker* worker) noexcept nogil:
 
 
 cdef void run_share(void* context, Py_ssize_t share, int number) noexcept nogil:
-    cdef const Sharing* s = <Sharing*>context
+    cdef const SharedPass* s = <SharedPass*>context
     cdef Worker worker
     cdef Py_ssize_t task
     worker.base.kernels, worker.base.scratch = s.kernels, s.scratch + share * s.scratch_of_each
@@ -47,7 +47,7 @@ cdef Status run_pass(const rp_kernels* kernels, const rp_pass* way, const void* 
     cdef char* scratch = <char*>borrow(<double>threads * size)
     if scratch == NULL:
         return NO_MEMORY
-    cdef Sharing sharing = Sharing(kernels, way, call, watch, scratch, size, tasks, threads)
+    cdef SharedPass sharing = SharedPass(kernels, way, call, watch, scratch, size, tasks, threads)
     share_out(run_share, &sharing, threads, threads)
     give_back(scratch)
     return INTERRUPTED if watch and watch.stopped else DONE

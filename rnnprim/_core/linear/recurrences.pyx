@@ -34,12 +34,12 @@ CHECKPOINT_STEPS = RP_CHECKPOINT_STEPS
 cdef str CHANGED = "a tensor's shape, type or memory has changed since the forward call"
 
 
-cdef struct Sizes:
+cdef struct AxisSizes:
     Py_ssize_t of[128]  # by letter; 0 until it is known
 
 
 cdef bint bind(rp_tensor* to, cnp.ndarray array, const char* axes, const char* order,
-               Sizes* sizes) except -1:
+               AxisSizes* sizes) except -1:
     """`order` has the kernel's four axes, with a dot for none. None is absent, and fits."""
     if array is None:
         return True
@@ -56,7 +56,7 @@ cdef bint bind(rp_tensor* to, cnp.ndarray array, const char* axes, const char* o
     return True
 
 
-cdef cnp.ndarray new(rp_tensor* to, const char* axes, const char* order, Sizes* sizes):
+cdef cnp.ndarray new(rp_tensor* to, const char* axes, const char* order, AxisSizes* sizes):
     """A dense result, from the scratch cache, since fresh pages are slow."""
     cdef cnp.npy_intp[4] shape
     cdef int axis, ndim = strlen(axes)
@@ -72,7 +72,7 @@ cdef cnp.ndarray new(rp_tensor* to, const char* axes, const char* order, Sizes* 
 
 
 cdef object gradient_of(object array, rp_tensor* to, const char* axes, const char* order,
-                        Sizes* sizes):
+                        AxisSizes* sizes):
     return None if array is None else new(to, axes, order, sizes)
 
 
@@ -103,7 +103,7 @@ cdef int run(const rp_kernels* kernels, const rp_pass* way, void* call) except -
 
 
 cdef Py_ssize_t bind_factor(rp_tensor* to, object array, const char* grouped, const char* order,
-                            Sizes* sizes) except -2:
+                            AxisSizes* sizes) except -2:
     """The groups of B or C: 0 if it is fixed, and -1 if it does not fit."""
     if array is None:
         return -1
@@ -114,10 +114,10 @@ cdef Py_ssize_t bind_factor(rp_tensor* to, object array, const char* grouped, co
     return 0 if bind(to, array, b"cs", b"..sc", sizes) else -1
 
 
-cdef bint bind_scan(rp_scan* call, tuple arrays, bint softplus, Sizes* sizes) except -1:
+cdef bint bind_scan(rp_scan* call, tuple arrays, bint softplus, AxisSizes* sizes) except -1:
     cdef rp_scan_tensors* x = &call.values
     memset(call, 0, sizeof(rp_scan))
-    memset(sizes, 0, sizeof(Sizes))
+    memset(sizes, 0, sizeof(AxisSizes))
     u, delta, A, B, C, D, z, bias, first = arrays
     if u is None or delta is None or A is None or not (
         bind(&x.u, u, b"nct", b"n.tc", sizes) and bind(&x.delta, delta, b"nct", b"n.tc", sizes)
@@ -140,7 +140,7 @@ def scan(tuple arrays, bint softplus, bint trains):
     """Gives y, the last state, and what backward needs."""
     cdef const rp_kernels* kernels = active_kernels()
     cdef rp_scan call
-    cdef Sizes sizes
+    cdef AxisSizes sizes
     if not bind_scan(&call, arrays, softplus, &sizes):
         return None
     results = [new(&call.values.y, b"nct", b"n.tc", &sizes),
@@ -151,16 +151,16 @@ def scan(tuple arrays, bint softplus, bint trains):
     return results
 
 
-cdef object factor_gradient(rp_tensor* to, Py_ssize_t groups, Sizes* sizes):
+cdef object factor_gradient(rp_tensor* to, Py_ssize_t groups, AxisSizes* sizes):
     return new(to, b"npst", b"npts", sizes) if groups else new(to, b"ncs", b"n.sc", sizes)
 
 
 def scan_backward(tuple arrays, bint softplus, kept, dy, dlast):
-    """The gradients of the arrays. `kept` is what `scan` gave for backward; dy or dlast may be None."""
+    """The arrays' gradients. `kept` is what `scan` gave for backward; dy or dlast may be None."""
     cdef const rp_kernels* kernels = active_kernels()
     cdef rp_scan call
     cdef rp_scan_tensors* to = &call.gradients
-    cdef Sizes sizes
+    cdef AxisSizes sizes
     if not (
         bind_scan(&call, arrays, softplus, &sizes) and bind(&to.y, dy, b"nct", b"n.tc", &sizes)
         and bind(&to.last, dlast, b"ncs", b"n.sc", &sizes)
@@ -183,10 +183,10 @@ def scan_backward(tuple arrays, bint softplus, kept, dy, dlast):
     return du, ddelta, dA, dB, dC, dD, dz, dbias, dfirst
 
 
-cdef bint bind_attention(rp_attention* call, tuple arrays, scale, Sizes* sizes) except -1:
+cdef bint bind_attention(rp_attention* call, tuple arrays, scale, AxisSizes* sizes) except -1:
     cdef rp_attention_tensors* x = &call.values
     memset(call, 0, sizeof(rp_attention))
-    memset(sizes, 0, sizeof(Sizes))
+    memset(sizes, 0, sizeof(AxisSizes))
     q, k, v, decay, beta, first = arrays
     if q is None or k is None or v is None or not (
         bind(&x.q, q, b"ntak", b"natk", sizes) and bind(&x.k, k, b"ntbk", b"nbtk", sizes)
@@ -209,7 +209,7 @@ def attention(tuple arrays, scale, bint trains):
     """Gives o, the last state, and what backward needs."""
     cdef const rp_kernels* kernels = active_kernels()
     cdef rp_attention call
-    cdef Sizes sizes
+    cdef AxisSizes sizes
     if not bind_attention(&call, arrays, scale, &sizes):
         return None
     results = [new(&call.values.o, b"nthv", b"nhtv", &sizes),
@@ -235,7 +235,7 @@ def attention_backward(tuple arrays, scale, kept, do, dlast):
     cdef const rp_kernels* kernels = active_kernels()
     cdef rp_attention call
     cdef rp_attention_tensors* to = &call.gradients
-    cdef Sizes sizes
+    cdef AxisSizes sizes
     q, k, _, decay, beta, first = arrays
     if not (
         bind_attention(&call, arrays, scale, &sizes) and bind(&to.o, do, b"nthv", b"nhtv", &sizes)

@@ -9,7 +9,7 @@ cdef enum:
     MAX_WALKERS = 8 + MAX_POST_OPS
 
 
-cdef struct Tensor:  # a matrix, in the last two axes, for each index of the others
+cdef struct MatrixBatch:  # a matrix, in the last two axes, for each index of the others
     char* data
     rp_type type
     Py_ssize_t shape[MAX_RANK]
@@ -40,11 +40,11 @@ cdef struct Broadcast:
     Walker walkers[MAX_WALKERS]  # a, c and b come first, in that order
 
 
-cdef void start_broadcast(Broadcast* items, const Tensor* c, int rank) noexcept nogil
-cdef void attach(Broadcast* items, rp_view* view, const Tensor* tensor, const Tensor* whole,
-                 Rows rows) noexcept nogil
-cdef void attach_grid(Broadcast* items, Grid* grid, const Tensor* tensor, const Tensor* whole,
-                      Rows rows) noexcept nogil
+cdef void start_broadcast(Broadcast* items, const MatrixBatch* c, int rank) noexcept nogil
+cdef void attach(Broadcast* items, rp_view* view, const MatrixBatch* tensor,
+                 const MatrixBatch* whole, Rows rows) noexcept nogil
+cdef void attach_grid(Broadcast* items, Grid* grid, const MatrixBatch* tensor,
+                      const MatrixBatch* whole, Rows rows) noexcept nogil
 cdef Py_ssize_t count_of(const Broadcast* items) noexcept nogil
 cdef void fuse(Broadcast* items) noexcept nogil
 cdef Status multiply_all(const Broadcast* items) noexcept nogil

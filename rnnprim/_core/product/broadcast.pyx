@@ -16,20 +16,20 @@ cdef enum:
     ITEMS_PER_THREAD = 8  # with fewer, whole products would not share out evenly
 
 
-cdef void start_broadcast(Broadcast* items, const Tensor* c, int rank) noexcept nogil:
+cdef void start_broadcast(Broadcast* items, const MatrixBatch* c, int rank) noexcept nogil:
     memset(&items.first.product, 0, sizeof(Product))
     items.axes, items.walker_count = rank - 2, 0
     memcpy(items.shape, c.shape, items.axes * sizeof(Py_ssize_t))
 
 
-cdef inline Py_ssize_t group_along(const Tensor* tensor, const Tensor* whole,
-                                   int axis) noexcept nogil:
+cdef inline Py_ssize_t group_along(const MatrixBatch* tensor,
+                                   const MatrixBatch* whole, int axis) noexcept nogil:
     cdef Py_ssize_t size = tensor.shape[axis]
     return whole.shape[axis] // size if 1 < size < whole.shape[axis] else 1
 
 
-cdef void attach(Broadcast* items, rp_view* view, const Tensor* tensor, const Tensor* whole,
-                 Rows rows) noexcept nogil:
+cdef void attach(Broadcast* items, rp_view* view, const MatrixBatch* tensor,
+                 const MatrixBatch* whole, Rows rows) noexcept nogil:
     """Points `view`, a part of `items.first`, at `tensor`, broadcast to the shape of `whole`."""
     cdef Walker* walker = &items.walkers[items.walker_count]
     cdef int axis, row = items.axes, column = items.axes + 1
@@ -46,8 +46,8 @@ cdef void attach(Broadcast* items, rp_view* view, const Tensor* tensor, const Te
     view.format.type, view.format.multiplier, view.format.shift = tensor.type, 1, 0
 
 
-cdef void attach_grid(Broadcast* items, Grid* grid, const Tensor* tensor, const Tensor* whole,
-                      Rows rows) noexcept nogil:
+cdef void attach_grid(Broadcast* items, Grid* grid, const MatrixBatch* tensor,
+                      const MatrixBatch* whole, Rows rows) noexcept nogil:
     grid.group_rows = group_along(tensor, whole, items.axes)
     grid.group_columns = group_along(tensor, whole, items.axes + 1)
     if rows == ROWS_OF_C and grid.group_rows > 1:
@@ -140,7 +140,7 @@ cdef bint stays_aligned(const Broadcast* items) noexcept nogil:
     return True
 
 
-cdef struct Job:
+cdef struct BatchJob:
     const Broadcast* items
     Blocking cuts
     Py_ssize_t count, tasks
@@ -150,7 +150,7 @@ cdef struct Job:
 
 
 cdef void run_items(void* context, Py_ssize_t task, int worker) noexcept nogil:
-    cdef const Job* job = <Job*>context
+    cdef const BatchJob* job = <BatchJob*>context
     cdef Py_ssize_t number, block
     cdef Item item
     copy_item(&item, job.items)
@@ -179,7 +179,7 @@ cdef Status multiply_in_turn(const Broadcast* items, Py_ssize_t count) noexcept 
 cdef Status multiply_all(const Broadcast* items) noexcept nogil:
     """Threads share each product if those are few and large, and else take whole ones."""
     cdef const Product* p = &items.first.product
-    cdef Job job
+    cdef BatchJob job
     job.items, job.count = items, count_of(items)
     if job.count == 0 or p.c.rows == 0 or p.c.columns == 0:
         return DONE

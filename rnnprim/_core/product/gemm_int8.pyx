@@ -12,7 +12,7 @@ from rnnprim._core.base.arrays cimport as_array, check_apart, type_of, view_of
 from rnnprim._core.base.kernels cimport RP_S8, RP_U8, rp_view
 from rnnprim._core.base.targets cimport active_kernels
 from rnnprim._core.base.team cimport BRIEF_WORK, Status, Watch, check, start_watch
-from rnnprim._core.product.broadcast cimport Tensor
+from rnnprim._core.product.broadcast cimport MatrixBatch
 from rnnprim._core.product.operands cimport as_integers, axes_of, output_for
 from rnnprim._core.product.product cimport IntegerProduct, multiply_integers
 
@@ -81,7 +81,7 @@ def gemm_int8(a, b, c=None, *, a_offset=0, b_offset=0, c_offset=None, alpha=1.0,
     if c is None and p.blending.beta != 0:
         raise ValueError(f"beta is {beta} but c is None; expected an int32 array for beta to scale")
 
-    cdef Tensor shape
+    cdef MatrixBatch shape
     shape.shape[0], shape.shape[1] = p.a.rows, p.b.columns
     cdef cnp.ndarray result = output_for(&shape, axes_of(2, True, True), c, "c", True)
     view_of(result, &p.c)

@@ -7,7 +7,7 @@ from rnnprim._core.base.arrays cimport check_apart, type_of
 from rnnprim._core.base.kernels cimport RP_F32, rows_at, rp_view_of
 from rnnprim._core.product.blocking cimport Product
 from rnnprim._core.product.broadcast cimport (
-    ROWS_OF_C, Broadcast, Tensor, attach, fuse, start_broadcast,
+    ROWS_OF_C, Broadcast, MatrixBatch, attach, fuse, start_broadcast,
 )
 from rnnprim._core.product.matrix cimport Matrix
 from rnnprim._core.product.operands cimport Axes, as_operand, axes_of, describe, output_for, run
@@ -41,7 +41,7 @@ cdef class PackedLinear:
                 f"x has shape {(<object>array).shape}; expected (..., input_size) = "
                 f"(..., {matrix.rows})"
             )
-        cdef Tensor a, c
+        cdef MatrixBatch a, c
         cdef Axes axes = axes_of(max(array.ndim, 2), array.ndim > 1, True)
         describe(&a, array, axes)
         memcpy(c.shape, a.shape, axes.rank * sizeof(Py_ssize_t))

@@ -16,8 +16,8 @@ from rnnprim._core.base.kernels cimport (
 from rnnprim._core.base.targets cimport active_kernels
 from rnnprim._core.product.blocking cimport Grid, PostOp, Product, Scaling, period_of
 from rnnprim._core.product.broadcast cimport (
-    DEPTH, MAX_POST_OPS, ROWS_OF_C, Broadcast, Rows, Tensor, attach, attach_grid, count_of, fuse,
-    start_broadcast,
+    DEPTH, MAX_POST_OPS, ROWS_OF_C, Broadcast, MatrixBatch, Rows, attach, attach_grid, count_of,
+    fuse, start_broadcast,
 )
 from rnnprim._core.product.operands cimport (
     Axes, as_floats, as_integers, as_operand, axes_of, describe, output_for, run, shape_of,
@@ -39,7 +39,7 @@ MatmulLayout.__doc__ = "How `matmul` sees its operands. Leading dimensions count
 
 
 cdef struct Operands:
-    Tensor a, b, c
+    MatrixBatch a, b, c
     Axes a_axes, b_axes, c_axes
     Broadcast items
 
@@ -75,11 +75,11 @@ cdef void attach_matrices(Operands* args) noexcept:
     attach(items, &items.first.product.b, &args.b, &args.b, DEPTH)
 
 
-cdef bint is_transposed(const Tensor* tensor, int rank) noexcept:
+cdef bint is_transposed(const MatrixBatch* tensor, int rank) noexcept:
     return tensor.strides[rank - 1] != rp_size_of(tensor.type) or tensor.shape[rank - 2] <= 1
 
 
-cdef bint has_dense_rows(const Tensor* tensor, int rank) noexcept:
+cdef bint has_dense_rows(const MatrixBatch* tensor, int rank) noexcept:
     return tensor.strides[rank - 1] == rp_size_of(tensor.type)
 
 
@@ -92,7 +92,7 @@ cdef bint may_fuse(const Operands* args) noexcept:
     return not is_transposed(&args.a, rank) and has_dense_rows(&args.c, rank)
 
 
-cdef Py_ssize_t leading_dimension(const Tensor* tensor, int rank, bint transposed) noexcept:
+cdef Py_ssize_t leading_dimension(const MatrixBatch* tensor, int rank, bint transposed) noexcept:
     return tensor.strides[rank - 1 if transposed else rank - 2] // rp_size_of(tensor.type)
 
 
@@ -135,7 +135,7 @@ def matmul_layout(a, b, out=None):
 
 cdef int read_grid(Operands* args, Grid* grid, cnp.ndarray array, str name, cnp.ndarray operand,
                    Rows rows) except -1:
-    cdef Tensor tensor
+    cdef MatrixBatch tensor
     cdef int axis, extra = operand.ndim - array.ndim
     cdef Py_ssize_t size, whole
     for axis in range(array.ndim):
@@ -172,10 +172,11 @@ cdef int read_addend(Operands* args, rp_view* view, value, str name, dict inputs
     """An array that broadcasts to the result."""
     cdef bint plain = type(value) is float
     cdef cnp.ndarray array = as_floats(value, name) if plain else as_array(value, name)
-    cdef Tensor tensor
+    cdef MatrixBatch tensor
     cdef Axes axes = args.c_axes
     cdef int axis
-    cdef bint fits = array.ndim <= axes.rank - 2 + axes.has_rows + axes.has_columns
+    cdef int own_axes = (1 if axes.has_rows else 0) + (1 if axes.has_columns else 0)
+    cdef bint fits = array.ndim <= axes.rank - 2 + own_axes
     describe(&tensor, array, axes)
     for axis in range(axes.rank):
         fits = fits and (tensor.shape[axis] == 1 or tensor.shape[axis] == args.c.shape[axis])

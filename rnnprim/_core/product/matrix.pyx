@@ -35,7 +35,7 @@ cdef rp_matrix take_matrix(Arena* arena, rp_precision precision, Py_ssize_t dept
     memset(&matrix, 0, sizeof(matrix))
     matrix.precision, matrix.depth, matrix.columns = precision, depth, columns
     # A tile reads several panels at once: keep them off each other's cache sets.
-    matrix.panel_stride = 64 * (lines + (lines % 32 == 0))
+    matrix.panel_stride = 64 * (lines + 1 if lines % 32 == 0 else lines)
     matrix.group_stride = RP_PANEL * rp_group_bytes(precision)
     matrix.data = <char*>take(arena, divide_up(columns, RP_PANEL), matrix.panel_stride)
     if rp_dots[<int>precision].scaled:

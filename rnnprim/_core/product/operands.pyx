@@ -13,7 +13,7 @@ cnp.import_array()
 cdef cnp.dtype F32 = np.dtype(np.float32), S32 = np.dtype(np.int32)
 
 
-cdef void describe(Tensor* tensor, cnp.ndarray array, Axes axes) noexcept:
+cdef void describe(MatrixBatch* tensor, cnp.ndarray array, Axes axes) noexcept:
     """Aligns the array's axes to the right. Those that it lacks have size 1 and a dense stride."""
     cdef int axis, left = array.ndim
     cdef Py_ssize_t dense = cnp.PyArray_ITEMSIZE(array)
@@ -28,7 +28,7 @@ cdef void describe(Tensor* tensor, cnp.ndarray array, Axes axes) noexcept:
         dense = tensor.shape[axis] * tensor.strides[axis]
 
 
-cdef int array_shape(cnp.npy_intp* shape, const Tensor* tensor, Axes axes) noexcept:
+cdef int array_shape(cnp.npy_intp* shape, const MatrixBatch* tensor, Axes axes) noexcept:
     cdef int axis, ndim = 0
     for axis in range(axes.rank):
         if (axes.has_rows or axis != axes.rank - 2) and (axes.has_columns or axis != axes.rank - 1):
@@ -37,7 +37,7 @@ cdef int array_shape(cnp.npy_intp* shape, const Tensor* tensor, Axes axes) noexc
     return ndim
 
 
-cdef tuple shape_of(const Tensor* tensor, Axes axes):
+cdef tuple shape_of(const MatrixBatch* tensor, Axes axes):
     cdef cnp.npy_intp shape[MAX_RANK]
     return tuple([shape[axis] for axis in range(array_shape(shape, tensor, axes))])
 
@@ -86,7 +86,7 @@ cdef cnp.ndarray as_integers(object value, str name, long long lowest, long long
     return array if type_of(array.descr) == RP_S32 else array.astype(S32)
 
 
-cdef cnp.ndarray output_for(Tensor* c, Axes axes, object out, str name, bint integer):
+cdef cnp.ndarray output_for(MatrixBatch* c, Axes axes, object out, str name, bint integer):
     """`out`, checked, or else a new array, for a result of c's shape. Describes it in `c`."""
     cdef cnp.npy_intp shape[MAX_RANK]
     cdef int ndim = array_shape(shape, c, axes), kind

@@ -25,7 +25,7 @@ cdef float ZERO = 0
 
 # Columns of a block. The GEMM reads and writes whole granules, so a ragged end is a part of its
 # own, which goes through scratch.
-cdef struct Part:
+cdef struct Columns:
     Py_ssize_t left, columns
     bint reads_b, writes_c
     rp_matrix b
@@ -34,21 +34,21 @@ cdef struct Part:
     rp_rows sums
 
 
-cdef struct Block:
+cdef struct ProductBlock:
     const Blocking* cuts
     const Product* product
     Py_ssize_t first, depth  # the piece of the depth in hand
     rp_operand a
     float* line  # room for a row of a grid
-    Part parts[2]
+    Columns parts[2]
 
 
-cdef double lay_out(Block* block, const Blocking* cuts, const Product* p,
+cdef double lay_out(ProductBlock* block, const Blocking* cuts, const Product* p,
                     char* base) noexcept nogil:
     cdef Arena arena = arena_at(base)
     cdef Py_ssize_t width = rp_round_up(cuts.columns, RP_PANEL), index
     cdef Py_ssize_t height = cuts.rows if cuts.depth < p.a.columns else cuts.band
-    cdef Part* part
+    cdef Columns* part
     block.cuts, block.product = cuts, p
     block.a = take_operand(&arena, cuts.band, cuts.depth)
     block.line = <float*>take(&arena, max(width, cuts.depth), sizeof(float))
@@ -67,7 +67,7 @@ cdef double lay_out(Block* block, const Blocking* cuts, const Product* p,
 
 
 cdef Py_ssize_t scratch_size(const Blocking* cuts, const Product* p) noexcept nogil:
-    cdef Block block
+    cdef ProductBlock block
     cdef Transposed storage
     if cuts.is_direct:
         return 0
@@ -100,7 +100,7 @@ cdef void spread(float* line, const Grid* grid, Py_ssize_t row, Py_ssize_t colum
         left -= 1
 
 
-cdef void combine_grid(const Block* block, const rp_view* values, rp_operation operation,
+cdef void combine_grid(const ProductBlock* block, const rp_view* values, rp_operation operation,
                        const Grid* grid, Py_ssize_t top, Py_ssize_t left) noexcept nogil:
     """`values` are the elements from (top, left) on of the matrix that the grid belongs to."""
     cdef rp_view rows, operand = grid.values
@@ -121,16 +121,16 @@ cdef void combine_grid(const Block* block, const rp_view* values, rp_operation o
         row += count
 
 
-cdef void dequantize(const Block* block, rp_view values, const Scaling* scaling, Py_ssize_t top,
-                     Py_ssize_t left) noexcept nogil:
+cdef void dequantize(const ProductBlock* block, rp_view values, const Scaling* scaling,
+                     Py_ssize_t top, Py_ssize_t left) noexcept nogil:
     combine_grid(block, &values, RP_SUBTRACT, &scaling.zero, top, left)
     combine_grid(block, &values, RP_MULTIPLY, &scaling.scale, top, left)
 
 
-cdef void set_row_terms(const Block* block, Py_ssize_t top, Py_ssize_t rows) noexcept nogil:
+cdef void set_row_terms(const ProductBlock* block, Py_ssize_t top, Py_ssize_t rows) noexcept nogil:
     """u8 is stored 128 lower, and so is its zero point."""
     cdef const Scaling* scaling = block.product.a_scaling
-    cdef int32_t shift = 128 * (block.product.a.format.type == RP_U8)
+    cdef int32_t shift = 128 if block.product.a.format.type == RP_U8 else 0
     cdef Py_ssize_t i
     for i in range(rows):
         block.a.terms[i].zero = -shift
@@ -141,11 +141,11 @@ cdef void set_row_terms(const Block* block, Py_ssize_t top, Py_ssize_t rows) noe
             block.a.terms[i].scale = (<float*>grid_at(&scaling.scale, top + i, block.first))[0]
 
 
-cdef void set_column_terms(const Block* block, Part* part) noexcept nogil:
+cdef void set_column_terms(const ProductBlock* block, Columns* part) noexcept nogil:
     cdef const Product* p = block.product
     cdef const Scaling* scaling = p.b_scaling
     cdef bint has_zeros = scaling and scaling.zero.values.data
-    cdef int32_t shift = 128 * (p.b.format.type == RP_U8)
+    cdef int32_t shift = 128 if p.b.format.type == RP_U8 else 0
     cdef Py_ssize_t j
     if has_zeros:
         spread(block.line, &scaling.zero, block.first, part.left, part.columns)
@@ -163,7 +163,7 @@ cdef void set_column_terms(const Block* block, Part* part) noexcept nogil:
 # One block
 
 
-cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
+cdef void fetch_b(const ProductBlock* block, Columns* part) noexcept nogil:
     """Makes `part.b` the part's columns of b, over the piece of the depth in hand."""
     cdef const Product* p = block.product
     cdef rp_matrix* b = &part.b
@@ -205,7 +205,7 @@ cdef void fetch_b(const Block* block, Part* part) noexcept nogil:
             dequantize(block, source, p.b_scaling, block.first, part.left + j * RP_PANEL)
 
 
-cdef rp_operand fetch_a(const Block* block, Py_ssize_t top, Py_ssize_t rows) noexcept nogil:
+cdef rp_operand fetch_a(const ProductBlock* block, Py_ssize_t top, Py_ssize_t rows) noexcept nogil:
     cdef const Product* p = block.product
     cdef rp_view band = rp_block(&p.a, top, block.first, rows, block.depth)
     cdef rp_view staged = rp_view_of(block.a.rows, rows, block.depth)
@@ -222,7 +222,7 @@ cdef rp_operand fetch_a(const Block* block, Py_ssize_t top, Py_ssize_t rows) noe
 
 
 cdef rp_rows start_sums(const Product* p, const rp_view* sums, Py_ssize_t top,
-                        const Part* part) noexcept nogil:
+                        const Columns* part) noexcept nogil:
     """What the first piece of the depth starts from."""
     cdef rp_view source
     if p.add:
@@ -250,7 +250,7 @@ cdef inline rp_view operand_block(const Product* p, const rp_view* operand, Py_s
 
 
 cdef void finish_sums(const Product* p, const rp_view* sums, Py_ssize_t top,
-                      const Part* part) noexcept nogil:
+                      const Columns* part) noexcept nogil:
     cdef rp_view operand, c = rp_block(&p.c, top, part.left, sums.rows, sums.columns)
     cdef rp_blending blending
     cdef const PostOp* op
@@ -270,7 +270,7 @@ cdef void finish_sums(const Product* p, const rp_view* sums, Py_ssize_t top,
         p.kernels.convert(&c, sums)
 
 
-cdef void multiply_band(const Block* block, rp_gemm* g, const Part* part, Py_ssize_t top,
+cdef void multiply_band(const ProductBlock* block, rp_gemm* g, const Columns* part, Py_ssize_t top,
                         Py_ssize_t row) noexcept nogil:
     """The rows of `g`, which start at `row` of the block that starts at `top`."""
     cdef const Product* p = block.product
@@ -299,7 +299,7 @@ cdef void multiply_thin(const Blocking* cuts, const Product* p, Py_ssize_t top, 
         bias = rp_block(&p.bias, top, left, rows, columns)
         p.kernels.combine(&sums, RP_ASSIGN, &bias)
     cuts.thin(&sums, &a, &b, p.bias.data != NULL)
-    cdef Part part
+    cdef Columns part
     part.left, part.writes_c = left, False
     finish_sums(p, &sums, top, &part)
 
@@ -337,7 +337,7 @@ cdef void multiply_block(const Blocking* cuts, const Product* p, Py_ssize_t inde
     if columns & (p.kernels.granule - 1) and (cuts.reads_b or cuts.writes_c):
         ragged = columns % RP_PANEL
 
-    cdef Block block
+    cdef ProductBlock block
     lay_out(&block, cuts, p, scratch)
     block.parts[0].left, block.parts[0].columns = left, columns - ragged
     block.parts[1].left, block.parts[1].columns = left + columns - ragged, ragged
@@ -378,7 +378,7 @@ cdef void multiply_block(const Blocking* cuts, const Product* p, Py_ssize_t inde
 # Whole products
 
 
-cdef struct Job:
+cdef struct ProductJob:
     Blocking cuts
     const Product* product
     char* scratch
@@ -386,7 +386,7 @@ cdef struct Job:
 
 
 cdef void run_block(void* context, Py_ssize_t index, int worker) noexcept nogil:
-    cdef const Job* job = <Job*>context
+    cdef const ProductJob* job = <ProductJob*>context
     if job.product.last_first:
         index = job.cuts.count - 1 - index
     multiply_block(&job.cuts, job.product, index, job.scratch + worker * job.scratch_bytes, worker)
@@ -396,7 +396,7 @@ cdef Status multiply(const Product* p) noexcept nogil:
     if p.c.rows == 0 or p.c.columns == 0:
         return DONE
     cdef int threads = threads_for(work_of(p))
-    cdef Job job
+    cdef ProductJob job
     choose_blocking(&job.cuts, p, threads)
     threads = <int>min(<Py_ssize_t>threads, job.cuts.count)
     job.product, job.scratch_bytes = p, scratch_size(&job.cuts, p)

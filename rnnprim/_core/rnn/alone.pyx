@@ -60,7 +60,7 @@ cdef void leap_in_relay(const Stepper* s, float* held, Py_ssize_t onwards) noexc
     cdef Relay r
     r.now = r.next = s[0]
     r.held, r.steps, r.onwards = held, 0, onwards
-    memset(r.next.errands, 0, sizeof(r.next.errands))
+    memset(r.next.prefetches, 0, sizeof(r.next.prefetches))
     while left or r.steps:
         coming = min(left, <Py_ssize_t>PIECE_STEPS)
         row = s.x.rows - left if onwards > 0 else left - coming

@@ -16,9 +16,9 @@ cdef Shape shape_of(cnp.ndarray x, Axes axes) noexcept:
     cdef Shape shape
     shape.axes, shape.steps, shape.rows, shape.total = axes, 1, 1, 0
     if axes == TIME_BATCH or axes == TIME or axes == BATCH_TIME:
-        shape.steps = x.shape[axes == BATCH_TIME]
+        shape.steps = x.shape[1 if axes == BATCH_TIME else 0]
     if axes == TIME_BATCH or axes == BATCH or axes == BATCH_TIME:
-        shape.rows = x.shape[axes == TIME_BATCH]
+        shape.rows = x.shape[1 if axes == TIME_BATCH else 0]
     return shape
 
 
@@ -66,9 +66,9 @@ cdef int describe(cnp.ndarray array, str name, Axes axes, const rp_format* fixed
     sequence.step_stride = sequence.view.row_stride = sequence.view.rows = sequence.addend = 0
     sequence.packed, sequence.index = axes == PACKED, NULL
     if axes == TIME_BATCH or axes == TIME or axes == BATCH_TIME:
-        sequence.step_stride = array.strides[axes == BATCH_TIME]
+        sequence.step_stride = array.strides[1 if axes == BATCH_TIME else 0]
     if axes != TIME and axes != NO_AXES:
-        sequence.view.row_stride = array.strides[axes == TIME_BATCH]
+        sequence.view.row_stride = array.strides[1 if axes == TIME_BATCH else 0]
     return 0
 
 
@@ -234,7 +234,8 @@ cdef cnp.ndarray read_rows(object rows, Py_ssize_t batch):
     for i in range(picked.shape[0]):
         if not lowest <= indices[i] < batch:
             raise ValueError(f"rows[{i}] is {given[i]}; expected an index below {batch}, the batch")
-        indices[i] += batch * (indices[i] < 0)
+        if indices[i] < 0:
+            indices[i] += batch
     return picked
 
 

@@ -5,7 +5,7 @@ from rnnprim._core.rnn.sequence cimport Batch, Sequence
 
 
 # Weight gradients of one direction of one layer. Their columns are padded like the gates.
-cdef struct Gradients:
+cdef struct WeightGradients:
     rp_rows input, recurrent, projection
     bint by_unit  # those three are transposed, with rows that are padded to whole granules
     float* bias
@@ -26,7 +26,7 @@ cdef struct Pass:
     Sequence dx, dfirst_h, dfirst_c  # dx may be absent
     bint adds_dx  # to that of the other direction
     rp_rows dattention  # packed; added to
-    Gradients gradients  # written, if the batch has any step
+    WeightGradients gradients  # written, if the batch has any step
     Watch* watch
 
 

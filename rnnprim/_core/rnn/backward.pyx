@@ -8,8 +8,8 @@ in large products. Chunks depend on the sizes alone, so every sum has one order.
 from libc.string cimport memset
 
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F32, RP_ERRANDS, RP_PANEL, copy_rows, operand_of, rows_at, rp_dots, rp_errand, rp_gemm,
-    rp_matrix, rp_offset, rp_operand, rp_step, rp_view_of,
+    RP_DOT_F32, RP_PANEL, RP_PREFETCHES, copy_rows, operand_of, rows_at, rp_dots, rp_gemm,
+    rp_matrix, rp_offset, rp_operand, rp_prefetch, rp_step, rp_view_of,
 )
 from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back, take_operand, take_rows
 from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, interrupted, share_out
@@ -20,8 +20,8 @@ from rnnprim._core.rnn.gradients cimport (
 from rnnprim._core.rnn.layer cimport runs_leftwards
 from rnnprim._core.rnn.schedule cimport Schedule, row_group, schedule_for
 from rnnprim._core.rnn.sequence cimport (
-    LOAD, LOAD_ADD, STORE, STORE_ADD, Move, Span, alive, alive_in, any_reset, errand_for,
-    errand_of, move, move_state, next_chunk, rows_before, span_of, zero_reset_rows,
+    LOAD, LOAD_ADD, STORE, STORE_ADD, Move, Span, alive, alive_in, any_reset, prefetch_for,
+    prefetch_of, move, move_state, next_chunk, rows_before, span_of, zero_reset_rows,
 )
 
 cdef enum:
@@ -31,7 +31,7 @@ cdef enum:
     FEWEST_CHUNK_ROWS = 128
 
 
-cdef struct Work:
+cdef struct BackwardTask:
     const Pass* p
     bint descends  # time falls
     Span chunk
@@ -45,13 +45,13 @@ cdef struct Work:
     rp_operand narrowed  # a row for each row of the chunk, in which its step leaves dzh
 
 
-cdef void list_terms(Work* w) noexcept nogil:
+cdef void list_terms(BackwardTask* w) noexcept nogil:
     """The products that give the weight gradients. They round if both matrices round operands."""
     cdef const Layer* layer = w.p.layer
     cdef const Matrices* weights = &layer.weights
-    cdef const Gradients* to = &w.p.gradients
+    cdef const WeightGradients* to = &w.p.gradients
     cdef Py_ssize_t width = layer.gate_stride, gates = layer.cell.gates * width
-    cdef Py_ssize_t apart = width * layer.cell.keeps_zh
+    cdef Py_ssize_t apart = width if layer.cell.keeps_zh else 0
     cdef Py_ssize_t shared = gates - apart - width * layer.cell.late_gates
     cdef Terms* t = &w.terms
     memset(t, 0, sizeof(Terms))
@@ -76,7 +76,7 @@ cdef void list_terms(Work* w) noexcept nogil:
         add_term(t, MIDDLE, DPROJECTED, 0, weights.projection.columns, to.projection, 0)
 
 
-cdef void lay_out(Work* w, Arena* arena) noexcept nogil:
+cdef void lay_out(BackwardTask* w, Arena* arena) noexcept nogil:
     cdef const Pass* p = w.p
     cdef const Layer* layer = p.layer
     cdef Py_ssize_t rows = p.batch.rows, gates = layer.cell.gates * layer.gate_stride
@@ -84,44 +84,46 @@ cdef void lay_out(Work* w, Arena* arena) noexcept nogil:
     cdef bint has_middle = p.transposed.late != NULL or p.transposed.projection != NULL
     w.h = take_rows(arena, w.capacity, layer.state_size)
     w.dh = take_rows(arena, rows, max(layer.state_size, layer.outputs))
-    w.dc = take_rows(arena, rows * layer.cell.has_c, layer.hidden)
-    w.dmiddle = take_rows(arena, rows * has_middle, layer.hidden)
-    w.middle = take_rows(arena, w.capacity * has_middle, layer.hidden)
+    w.dc = take_rows(arena, rows if layer.cell.has_c else 0, layer.hidden)
+    w.dmiddle = take_rows(arena, rows if has_middle else 0, layer.hidden)
+    w.middle = take_rows(arena, w.capacity if has_middle else 0, layer.hidden)
     w.dz = take_rows(arena, w.capacity, gates + peepholes * layer.gate_stride)
     w.dzh = take_rows(arena, w.capacity, gates) if layer.cell.keeps_zh else w.dz
-    w.dprojected = take_rows(arena, w.capacity * (p.transposed.projection != NULL), layer.outputs)
+    w.dprojected = take_rows(arena, w.capacity if p.transposed.projection else 0, layer.outputs)
     w.x = take_rows(arena, w.capacity, layer.inputs)
     w.ones = take_rows(arena, 1, w.capacity)
     w.dx = take_rows(arena, rows_before(p.batch, p.batch.steps) if w.holds_dx else w.capacity,
                      layer.inputs)
-    w.narrowed = take_operand(arena, w.capacity * p.stack.narrows, max(gates, layer.outputs))
+    w.narrowed = take_operand(arena, w.capacity if p.stack.narrows else 0,
+                              max(gates, layer.outputs))
     list_terms(w)
     lay_out_terms(&w.terms, arena, w.capacity)
 
 
-cdef rp_operand narrow_rows(const Work* w, Py_ssize_t row, Py_ssize_t rows, rp_rows a,
+cdef rp_operand narrow_rows(const BackwardTask* w, Py_ssize_t row, Py_ssize_t rows, rp_rows a,
                             const rp_matrix* b) noexcept nogil:
     """The left operand for b. Any narrowing takes the room of these rows of the chunk."""
     cdef rp_operand room = w.narrowed
-    room.rows = rp_offset(room.rows, row * w.p.stack.narrows, 0)
+    if w.p.stack.narrows:
+        room.rows = rp_offset(room.rows, row, 0)
     return operand_of(w.p.stack.kernels, room, rp_view_of(a, rows, b.depth), b.precision, NULL)
 
 
-cdef void multiply_rows(const Work* w, const Span* span, rp_rows c, bint add, rp_rows a,
-                        const rp_matrix* b, rp_errand* errands) noexcept nogil:
+cdef void multiply_rows(const BackwardTask* w, const Span* span, rp_rows c, bint add, rp_rows a,
+                        const rp_matrix* b, rp_prefetch* prefetches) noexcept nogil:
     """c = a · b, or c += a · b, for the span's rows."""
     cdef Py_ssize_t row = rows_before(w.p.batch, span.begin) - rows_before(w.p.batch, w.chunk.begin)
     cdef rp_gemm g
     memset(&g, 0, sizeof(g))
     g.a = narrow_rows(w, row + span.first, span.rows, a, b)
     g.b, g.c, g.rows, g.last, g.last_first = b, c, span.rows, b.columns, span.begin & 1
-    g.errands = errands
+    g.prefetches = prefetches
     if add:
         g.start = c
     w.p.stack.kernels.gemm(&g)
 
 
-cdef void recall_h(const Work* w, const Span* span, rp_rows h) noexcept nogil:
+cdef void recall_h(const BackwardTask* w, const Span* span, rp_rows h) noexcept nogil:
     """The h that forward gave this step: the output of the step before, or the first state."""
     cdef const Pass* p = w.p
     cdef Py_ssize_t before = span.begin - 1 if w.descends else span.begin + 1
@@ -135,7 +137,7 @@ cdef void recall_h(const Work* w, const Span* span, rp_rows h) noexcept nogil:
                   rp_offset(p.first_h, span.first + rows, 0), span.rows - rows, width)
 
 
-cdef void run_step(const Work* w, const Span* span, rp_errand* errands) noexcept nogil:
+cdef void run_step(const BackwardTask* w, const Span* span, rp_prefetch* prefetches) noexcept nogil:
     """Takes dh and dc back over one step of some live rows, and leaves their dz in the chunk."""
     cdef const Pass* p = w.p
     cdef const Layer* layer = p.layer
@@ -164,61 +166,62 @@ cdef void run_step(const Work* w, const Span* span, rp_errand* errands) noexcept
     if p.transposed.projection:
         copy_rows(p.stack.kernels, rp_offset(w.dprojected, row, 0), dh, span.rows,
                   layer.weights.projection.columns)
-        multiply_rows(w, span, step.dout, False, dh, p.transposed.projection, errands)
+        multiply_rows(w, span, step.dout, False, dh, p.transposed.projection, prefetches)
         step.dh = step.dout
     layer.cell.backward[0](&step, 0, layer.gate_stride)
     if p.transposed.late:
         multiply_rows(w, span, step.dout, False, rp_offset(step.z, 0, early), p.transposed.late,
-                      errands)
+                      prefetches)
         step.dattention.data = NULL
         layer.cell.backward[1](&step, 0, layer.gate_stride)
-    multiply_rows(w, span, dh, layer.cell.reads_h, step.zh, p.transposed.recurrent, errands)
+    multiply_rows(w, span, dh, layer.cell.reads_h, step.zh, p.transposed.recurrent, prefetches)
     if resets:
         zero_reset_rows(p.batch, span, not w.descends, dh)
         zero_reset_rows(p.batch, span, not w.descends, step.c)
 
 
-cdef void want_next_step(const Work* w, Span span, rp_errand* errands) noexcept nogil:
+cdef void want_next_step(const BackwardTask* w, Span span, rp_prefetch* prefetches) noexcept nogil:
     """Has this step's products fetch what the next one reads of the tape and of dy."""
     cdef const Pass* p = w.p
     cdef Py_ssize_t onwards = -1 if w.descends else 1, time = span.begin + onwards
     if not 0 < time < p.batch.steps - 1:
         return
     span = span_of(time, time + 1, span.first, alive_in(p.batch, &span, time))
-    errands[0] = errand_of(rp_offset(p.saved, rows_before(p.batch, time) + span.first, 0),
-                           span.rows)
-    errands[1] = errand_for(p.batch, &p.dy, &span)
-    errands[2] = errand_of(
+    prefetches[0] = prefetch_of(rp_offset(p.saved, rows_before(p.batch, time) + span.first, 0),
+                                span.rows)
+    prefetches[1] = prefetch_for(p.batch, &p.dy, &span)
+    prefetches[2] = prefetch_of(
         rp_offset(p.outputs, rows_before(p.batch, time + onwards) + span.first, 0),
         alive_in(p.batch, &span, time + onwards),
     )
 
 
 cdef struct Round:  # one chunk of each of some directions
-    Work* works
+    BackwardTask* works
     Schedule schedule
 
 
 cdef void run_group(void* context, Py_ssize_t index, int worker) noexcept nogil:
     cdef const Schedule* schedule = &(<Round*>context).schedule
-    cdef const Work* w = &(<Round*>context).works[index % schedule.directions]
+    cdef const BackwardTask* w = &(<Round*>context).works[index % schedule.directions]
     cdef Batch live = w.p.batch[0]
     live.rows, live.lengths = alive(w.p.batch, w.chunk.begin), NULL
     cdef Span group = row_group(&live, index // schedule.directions, schedule.groups), span
     cdef Py_ssize_t visit, time
-    cdef rp_errand errands[RP_ERRANDS]
-    memset(errands, 0, sizeof(errands))
+    cdef rp_prefetch prefetches[RP_PREFETCHES]
+    memset(prefetches, 0, sizeof(prefetches))
     if index < schedule.directions:  # the task on the thread that will load it
-        errands[3] = errand_for(w.p.batch, &w.p.input, &w.chunk)
+        prefetches[3] = prefetch_for(w.p.batch, &w.p.input, &w.chunk)
     for visit in range(w.chunk.end - w.chunk.begin):
         time = w.chunk.end - 1 - visit if w.descends else w.chunk.begin + visit
         span = span_of(time, time + 1, group.first, alive_in(w.p.batch, &group, time))
         if span.rows:
-            want_next_step(w, span, errands)
-            run_step(w, &span, errands)
+            want_next_step(w, span, prefetches)
+            run_step(w, &span, prefetches)
 
 
-cdef void add_rows(const Work* w, float* sums, rp_rows b, Py_ssize_t columns) noexcept nogil:
+cdef void add_rows(const BackwardTask* w, float* sums, rp_rows b,
+                   Py_ssize_t columns) noexcept nogil:
     """Adds up the rows of b, as the product of a row of ones."""
     cdef rp_matrix unpacked
     cdef rp_gemm g
@@ -231,10 +234,10 @@ cdef void add_rows(const Work* w, float* sums, rp_rows b, Py_ssize_t columns) no
     w.p.stack.kernels.gemm(&g)
 
 
-cdef void add_weight_gradients(Work* w) noexcept nogil:
+cdef void add_weight_gradients(BackwardTask* w) noexcept nogil:
     cdef const Pass* p = w.p
     cdef const Layer* layer = p.layer
-    cdef const Gradients* to = &p.gradients
+    cdef const WeightGradients* to = &p.gradients
     cdef Py_ssize_t width = layer.gate_stride, gates = layer.cell.gates * width
     add_rows(w, to.bias, w.dz, gates)
     if layer.cell.keeps_zh:
@@ -247,7 +250,7 @@ cdef void add_weight_gradients(Work* w) noexcept nogil:
 
 cdef void form_dx(void* work, Py_ssize_t index, int worker) noexcept nogil:
     """One thread's rows of dx = dz · Wᵀ."""
-    cdef const Work* w = <Work*>work
+    cdef const BackwardTask* w = <BackwardTask*>work
     cdef const Matrices* b = &w.p.transposed
     cdef Py_ssize_t row = w.rows * index // w.threads
     cdef Py_ssize_t held = rows_before(w.p.batch, w.chunk.begin) if w.holds_dx else 0
@@ -255,10 +258,10 @@ cdef void form_dx(void* work, Py_ssize_t index, int worker) noexcept nogil:
     memset(&g, 0, sizeof(g))
     g.b, g.c, g.last = b.input, rp_offset(w.dx, held + row, 0), b.input.columns
     g.rows = w.rows * (index + 1) // w.threads - row
-    cdef rp_errand errands[RP_ERRANDS]
-    memset(errands, 0, sizeof(errands))
+    cdef rp_prefetch prefetches[RP_PREFETCHES]
+    memset(prefetches, 0, sizeof(prefetches))
     if index == 0 and not w.holds_dx:
-        errands[0], g.errands = errand_for(w.p.batch, &w.p.dx, &w.chunk), errands
+        prefetches[0], g.prefetches = prefetch_for(w.p.batch, &w.p.dx, &w.chunk), prefetches
     if (w.dzh.data == w.dz.data and b.late == NULL and b.input.precision == b.recurrent.precision
             and rp_dots[<int>b.input.precision].narrows):  # the steps have narrowed dz already
         g.a.rows = rp_offset(w.narrowed.rows, row, 0)
@@ -267,14 +270,15 @@ cdef void form_dx(void* work, Py_ssize_t index, int worker) noexcept nogil:
     w.p.stack.kernels.gemm(&g)
 
 
-cdef void store_input_gradient(Work* w) noexcept nogil:
+cdef void store_input_gradient(BackwardTask* w) noexcept nogil:
     cdef const Pass* p = w.p
     share_out(form_dx, w, w.threads, w.threads)
     if not w.holds_dx:
         move(STORE_ADD if p.adds_dx else STORE, p.stack.kernels, p.batch, &p.dx, &w.chunk, w.dx)
 
 
-cdef void move_states(const Work* w, Move how, const Sequence* h, const Sequence* c) noexcept nogil:
+cdef void move_states(const BackwardTask* w, Move how, const Sequence* h,
+                      const Sequence* c) noexcept nogil:
     cdef Span whole = row_group(w.p.batch, 0, 1)
     move_state(how, w.p.stack.kernels, w.p.batch, h, w.p.index, &whole, w.dh)
     if w.p.layer.cell.has_c:
@@ -284,7 +288,7 @@ cdef void move_states(const Work* w, Move how, const Sequence* h, const Sequence
 cdef void run_rounds(void* context, Py_ssize_t index, int worker) noexcept nogil:
     """Takes as many directions as the round has, from this one on, through all their chunks."""
     cdef Round r = (<Round*>context)[0]
-    cdef Work* w
+    cdef BackwardTask* w
     r.works += index
     cdef const Pass* p = r.works.p
     cdef Span whole = row_group(p.batch, 0, 1)
@@ -313,7 +317,7 @@ cdef void run_rounds(void* context, Py_ssize_t index, int worker) noexcept nogil
 
 
 cdef void add_held_dx(void* work, Py_ssize_t index, int worker) noexcept nogil:
-    cdef const Work* w = <Work*>work
+    cdef const BackwardTask* w = <BackwardTask*>work
     cdef Span whole = row_group(w.p.batch, 0, 1)
     move(STORE_ADD, w.p.stack.kernels, w.p.batch, &w.p.dx, &whole, w.dx)
 
@@ -327,7 +331,7 @@ cdef Status backward(const Pass* passes, int threads) noexcept nogil:
     cdef bint apart = at_once and threads == 2  # each direction keeps to a thread of its own
     cdef Py_ssize_t k, row, capacity = min(<Py_ssize_t>CHUNK_ROWS, 2 * stack.widest)
     capacity = max(CHUNK_BYTES // (4 * stack.gate_columns), capacity, <Py_ssize_t>FEWEST_CHUNK_ROWS)
-    cdef Work works[2]
+    cdef BackwardTask works[2]
     cdef Arena arena = arena_at(NULL)
     memset(works, 0, sizeof(works))
     for k in range(stack.directions):

@@ -24,8 +24,8 @@ cdef enum:
     STEP_WORK = 5000  # even the smallest step takes as long as this many f32 operations
 
 
-cdef struct Job:
-    const Call* call
+cdef struct ForwardJob:
+    const ForwardCall* call
     Schedule schedule
     Scan tallest  # has the most rows, and the layers that the tasks in hand take
     Py_ssize_t scan_bytes
@@ -34,7 +34,7 @@ cdef struct Job:
     Py_ssize_t slots  # how many
 
 
-cdef void prepare(Job* job, const Call* call, int threads) noexcept nogil:
+cdef void prepare(ForwardJob* job, const ForwardCall* call, int threads) noexcept nogil:
     cdef const Stack* stack = call.stack
     cdef const Batch* batch = &call.batch
     cdef Py_ssize_t rows = 0, index
@@ -44,10 +44,10 @@ cdef void prepare(Job* job, const Call* call, int threads) noexcept nogil:
         rows = max(rows, row_group(batch, index, job.schedule.groups).rows)
 
     cdef bint joins = stack.directions == 2 and not stack.separate
-    job.slots = 0
-    if not call.record.saved.data:
-        job.slots = min(2, (stack.levels - 1) * joins
-                        + (stack.adds_directions and call.y.view.data != NULL))
+    cdef Py_ssize_t meetings = stack.levels - 1 if joins else 0  # of the two directions
+    if stack.adds_directions and call.y.view.data:
+        meetings += 1
+    job.slots = 0 if call.record.saved.data else min(2, meetings)
 
     cdef Scan* scan = &job.tallest
     memset(scan, 0, sizeof(Scan))
@@ -64,8 +64,8 @@ cdef Py_ssize_t chunk_rows_for(const Stack* stack) noexcept nogil:
     return max(CHUNK_BYTES // (4 * stack.gate_columns), min(<Py_ssize_t>CHUNK_ROWS, stack.widest))
 
 
-cdef double lay_out(Job* job, char* scratch) noexcept nogil:
-    cdef const Call* call = job.call
+cdef double lay_out(ForwardJob* job, char* scratch) noexcept nogil:
+    cdef const ForwardCall* call = job.call
     cdef Arena arena = arena_at(scratch)
     if scratch == NULL:
         job.scan_bytes = <Py_ssize_t>min(lay_out_scan(&job.tallest, NULL), 2.0 ** 60)
@@ -77,14 +77,14 @@ cdef double lay_out(Job* job, char* scratch) noexcept nogil:
     return arena.size
 
 
-cdef double scratch_for(const Call* call) noexcept nogil:
+cdef double scratch_for(const ForwardCall* call) noexcept nogil:
     """The bytes that the call needs on one thread."""
-    cdef Job job
+    cdef ForwardJob job
     prepare(&job, call, 1)
     return lay_out(&job, NULL)
 
 
-cdef rp_rows outputs_of(const Job* job, Py_ssize_t level) noexcept nogil:
+cdef rp_rows outputs_of(const ForwardJob* job, Py_ssize_t level) noexcept nogil:
     cdef const Batch* batch = &job.call.batch
     cdef Py_ssize_t slot = level % job.slots if job.slots else level
     return rp_offset(job.between, slot * rows_before(batch, batch.steps), 0)
@@ -105,8 +105,8 @@ cdef Sequence summed(const Stack* stack, rp_rows outputs) noexcept nogil:
 
 
 cdef void run_task(void* context, Py_ssize_t index, int worker) noexcept nogil:
-    cdef const Job* job = <Job*>context
-    cdef const Call* call = job.call
+    cdef const ForwardJob* job = <ForwardJob*>context
+    cdef const ForwardCall* call = job.call
     cdef const Stack* stack = call.stack
     cdef Scan scan = job.tallest
     scan.direction = index & (stack.directions - 1)
@@ -127,8 +127,8 @@ cdef void run_task(void* context, Py_ssize_t index, int worker) noexcept nogil:
 
 cdef void add_directions(void* context, Py_ssize_t index, int worker) noexcept nogil:
     """Adds the top layer's directions into y, through the room of a scan's input."""
-    cdef const Job* job = <Job*>context
-    cdef const Call* call = job.call
+    cdef const ForwardJob* job = <ForwardJob*>context
+    cdef const ForwardCall* call = job.call
     cdef const Stack* stack = call.stack
     cdef Arena arena = arena_at(job.scans + worker * job.scan_bytes)
     cdef rp_rows buffer = take_rows(&arena, job.tallest.chunk_rows, stack.outputs)
@@ -144,18 +144,18 @@ cdef inline void take_turn(Scan* scan) noexcept nogil:
         scan.stepper.last_first = (<Stack*>scan.call.stack).turn = not scan.call.stack.turn
 
 
-cdef bint is_brief(const Call* call) noexcept nogil:
+cdef bint is_brief(const ForwardCall* call) noexcept nogil:
     """Whether the call should keep the GIL."""
     return work_of(call.stack, &call.batch) + STEP_WORK * <double>call.batch.steps < BRIEF_WORK
 
 
-cdef int threads_for_call(const Call* call) noexcept nogil:
+cdef int threads_for_call(const ForwardCall* call) noexcept nogil:
     return 1 if call.serial else threads_of(call.stack, &call.batch, 1)
 
 
-cdef bint prepare_frame(Scan* frame, const Call* call) noexcept nogil:
+cdef bint prepare_frame(Scan* frame, const ForwardCall* call) noexcept nogil:
     """For a call of one step that has its scratch. False if it takes several scans."""
-    cdef Job job
+    cdef ForwardJob job
     prepare(&job, call, 1)
     frame[0] = job.tallest
     frame.span = row_group(&call.batch, 0, 1)
@@ -169,15 +169,15 @@ cdef void forward_frame(Scan* frame) noexcept nogil:
     share_out(run_frame, frame, 1, 1)
 
 
-cdef Status forward(const Call* call) noexcept nogil:
+cdef Status forward(const ForwardCall* call) noexcept nogil:
     return forward_on(call, threads_for_call(call))
 
 
-cdef Status forward_on(const Call* call, int threads) noexcept nogil:
+cdef Status forward_on(const ForwardCall* call, int threads) noexcept nogil:
     cdef const Stack* stack = call.stack
     if call.batch.rows == 0:
         return DONE
-    cdef Job job
+    cdef ForwardJob job
     prepare(&job, call, threads)
     cdef double size = lay_out(&job, NULL)
     cdef char* scratch = call.scratch if size <= call.scratch_size else <char*>borrow(size)

@@ -1,4 +1,4 @@
-class _Cell:
+class _CellForm:
     gates: int
     late_gates: int
     saved_gates: int
@@ -9,4 +9,4 @@ class _Cell:
     reads_h: bool
     logistic: list[bool]
 
-CELLS: dict[str, _Cell]
+CELLS: dict[str, _CellForm]

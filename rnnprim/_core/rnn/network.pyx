@@ -17,7 +17,7 @@ from rnnprim._core.rnn.arguments cimport (
 from rnnprim._core.rnn.forward cimport forward, is_brief
 from rnnprim._core.rnn.layer cimport Layer, cell_named, read_activations, read_matrices
 from rnnprim._core.rnn.leap cimport choose_leaps
-from rnnprim._core.rnn.scan cimport Call
+from rnnprim._core.rnn.scan cimport ForwardCall
 from rnnprim._core.rnn.tape cimport Recording, start_recording
 from rnnprim._core.rnn.trace cimport trace_of
 
@@ -115,7 +115,7 @@ cdef class Network:
         if stack.layers == NULL:
             raise TypeError("this network was never initialized")
         cdef Watch watch = start_watch()
-        cdef Call call
+        cdef ForwardCall call
         memset(&call, 0, sizeof(call))
         call.stack, call.watch = stack, &watch
 

@@ -35,13 +35,13 @@ cdef enum:
 
 
 # One of the caller's arrays, and the gates of a slot that it fills or takes.
-cdef struct Port:
+cdef struct GateArray:
     rp_view view  # of its first gate
     int slot, kind, first, gates
     bint is_output
 
 
-cdef struct Work:
+cdef struct PostgemmJob:
     const rp_kernels* kernels
     rp_stage stage  # NULL for a projection
     rp_step step  # without its rows
@@ -49,17 +49,17 @@ cdef struct Work:
     const float* scales  # for the gates of z, and then of zh
     const float* bias
     Py_ssize_t gates, units, rows
-    Port ports[MAX_PORTS]
+    GateArray ports[MAX_PORTS]
     int count
     Py_ssize_t widths[<int>SLOTS]  # of a row in each slot; 0 if it is absent
     Py_ssize_t row_floats, block, share  # a task takes `share` rows, `block` at a time
     float* scratch
 
 
-cdef void move_port(const Work* w, const Port* port, bint stores, rp_rows slot, Py_ssize_t row,
-                    Py_ssize_t rows) noexcept nogil:
+cdef void move_port(const PostgemmJob* w, const GateArray* port, bint stores, rp_rows slot,
+                    Py_ssize_t row, Py_ssize_t rows) noexcept nogil:
     cdef Py_ssize_t gate, width = w.step.gate_stride, columns = port.view.columns
-    cdef Py_ssize_t first = (port.first + (port.slot == ZH) * w.gates) * width
+    cdef Py_ssize_t first = (port.first + w.gates if port.slot == ZH else port.first) * width
     cdef rp_view theirs, ours
     slot = rp_offset(slot, 0, port.first * width)
     cdef rp_view whole = rp_view_of(slot, rows, port.gates * width)
@@ -82,7 +82,7 @@ cdef void move_port(const Work* w, const Port* port, bint stores, rp_rows slot, 
 
 
 cdef void run_share(void* context, Py_ssize_t index, int worker) noexcept nogil:
-    cdef const Work* w = <Work*>context
+    cdef const PostgemmJob* w = <PostgemmJob*>context
     cdef float* scratch = w.scratch + index * w.block * w.row_floats
     cdef rp_rows slots[<int>SLOTS]
     cdef Py_ssize_t row = index * w.share, end = min(row + w.share, w.rows), offset = 0
@@ -174,9 +174,9 @@ cdef class Stages:
             raise TypeError(f"{name} has dtype {array.dtype}; expected {expected}")
         return 0
 
-    cdef cnp.ndarray add_port(self, Work* w, tuple entry, bint is_output, dict arrays):
+    cdef cnp.ndarray add_port(self, PostgemmJob* w, tuple entry, bint is_output, dict arrays):
         """An entry is (name, value, slot, kind, first gate, gates). An absent output is made."""
-        cdef Port* port = &w.ports[w.count]
+        cdef GateArray* port = &w.ports[w.count]
         cdef cnp.ndarray array
         name, value, port.slot, port.kind, port.first, port.gates = entry
         cdef Py_ssize_t columns = 1 if port.slot >= ATTENTION else self.units
@@ -206,7 +206,7 @@ cdef class Stages:
 
     def run(self, bint backward, int index, list inputs not None, list outputs not None):
         """Gives the output arrays. The ports cover all that the stage reads."""
-        cdef Work w
+        cdef PostgemmJob w
         cdef const rp_cell* cell
         cdef dict arrays = {}
         cdef int i

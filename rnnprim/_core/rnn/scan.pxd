@@ -12,7 +12,7 @@ cdef struct Record:
 
 
 # One call of a network.
-cdef struct Call:
+cdef struct ForwardCall:
     const Stack* stack
     Batch batch
     Sequence x, attention, y
@@ -27,7 +27,7 @@ cdef struct Call:
 
 # Some rows of one direction, through layers bottom to top (exclusive).
 cdef struct Scan:
-    const Call* call
+    const ForwardCall* call
     Py_ssize_t bottom, top, direction
     Span span
     Sequence input

@@ -14,7 +14,7 @@ from rnnprim._core.rnn.alone cimport goes_alone, leap_alone, leap_in_relay
 from rnnprim._core.rnn.layer cimport Layer, runs_leftwards
 from rnnprim._core.rnn.leap cimport NEITHER, Leap, leap, leap_rows
 from rnnprim._core.rnn.sequence cimport (
-    LOAD, STORE, Move, alive_in, any_reset, errand_for, errand_of, move, move_state,
+    LOAD, STORE, Move, alive_in, any_reset, prefetch_for, prefetch_of, move, move_state,
     next_chunk, rows_before, span_of, zero_reset_rows,
 )
 from rnnprim._core.rnn.step cimport multiply_input, run_phase, run_step
@@ -161,7 +161,7 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
             step.attention = rp_offset(scan.attention, offset, 0)
         if saved.data:
             step.saved = rp_offset(saved, rows_before(batch, time), 0)
-            s.errands[0] = errand_of(step.saved, live)
+            s.prefetches[0] = prefetch_of(step.saved, live)
         if leaps:
             step.zh = rp_offset(scan.zh, offset * layer.cell.keeps_zh, 0)
             now.lower = rp_offset(scan.lower, offset, 0)
@@ -214,7 +214,7 @@ cdef inline void requantize_state(const Scan* scan) noexcept nogil:
 
 cdef inline void run_chunk(Scan* scan, const Sequence* input, const Span* chunk,
                            Py_ssize_t rows) noexcept nogil:
-    cdef const Call* call = scan.call
+    cdef const ForwardCall* call = scan.call
     cdef Py_ssize_t level
     move(LOAD, call.stack.kernels, &call.batch, input, chunk, scan.x)
     if call.stack.cell.attends:
@@ -224,7 +224,7 @@ cdef inline void run_chunk(Scan* scan, const Sequence* input, const Span* chunk,
 
 
 cdef void run_scan(Scan* scan, int worker) noexcept nogil:
-    cdef const Call* call = scan.call
+    cdef const ForwardCall* call = scan.call
     cdef bint leftwards = runs_leftwards(call.stack, scan.direction)
     cdef Span chunk, ahead = span_of(0, 0, 0, 0)
     cdef Py_ssize_t rows, following, index
@@ -237,9 +237,9 @@ cdef void run_scan(Scan* scan, int worker) noexcept nogil:
         chunk, rows = ahead, following
         following = next_chunk(&call.batch, &scan.span, &ahead, scan.chunk_rows, leftwards)
         if rows > 1:
-            scan.stepper.errands[1] = errand_for(&call.batch, &scan.outputs[0], &chunk)
-            scan.stepper.errands[2] = errand_for(&call.batch, &scan.outputs[1], &chunk)
-            scan.stepper.errands[3] = errand_for(&call.batch, &scan.input, &ahead)
+            scan.stepper.prefetches[1] = prefetch_for(&call.batch, &scan.outputs[0], &chunk)
+            scan.stepper.prefetches[2] = prefetch_for(&call.batch, &scan.outputs[1], &chunk)
+            scan.stepper.prefetches[3] = prefetch_for(&call.batch, &scan.input, &ahead)
         run_chunk(scan, &scan.input, &chunk, rows)
         for index in range(2):
             move(STORE, call.stack.kernels, &call.batch, &scan.outputs[index], &chunk, scan.hidden)
@@ -252,7 +252,7 @@ cdef void run_frame(void* context, Py_ssize_t index, int worker) noexcept nogil:
     It updates the call's first state in place, which must be padded f32.
     """
     cdef Scan* scan = <Scan*>context
-    cdef const Call* call = scan.call
+    cdef const ForwardCall* call = scan.call
     scan.h = rows_at(<float*>call.first_h.view.data, call.first_h.view.row_stride // 4)
     scan.c = rows_at(<float*>call.first_c.view.data, call.first_c.view.row_stride // 4)
     requantize_state(scan)

@@ -1,4 +1,4 @@
-from rnnprim._core.base.kernels cimport rp_errand, rp_kernels, rp_rows, rp_view
+from rnnprim._core.base.kernels cimport rp_prefetch, rp_kernels, rp_rows, rp_view
 
 
 # A vector for each step and row. A state is one too, with a step for each layer and direction.
@@ -73,7 +73,7 @@ cdef inline bint is_reset(const Batch* batch, Py_ssize_t step, Py_ssize_t row,
     """
     if leftwards and step + 1 == (batch.lengths[row] if batch.lengths else batch.steps):
         return False
-    return address_of(batch, &batch.resets, step + leftwards, row)[0] != 0
+    return address_of(batch, &batch.resets, step + 1 if leftwards else step, row)[0] != 0
 
 
 cdef inline bint any_reset(const Batch* batch, Py_ssize_t step, Py_ssize_t first, Py_ssize_t rows,
@@ -85,8 +85,8 @@ cdef inline bint any_reset(const Batch* batch, Py_ssize_t step, Py_ssize_t first
     return False
 
 
-cdef inline rp_errand errand_of(rp_rows values, Py_ssize_t rows) noexcept nogil:
-    return rp_errand(<size_t>values.data, 1, 4 * rows * values.stride, 0, 0)
+cdef inline rp_prefetch prefetch_of(rp_rows values, Py_ssize_t rows) noexcept nogil:
+    return rp_prefetch(<size_t>values.data, 1, 4 * rows * values.stride, 0, 0)
 
 
 cdef inline Span span_of(Py_ssize_t begin, Py_ssize_t end, Py_ssize_t first,
@@ -101,8 +101,8 @@ cdef Sequence packed_sequence(rp_rows rows, Py_ssize_t width) noexcept nogil
 cdef Sequence channels(Sequence sequence, Py_ssize_t first, Py_ssize_t count) noexcept nogil
 cdef Py_ssize_t next_chunk(const Batch* batch, const Span* whole, Span* chunk,
                            Py_ssize_t capacity, bint leftwards) noexcept nogil
-cdef rp_errand errand_for(const Batch* batch, const Sequence* sequence,
-                          const Span* span) noexcept nogil
+cdef rp_prefetch prefetch_for(const Batch* batch, const Sequence* sequence,
+                              const Span* span) noexcept nogil
 cdef void move(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* sequence,
                const Span* span, rp_rows buffer) noexcept nogil
 cdef void move_state(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* state,

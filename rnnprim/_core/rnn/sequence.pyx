@@ -106,28 +106,28 @@ cdef void move_step(Move how, const rp_kernels* kernels, const Batch* batch,
         move_view(how, kernels, &view, sequence.addend, rp_offset(buffer, row, 0))
 
 
-cdef rp_errand errand_for(const Batch* batch, const Sequence* sequence,
-                          const Span* span) noexcept nogil:
+cdef rp_prefetch prefetch_for(const Batch* batch, const Sequence* sequence,
+                              const Span* span) noexcept nogil:
     """The memory that moving this span will touch, or none if it is too scattered to list."""
     cdef const rp_view* view = &sequence.view
     cdef Py_ssize_t steps = span.end - span.begin, width = view.columns * view.column_stride
     cdef Py_ssize_t step_stride = sequence.step_stride, offset = span.begin * step_stride
-    cdef rp_errand errand = rp_errand(0, 0, 0, 0, 0)
+    cdef rp_prefetch prefetch = rp_prefetch(0, 0, 0, 0, 0)
     if view.data == NULL or steps <= 0 or not 0 < view.column_stride <= 4:
-        return errand
+        return prefetch
     if sequence.packed:
         step_stride = alive(batch, span.begin) * view.row_stride
         offset = rows_before(batch, span.begin) * view.row_stride
     elif batch.order and span.rows < batch.rows:
-        return errand
-    errand.start = <size_t>view.data + offset + span.first * view.row_stride
+        return prefetch
+    prefetch.start = <size_t>view.data + offset + span.first * view.row_stride
     if view.row_stride == width:
-        errand.runs, errand.bytes, errand.stride = steps, span.rows * width, step_stride
+        prefetch.runs, prefetch.bytes, prefetch.stride = steps, span.rows * width, step_stride
     elif step_stride == width or steps == 1:
-        errand.runs, errand.bytes, errand.stride = span.rows, steps * width, view.row_stride
+        prefetch.runs, prefetch.bytes, prefetch.stride = span.rows, steps * width, view.row_stride
     elif step_stride == span.rows * view.row_stride:
-        errand.runs, errand.bytes, errand.stride = steps * span.rows, width, view.row_stride
-    return errand
+        prefetch.runs, prefetch.bytes, prefetch.stride = steps * span.rows, width, view.row_stride
+    return prefetch
 
 
 cdef void move(Move how, const rp_kernels* kernels, const Batch* batch, const Sequence* sequence,

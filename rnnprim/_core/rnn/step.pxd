@@ -1,5 +1,5 @@
 from rnnprim._core.base.kernels cimport (
-    RP_ERRANDS, RP_PANEL, divide_up, operand_of, rp_errand, rp_gemm, rp_matrix, rp_offset,
+    RP_PREFETCHES, RP_PANEL, divide_up, operand_of, rp_prefetch, rp_gemm, rp_matrix, rp_offset,
     rp_operand, rp_rows, rp_step, rp_tiling, rp_view,
 )
 from rnnprim._core.base.team cimport Task, share_out
@@ -22,7 +22,7 @@ cdef struct Stepper:
     rp_operand narrowed  # each member's rows of x, and then of h
     Py_ssize_t room  # rows of that for each member
     rp_step step
-    rp_errand errands[RP_ERRANDS]
+    rp_prefetch prefetches[RP_PREFETCHES]
     rp_tiling tilings[<int>TILINGS]  # of the products that one thread forms at every step
 
 
@@ -53,7 +53,7 @@ cdef inline void set_product(rp_gemm* g, const Stepper* s, Py_ssize_t member, rp
     g.b, g.start, g.c, g.rows, g.first, g.last = b, start, c, a.rows, 0, b.columns
     g.add, g.integer, g.offsets, g.last_first = False, False, s.stack.fixed != NULL, s.last_first
     g.gates = g.head = g.tail = g.a_step = 0
-    g.errands = <rp_errand*>&s.errands[0] if s.members == 1 and a.rows > 1 else NULL
+    g.prefetches = <rp_prefetch*>&s.prefetches[0] if s.members == 1 and a.rows > 1 else NULL
 
 
 cdef inline void run_product(const Stepper* s, const rp_gemm* g, Tiling tiling) noexcept nogil:

@@ -4,13 +4,13 @@ from rnnprim._core.base.memory cimport Block
 from rnnprim._core.base.team cimport Status
 from rnnprim._core.rnn.arguments cimport Axes
 from rnnprim._core.rnn.network cimport Network
-from rnnprim._core.rnn.scan cimport Call, Scan
+from rnnprim._core.rnn.scan cimport ForwardCall, Scan
 
 
 cdef class Stream:
     cdef readonly Network network
     cdef readonly Py_ssize_t batch
-    cdef Call call  # holds the state, and scratch for one step on one thread
+    cdef ForwardCall call  # holds the state, and scratch for one step on one thread
     cdef Scan frame
     cdef Block scratch
     cdef tuple current, spare  # a chunk reads one state and writes the other, so it is all or none
@@ -23,6 +23,6 @@ cdef class Stream:
     cdef tuple parts(self)
 
 
-cdef Status advance(Call* call) noexcept nogil
-cdef Status advance_rows(Call* call, const Py_ssize_t* rows) noexcept nogil
+cdef Status advance(ForwardCall* call) noexcept nogil
+cdef Status advance_rows(ForwardCall* call, const Py_ssize_t* rows) noexcept nogil
 cdef Py_ssize_t repeated_row(const Py_ssize_t* rows, Py_ssize_t count, char* seen) noexcept nogil

@@ -20,12 +20,12 @@ from rnnprim._core.rnn.sequence cimport Sequence
 cnp.import_array()
 
 
-cdef inline void swap_states(Call* call) noexcept nogil:
+cdef inline void swap_states(ForwardCall* call) noexcept nogil:
     call.first_h, call.last_h = call.last_h, call.first_h
     call.first_c, call.last_c = call.last_c, call.first_c
 
 
-cdef Status advance(Call* call) noexcept nogil:
+cdef Status advance(ForwardCall* call) noexcept nogil:
     """Runs a stream's call, and makes its last state the first one of the next."""
     cdef int threads = threads_for_call(call)
     if call.frame and call.batch.steps == 1 and threads == 1:
@@ -37,7 +37,7 @@ cdef Status advance(Call* call) noexcept nogil:
     return status
 
 
-cdef Status advance_rows(Call* call, const Py_ssize_t* rows) noexcept nogil:
+cdef Status advance_rows(ForwardCall* call, const Py_ssize_t* rows) noexcept nogil:
     """Runs a copy of a stream's call, whose batch is these of its rows, in the engine's order."""
     call.first_h.index = call.first_c.index = call.last_h.index = call.last_c.index = rows
     if call.watch == NULL:  # nothing can stop it half way
@@ -95,7 +95,7 @@ cdef class Stream:
             raise ValueError(f"batch must be from 1 to {2 ** 31 - 1}; got {batch}")
         self.network, self.batch = network, batch
 
-        cdef Call* call = &self.call
+        cdef ForwardCall* call = &self.call
         cdef Shape shape
         shape.axes, shape.steps, shape.rows, shape.total = BATCH, 1, self.batch, 0
         call.stack, call.batch.steps, call.serial = stack, 1, True
@@ -117,12 +117,12 @@ cdef class Stream:
 
     cdef object run(self, object given, cnp.ndarray x, str name, Axes axes, cnp.ndarray rows,
                     lengths, attention, reset, out):
-        cdef Call* call = &self.call
+        cdef ForwardCall* call = &self.call
         cdef const Stack* stack = call.stack
         cdef Watch watch = start_watch()
         cdef Status status
         cdef Shape shape = shape_of(x, axes)
-        cdef Call own
+        cdef ForwardCall own
         cdef const Py_ssize_t* index = NULL
         shape.rows = self.batch if rows is None else rows.shape[0]
         claim_stream(&self.busy)
@@ -225,7 +225,7 @@ cdef class Stream:
 
     @state.setter
     def state(self, state):
-        cdef Call call = self.call
+        cdef ForwardCall call = self.call
         cdef Shape shape
         shape.axes, shape.steps, shape.rows, shape.total = BATCH, 1, self.batch, 0
         parts = state if call.stack.cell.has_c and isinstance(state, (tuple, list)) else [state]

@@ -2,7 +2,7 @@ from rnnprim._core.base.kernels cimport rp_rows
 from rnnprim._core.base.memory cimport Block
 from rnnprim._core.rnn.arguments cimport Shape
 from rnnprim._core.rnn.layer cimport Stack
-from rnnprim._core.rnn.scan cimport Call, Record
+from rnnprim._core.rnn.scan cimport ForwardCall, Record
 from rnnprim._core.rnn.sequence cimport Batch
 
 
@@ -18,4 +18,4 @@ cdef class Recording:
     cdef readonly Py_ssize_t nbytes
 
 
-cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, object owners)
+cdef Recording start_recording(ForwardCall* call, const Shape* shape, bint keeps_x, object owners)

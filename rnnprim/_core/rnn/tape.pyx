@@ -44,7 +44,7 @@ cdef double lay_out(Recording r, bint keeps_x, char* base) noexcept:
     return arena.size
 
 
-cdef Recording start_recording(Call* call, const Shape* shape, bint keeps_x, object owners):
+cdef Recording start_recording(ForwardCall* call, const Shape* shape, bint keeps_x, object owners):
     """Copies the call's inputs, which the caller may change, and has it record the rest.
 
     Unless it `keeps_x`, backward must be given x again.
@@ -93,7 +93,7 @@ cdef dict start_gradients(Pass* p, bint by_unit):
     input = new_total(p, p.layer.inputs, gates, width, by_unit, &p.gradients.input)
     recurrent = new_total(p, layer.state_size, gates, width, by_unit, &p.gradients.recurrent)
     totals = {"weights_layer": input[:, :, :units], "weights_iter": recurrent[:, :, :units]}
-    bias = new_total(p, 1, gates + layer.cell.keeps_zh, width, False, &vectors)
+    bias = new_total(p, 1, gates + 1 if layer.cell.keeps_zh else gates, width, False, &vectors)
     totals["bias"] = bias[0, :, :units]
     p.gradients.bias = vectors.data
     if p.layer.peephole:

@@ -11,7 +11,7 @@ from .activations import Activation
 from .table import plus
 
 
-class Cell(NamedTuple):
+class NodeDirection(NamedTuple):
     """One direction of a node. The weights are in ONNX's layouts and order of gates."""
 
     operator: str

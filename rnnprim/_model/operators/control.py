@@ -23,7 +23,7 @@ from ..._graph import (
     substitute,
 )
 from ..graph import Port
-from ..scope import Body, Scope, Step, Value, truth
+from ..scope import Body, BoundNode, Value, ValueScope, truth
 from ..sequences import TensorSequence, rows_joined
 from ..stepping import run_by_steps
 from .indexing import Gather
@@ -31,7 +31,9 @@ from .table import ANY_NUMBER, Ints, define, integer
 
 
 @define(outputs=ANY_NUMBER)
-def If(condition: Value, /, *, then_branch: Body, else_branch: Body, scope: Scope) -> list[Value]:
+def If(
+    condition: Value, /, *, then_branch: Body, else_branch: Body, scope: ValueScope
+) -> list[Value]:
     """A plan holds one branch; or both, with a native choice, if a loop's state decides."""
     try:
         taken = then_branch if known(truth(condition)) else else_branch
@@ -53,7 +55,7 @@ def Loop(
     /,
     *states: Value,
     body: Body,
-    scope: Scope,
+    scope: ValueScope,
     cache: dict[Any, Any],
 ) -> list[Value]:
     """The body takes (step, condition, *states), and gives (condition, *states, *outputs)."""
@@ -75,7 +77,7 @@ class _NativeLoop:
     of the step. What it only appends to a state is an output like the others.
     """
 
-    def __init__(self, scope: Scope, body: Body, states: Sequence[Value]) -> None:
+    def __init__(self, scope: ValueScope, body: Body, states: Sequence[Value]) -> None:
         self.scope, self.whole, self.states = scope, body, states
         numbers = [k for k in range(len(states)) if k not in body.passed_through]
         self.increments = {k: n for k in numbers if (n := self._increment(k)) is not None}
@@ -90,7 +92,7 @@ class _NativeLoop:
             del self.appends[read[0]]
         self.carried = [k for k in numbers if k not in self.increments and k not in self.appends]
 
-    def _update(self, number: int, *operators: str) -> Step | None:
+    def _update(self, number: int, *operators: str) -> BoundNode | None:
         """The node that gives a state its new value, if it is one of these with two inputs."""
         step = self.whole.makers.get(self.whole.source(self.whole.outputs[1 + number]))
         return step if step and step.operator in operators and len(step.inputs) == 2 else None
@@ -107,7 +109,7 @@ class _NativeLoop:
                 return int(value.item()) * (1 if step.operator == "Add" else -1)
         return None
 
-    def _append(self, number: int) -> Step | None:
+    def _append(self, number: int) -> BoundNode | None:
         step = self._update(number, "Concat", "SequenceInsert")
         is_own = step and self.whole.source(step.inputs[0]) == self.whole.inputs[2 + number]
         return step if is_own else None
@@ -181,7 +183,7 @@ class _NativeLoop:
         return [*last.values(), *stacks[len(self.appends) :]]
 
 
-def _appended(first: Value, rows: Tensor, step: Step) -> Value:
+def _appended(first: Value, rows: Tensor, step: BoundNode) -> Value:
     if isinstance(first, TensorSequence):
         return first.inserted(rows, first.length)
     axis = step.attributes["axis"]
@@ -193,7 +195,7 @@ def _as_loop(body: Body, sequences: list[str]) -> Body:
     step, going = Port("#step", "", []), Port("#going", "", [])
     states, items = body.graph.inputs[: -len(sequences)], body.inputs[-len(sequences) :]
     picks = [
-        Step(item, "Gather", Gather, [name, step.name], [item], [name, step.name], {}, False)
+        BoundNode(item, "Gather", Gather, [name, step.name], [item], [name, step.name], {}, False)
         for name, item in zip(sequences, items, strict=True)
     ]
     graph = body.graph._replace(inputs=[step, going, *states], outputs=[going, *body.graph.outputs])
@@ -211,7 +213,7 @@ def Scan(
     scan_input_directions: Ints = (),
     scan_output_axes: Ints = (),
     scan_output_directions: Ints = (),
-    scope: Scope,
+    scope: ValueScope,
     cache: dict[Any, Any],
 ) -> list[Value]:
     """The body takes (*states, *items), and gives (*states, *outputs)."""
@@ -239,7 +241,7 @@ def Scan(
         finals, stacked, _ = loop(turn, states, sequences, lengths[0])
     except UnknownError:
         named = {f"#sequence {number}": x for number, x in enumerate(sequences)}
-        inner = Scope(scope.allowance, scope.values | named)
+        inner = ValueScope(scope.allowance, scope.values | named)
         start = listed((lengths[0],), ()), np.array(True)
         results = run_by_steps(inner, _as_loop(body, list(named)), start, states, cache)
         finals, stacked = results[: len(states)], results[len(states) :]

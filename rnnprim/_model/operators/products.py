@@ -59,7 +59,7 @@ def _terms(attributes: Mapping[str, Any]) -> tuple[list[str], str]:
         once = sorted(
             letter for letter in set(left) if letter.isalpha() and left.count(letter) == 1
         )
-        result = "." * ("." in left) + "".join(once)
+        result = ("." if "." in left else "") + "".join(once)
     is_plain = all(re.fullmatch(r"[a-zA-Z]*\.?[a-zA-Z]*", term) for term in [*terms, result])
     if not is_plain or len({*result}) < len(result) or not {*result} <= {*left, "."}:
         raise ValueError(f"equation={equation!r} has a stray letter")

@@ -10,7 +10,7 @@ from ..._graph import Tensor, constant, full, known, recurrent, uniform
 from ..._network.rnn import RNN
 from ..scope import Value
 from .activations import RECURRENT_ACTIVATIONS, Activation
-from .cells import Cell
+from .cells import NodeDirection
 from .integer_layers import integer_lstm
 from .table import Flag, define
 
@@ -88,7 +88,7 @@ def _as_loops(
     results = []
     for k, activations in enumerate(_activations(operator, attributes)):
         own = [weights[role][k] if role in weights else None for role in "WRBP"]
-        cell = Cell._make([operator, *own, activations, *options, precisions])
+        cell = NodeDirection._make([operator, *own, activations, *options, precisions])
         reverse = k == 1 or attributes["direction"] == "reverse"
         results.append(cell.run(x, [constant(part)[k] for part in state], lengths, reverse))
     y, *last = zip(*results, strict=True)

@@ -49,8 +49,8 @@ def mirror_of(w: Value) -> Mirror | None:
     if w.kept["mirror"] is None:
         return None
     skipped, evens = w.kept["mirror"]
-    half, has_middle = divmod(w.shape[3] - skipped, 2)
-    shares = np.array([1] * half + [0.5] * has_middle, np.float32)  # the middle meets itself
+    half, middles = divmod(w.shape[3] - skipped, 2)
+    shares = np.array([1] * half + [0.5] * middles, np.float32)  # the middle meets itself
     taps = w[0, :, 0, skipped:]
     head, tail = taps[:, : len(shares)], taps[:, ::-1][:, : len(shares)]
     halves: Value = np.where(tail == 0, 0, head * shares).T  # a tap of zero passes nothing

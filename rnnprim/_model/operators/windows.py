@@ -71,7 +71,8 @@ def same_padding(axis: Axis, size: Any, auto_pad: AutoPad, slack: int) -> Axis:
     outputs = (size - 1) // axis.stride + 1
     missing = (outputs - 1) * axis.stride + axis.span - size
     before, after = halves(largest(missing, 0), auto_pad)
-    slack += auto_pad == "SAME_LOWER"
+    if auto_pad == "SAME_LOWER":
+        slack += 1
     if axis.stride - axis.span > slack + 1:
         before -= largest(-missing - slack, 0) // 2
     margins = halves(axis.span - 1, auto_pad)
