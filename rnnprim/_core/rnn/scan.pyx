@@ -2,7 +2,7 @@
 
 Time passes in chunks. Each chunk goes through all the scan's layers, so scratch does not grow with
 the sequence. For each layer, one product takes the whole chunk's input to z, and then each step
-adds the recurrent product and runs the cell. A tiny layer takes all its steps in one fused loop.
+adds the recurrent product and runs the cell. `run_layer` chooses among the ways to do that.
 """
 
 from rnnprim._core.base.kernels cimport (
@@ -26,20 +26,25 @@ cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
     cdef Arena arena = arena_at(scratch)
     cdef Py_ssize_t rows = scan.span.rows, states = rows * (scan.top - scan.bottom)
     cdef Py_ssize_t chunk = scan.chunk_rows, leaping = 0, level
-    for level in range(stack.levels if scan.call.batch.steps > 2 else 0):
-        if leap_rows(&stack.layers[level * stack.directions], s.members):
-            leaping = chunk
+    if scan.call.batch.steps > 2:
+        for level in range(stack.levels):
+            if leap_rows(&stack.layers[level * stack.directions], s.members):
+                leaping = chunk
     scan.x = take_rows(&arena, chunk, stack.widest)
-    scan.attention = rows_at(<float*>take(&arena, chunk * stack.cell.attends, sizeof(float)), 1)
+    scan.attention = rows_at(
+        <float*>take(&arena, chunk if stack.cell.attends else 0, sizeof(float)), 1
+    )
     scan.z = take_rows(&arena, chunk, stack.gate_columns)
     scan.hidden = take_rows(&arena, chunk, stack.widest)
-    scan.zh = take_rows(&arena, max(rows, leaping) * stack.cell.keeps_zh, stack.gate_columns)
+    scan.zh = take_rows(&arena, max(rows, leaping) if stack.cell.keeps_zh else 0,
+                        stack.gate_columns)
     scan.lower = take_rows(&arena, max(leaping, 1), stack.gate_columns)
     s.middle = take_rows(&arena, rows, stack.hidden)
     scan.h = take_rows(&arena, states, max(stack.outputs, stack.state_size))
-    scan.c = take_rows(&arena, states * stack.cell.has_c, stack.hidden)
-    # A few spare rows keep the members' terms off each other's cache lines.
-    s.room = (chunk + rows * (2 if leaping else 1) + 4 * (s.members > 1)) * stack.narrows
+    scan.c = take_rows(&arena, states if stack.cell.has_c else 0, stack.hidden)
+    s.room = 0
+    if stack.narrows:  # a few spare rows keep the members' terms off each other's cache lines
+        s.room = chunk + rows * (2 if leaping else 1) + (4 if s.members > 1 else 0)
     s.stack, s.narrowed = stack, take_operand(&arena, s.members * s.room, stack.widest)
     return arena.size
 
@@ -59,136 +64,230 @@ def take_has_fused():
     return fused
 
 
-cdef inline bint fuses_input(const Stepper* s) noexcept nogil:
-    return s.layer.weights.input.precision == RP_DOT_F32 and (
-        s.layer.inputs <= FUSED_INPUTS or s.x.rows == 1
-    )
+# One layer's progress through one chunk. The stepper has the arrays of the step in hand.
+cdef struct Walk:
+    Scan* scan
+    const Batch* batch
+    const Span* chunk
+    rp_rows state, saved  # this layer's h between chunks, and its saved gates or NULL
+    bint leftwards
+    Py_ssize_t onwards  # what a step adds to the time: 1 or -1
+    Py_ssize_t time, left  # the step in hand, and how many remain with it
+    Py_ssize_t offset  # its first row in the chunk's buffers
 
 
-cdef Py_ssize_t steps_alike(const Batch* batch, const Span* chunk, Py_ssize_t time, Py_ssize_t left,
-                            bint leftwards) noexcept nogil:
-    """How many of the steps that are left, from this one on, have its rows and no further reset."""
-    cdef Py_ssize_t count, live = alive_in(batch, chunk, time)
-    for count in range(1, left if batch.lengths or batch.resets.view.data else 1):
-        time += -1 if leftwards else 1
-        if (alive_in(batch, chunk, time) != live
-                or any_reset(batch, time, chunk.first, live, leftwards)):
-            return count
-    return left
+cdef Py_ssize_t steps_alike(const Walk* w) noexcept nogil:
+    """How many steps, from the one in hand on, have its rows and no further reset."""
+    cdef Py_ssize_t count, time = w.time, live = alive_in(w.batch, w.chunk, time)
+    if w.batch.lengths or w.batch.resets.view.data:
+        for count in range(1, w.left):
+            time += w.onwards
+            if not continues(w, time, live):
+                return count
+    return w.left
 
 
-cdef void run_fused(const Stepper* s, Py_ssize_t offset, Py_ssize_t steps,
-                    Py_ssize_t onwards) noexcept nogil:
-    """Runs the step in hand, which starts at this row of the chunk, and those that follow it."""
-    cdef const Layer* layer = s.layer
-    cdef rp_run run
-    global has_fused
-    if not has_fused:  # threads that only read it share its cache line freely
-        has_fused = True
-    run.step, run.steps, run.onwards = &s.step, steps, onwards
-    run.x = rp_offset(rows_at(<float*>s.x.data, s.x.row_stride // 4), offset, 0)
-    run.input, run.start = NULL, s.step.z
-    if fuses_input(s):
-        run.input, run.start = layer.weights.input, rows_at(layer.bias, 0)
-    run.recurrent, run.late = layer.weights.recurrent, layer.weights.late
-    run.zh_bias = layer.bias + layer.cell.gates * layer.gate_stride
-    layer.cell.loop_for(s.step.rows, layer.hidden)(&run)
+cdef inline bint continues(const Walk* w, Py_ssize_t time, Py_ssize_t live) noexcept nogil:
+    """Whether this step takes just the `live` rows of the one before it, with their states."""
+    return (alive_in(w.batch, w.chunk, time) == live
+            and not any_reset(w.batch, time, w.chunk.first, live, w.leftwards))
 
 
-cdef void reset_rows(const Scan* scan, Span span, bint leftwards) noexcept nogil:
-    cdef const Stepper* s = &scan.stepper
-    cdef rp_view h = rp_view_of(s.step.h, span.rows, s.layer.state_size)
-    zero_reset_rows(&scan.call.batch, &span, leftwards, s.step.h)
-    zero_reset_rows(&scan.call.batch, &span, leftwards, s.step.c)
+cdef void reset_rows(const Walk* w, Py_ssize_t live) noexcept nogil:
+    cdef const Stepper* s = &w.scan.stepper
+    cdef Span span = span_of(w.time, w.time + 1, w.chunk.first, live)
+    cdef rp_view h = rp_view_of(s.step.h, live, s.layer.state_size)
+    zero_reset_rows(w.batch, &span, w.leftwards, s.step.h)
+    zero_reset_rows(w.batch, &span, w.leftwards, s.step.c)
     if s.stack.fixed:  # 8 bits may not hold 0 exactly
         s.stack.kernels.requantize(&h, s.stack.fixed)
 
 
+cdef inline void return_state(const Walk* w) noexcept nogil:
+    cdef Stepper* s = &w.scan.stepper
+    copy_rows(s.stack.kernels, w.state, s.step.h, s.step.rows, s.layer.outputs)
+    s.step.h = w.state
+
+
+cdef inline void begin_step(Walk* w) noexcept nogil:
+    """Points the stepper at the step in hand.
+
+    h is read where the step before left it. It returns to the state when rows end, begin or are
+    reset.
+    """
+    cdef Scan* scan = w.scan
+    cdef rp_step* step = &scan.stepper.step
+    cdef Py_ssize_t live = alive_in(w.batch, w.chunk, w.time)
+    cdef bint resets = any_reset(w.batch, w.time, w.chunk.first, live, w.leftwards)
+    if step.h.data != w.state.data and (resets or live != step.rows):
+        return_state(w)
+    if resets:
+        reset_rows(w, live)
+    if w.leftwards:
+        w.offset -= live
+    step.rows = live
+    step.z, step.out = rp_offset(scan.z, w.offset, 0), rp_offset(scan.hidden, w.offset, 0)
+    if scan.stepper.layer.cell.attends:
+        step.attention = rp_offset(scan.attention, w.offset, 0)
+    if w.saved.data:
+        step.saved = rp_offset(w.saved, rows_before(w.batch, w.time), 0)
+        scan.stepper.prefetches[0] = prefetch_of(step.saved, live)
+
+
+cdef inline void end_steps(Walk* w, Py_ssize_t count) noexcept nogil:
+    """Moves past this many steps, which had the rows of the one in hand."""
+    cdef rp_step* step = &w.scan.stepper.step
+    w.offset += w.onwards * step.rows * (count - 1)
+    step.h = rp_offset(w.scan.hidden, w.offset, 0)
+    if not w.leftwards:
+        w.offset += step.rows
+    w.time += w.onwards * count
+    w.left -= count
+
+
+cdef inline void walk_by_steps(Walk* w) noexcept nogil:
+    """The plain way: a product and the cell's stage for each step."""
+    cdef Stepper* s = &w.scan.stepper
+    if not s.retraces:
+        run_phase(multiply_input, s, s.members)
+    while w.left:
+        begin_step(w)
+        run_step(s)
+        end_steps(w, 1)
+
+
+cdef void walk_fused(Walk* w) noexcept nogil:
+    """A tiny layer: one loop of cells/fused.h for each run of like steps."""
+    cdef Stepper* s = &w.scan.stepper
+    cdef const Layer* layer = s.layer
+    cdef rp_rows x = rows_at(<float*>s.x.data, s.x.row_stride // 4)
+    cdef rp_run run
+    cdef bint fuses_input = layer.weights.input.precision == RP_DOT_F32 and (
+        layer.inputs <= FUSED_INPUTS or s.x.rows == 1
+    )
+    global has_fused
+    if not has_fused:  # threads that only read it share its cache line freely
+        has_fused = True
+    if not fuses_input:
+        run_phase(multiply_input, s, s.members)
+    run.step, run.recurrent, run.late = &s.step, layer.weights.recurrent, layer.weights.late
+    run.input = layer.weights.input if fuses_input else NULL
+    run.zh_bias = layer.bias + layer.cell.gates * layer.gate_stride
+    while w.left:
+        begin_step(w)
+        run.steps, run.onwards = steps_alike(w), w.onwards * s.step.rows
+        run.x = rp_offset(x, w.offset, 0)
+        run.start = rows_at(layer.bias, 0) if fuses_input else s.step.z
+        layer.cell.loop_for(s.step.rows, layer.hidden)(&run)
+        end_steps(w, run.steps)
+
+
+cdef void leap_or_step(const Walk* w, Leap* now, Py_ssize_t most_rows) noexcept nogil:
+    """Finishes the step in hand, and begins the next one too if that has the same few rows."""
+    cdef Scan* scan = w.scan
+    cdef Stepper* s = &scan.stepper
+    cdef Py_ssize_t live = s.step.rows
+    if most_rows:
+        s.step.zh = rp_offset(scan.zh, w.offset if s.layer.cell.keeps_zh else 0, 0)
+        now.lower = rp_offset(scan.lower, w.offset, 0)
+    now.next = 0
+    # One product reads both steps' h, so this one's must lie beside the next one's.
+    if (live <= most_rows and s.step.h.data != w.state.data and w.left > 1
+            and continues(w, w.time + w.onwards, live)):
+        now.next = w.onwards * live
+    if now.next or now.done != NEITHER:
+        leap(now)
+    else:
+        run_step(s)
+
+
+cdef void walk_by_leaps(Walk* w, Py_ssize_t most_rows) noexcept nogil:
+    """Large weights: steps of few rows share each reading of them, as leap.pyx tells."""
+    cdef Stepper* s = &w.scan.stepper
+    cdef Leap now
+    now.stepper, now.done = s, NEITHER
+    run_phase(multiply_input, s, s.members)
+    while w.left:
+        begin_step(w)
+        leap_or_step(w, &now, most_rows)
+        end_steps(w, 1)
+
+
+cdef void walk_alone(Walk* w, Py_ssize_t most_rows) noexcept nogil:
+    """Like `walk_by_leaps`, but wherever one row is left it takes the faster loop of alone.pyx."""
+    cdef Stepper* s = &w.scan.stepper
+    cdef Py_ssize_t count
+    cdef Leap now
+    now.stepper, now.done = s, NEITHER
+    run_phase(multiply_input, s, s.members)
+    while w.left:
+        begin_step(w)
+        count = steps_alike(w) if s.step.rows == 1 else 1
+        if count > 1:
+            leap_alone(s, w.scan.lower.data, count, w.onwards)
+        else:
+            leap_or_step(w, &now, most_rows)
+        end_steps(w, count)
+
+
+cdef void walk_in_relay(Walk* w) noexcept nogil:
+    """One row with no reset: a thread leaps, while another forms the input product ahead of it."""
+    begin_step(w)
+    leap_in_relay(&w.scan.stepper, w.scan.lower.data, w.onwards)
+    end_steps(w, w.left)
+
+
+cdef inline void begin_walk(Walk* w, Scan* scan, Py_ssize_t level, const Span* chunk,
+                            Py_ssize_t rows) noexcept nogil:
+    cdef Stepper* s = &scan.stepper
+    cdef rp_step* step = &s.step
+    cdef Py_ssize_t index = level * s.stack.directions + scan.direction
+    cdef Py_ssize_t state_row = (level - scan.bottom) * chunk.rows
+    w.scan, w.batch, w.chunk, w.left = scan, &scan.call.batch, chunk, chunk.end - chunk.begin
+    w.leftwards = runs_leftwards(s.stack, scan.direction)
+    if w.leftwards:
+        w.onwards, w.time, w.offset = -1, chunk.end - 1, rows
+    else:
+        w.onwards, w.time, w.offset = 1, chunk.begin, 0
+    w.state = rp_offset(scan.h, state_row, 0)
+    w.saved = rp_offset(scan.call.record.saved,
+                        index * rows_before(w.batch, w.batch.steps) + chunk.first, 0)
+
+    s.layer = &s.stack.layers[index]
+    s.x = rp_view_of(scan.x, rows, s.layer.inputs)
+    step.gate_stride, step.activations = s.layer.gate_stride, &s.stack.activations
+    step.peephole, step.z, step.zh, step.h = s.layer.peephole, scan.z, scan.zh, w.state
+    if s.layer.cell.has_c:
+        step.c = rp_offset(scan.c, state_row, 0)
+
+
 cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
                     Py_ssize_t rows) noexcept nogil:
-    """Takes a chunk of `rows` live rows through one layer, to scan.hidden."""
-    cdef Stepper* s = &scan.stepper
-    cdef const Stack* stack = s.stack
-    cdef const Batch* batch = &scan.call.batch
-    cdef Py_ssize_t index = level * stack.directions + scan.direction
-    cdef const Layer* layer = &stack.layers[index]
-    cdef bint leftwards = runs_leftwards(stack, scan.direction)
-    cdef Py_ssize_t leaps = leap_rows(layer, s.members) if batch.steps > 2 else 0
-    cdef Py_ssize_t steps = chunk.end - chunk.begin, onwards = -1 if leftwards else 1
-    cdef Py_ssize_t first = chunk.end - 1 if leftwards else chunk.begin
-    # Rows of other groups would lie between the saved steps of a single one.
-    cdef bint alone = goes_alone(layer, s.members) and (
-        batch.rows == 1 or scan.call.record.saved.data == NULL
-    )
-    cdef bint relays = (alone and s.members > 1 and rows == steps > 2
-                        and steps_alike(batch, chunk, first, steps, leftwards) == steps)
-    cdef bint resets, fuses = (layer.fuses and not (s.retraces or scan.call.record.saved.data)
-                               and layer.cell.loop_for(chunk.rows, layer.hidden) != NULL)
-    cdef rp_step* step = &s.step
+    """Takes a chunk of `rows` live rows through one layer, to scan.hidden, by one of the ways."""
+    cdef Walk w
     if level != scan.bottom:  # the h of the layer below is this one's x
         scan.x, scan.hidden = scan.hidden, scan.x
-    s.layer, s.x, step.z = layer, rp_view_of(scan.x, rows, layer.inputs), scan.z
-    if not (s.retraces or relays or fuses and fuses_input(s)):
-        run_phase(multiply_input, s, s.members)
+    begin_walk(&w, scan, level, chunk, rows)
 
-    cdef rp_rows state = rp_offset(scan.h, (level - scan.bottom) * chunk.rows, 0)
-    cdef rp_rows saved = scan.call.record.saved
-    saved = rp_offset(saved, index * rows_before(batch, batch.steps) + chunk.first, 0)
-    step.gate_stride, step.activations = layer.gate_stride, &stack.activations
-    step.peephole, step.zh, step.h = layer.peephole, scan.zh, state
-    if layer.cell.has_c:
-        step.c = rp_offset(scan.c, (level - scan.bottom) * chunk.rows, 0)
-
-    # h is read where the step before left it. It returns to the state when rows end, begin
-    # or are reset.
-    cdef Py_ssize_t visit = 0, count = 1, time, live, offset = rows if leftwards else 0
-    cdef Leap now
-    now.stepper, now.done, now.next = s, NEITHER, 0
-    while visit < steps:
-        time = first + onwards * visit
-        live = alive_in(batch, chunk, time)
-        resets = any_reset(batch, time, chunk.first, live, leftwards)
-        if visit and (resets or live != step.rows):
-            copy_rows(stack.kernels, state, step.h, step.rows, layer.outputs)
-            step.h = state
-        if resets:
-            reset_rows(scan, span_of(time, time + 1, chunk.first, live), leftwards)
-        if leftwards:
-            offset -= live
-        step.rows, step.z = live, rp_offset(scan.z, offset, 0)
-        step.out = rp_offset(scan.hidden, offset, 0)
-        if layer.cell.attends:
-            step.attention = rp_offset(scan.attention, offset, 0)
-        if saved.data:
-            step.saved = rp_offset(saved, rows_before(batch, time), 0)
-            s.prefetches[0] = prefetch_of(step.saved, live)
-        if leaps:
-            step.zh = rp_offset(scan.zh, offset * layer.cell.keeps_zh, 0)
-            now.lower = rp_offset(scan.lower, offset, 0)
-            now.next = onwards * live * (
-                live <= leaps and step.h.data != state.data and visit + 1 < steps
-                and alive_in(batch, chunk, time + onwards) == live
-                and not any_reset(batch, time + onwards, chunk.first, live, leftwards)
-            )
-        count = 1
-        if fuses or alone and live == 1:
-            count = steps_alike(batch, chunk, time, steps - visit, leftwards)
-        if fuses:
-            run_fused(s, offset, count, onwards * live)
-        elif relays:
-            leap_in_relay(s, scan.lower.data, onwards)
-        elif count > 1:
-            leap_alone(s, scan.lower.data, count, onwards)
-        elif now.next or now.done != NEITHER:
-            leap(&now)
+    cdef const Layer* layer = scan.stepper.layer
+    cdef int members = scan.stepper.members
+    cdef bint trains = w.saved.data != NULL
+    cdef Py_ssize_t most_rows = leap_rows(layer, members) if w.batch.steps > 2 else 0
+    if scan.stepper.retraces:
+        walk_by_steps(&w)
+    elif layer.fuses and not trains and layer.cell.loop_for(chunk.rows, layer.hidden) != NULL:
+        walk_fused(&w)
+    # In training, rows of other groups would lie between the saved steps of a single one.
+    elif goes_alone(layer, members) and (w.batch.rows == 1 or not trains):
+        if members > 1 and rows == w.left > 2 and steps_alike(&w) == w.left:
+            walk_in_relay(&w)
         else:
-            run_step(s)
-        offset += onwards * live * (count - 1)
-        step.h = rp_offset(scan.hidden, offset, 0)
-        visit += count
-        if not leftwards:
-            offset += live
-    copy_rows(stack.kernels, state, step.h, step.rows, layer.outputs)
+            walk_alone(&w, most_rows)
+    elif most_rows:
+        walk_by_leaps(&w, most_rows)
+    else:
+        walk_by_steps(&w)
+    return_state(&w)
 
 
 cdef void move_states(const Scan* scan, Move how, const Sequence* h,
