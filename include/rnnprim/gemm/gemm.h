@@ -27,7 +27,7 @@ INLINE deal deal_evenly(uint32_t count, uint32_t limit) {
 }
 
 INLINE ptrdiff_t start_of(deal d, ptrdiff_t part) { return part * d.size + min(part, d.larger); }
-INLINE ptrdiff_t size_of(deal d, ptrdiff_t part) { return d.size + (part < d.larger ? 1 : 0); }
+INLINE ptrdiff_t part_size(deal d, ptrdiff_t part) { return d.size + (part < d.larger ? 1 : 0); }
 
 /* False if there was nothing left to fetch. */
 static bool run_prefetches(rp_prefetch *prefetches) {
@@ -93,10 +93,10 @@ static void sweep_panels(strip *s, ptrdiff_t row, ptrdiff_t rows, ptrdiff_t firs
     const uint8_t *widest = panels_by_height[b->precision];
     deal down = deal_evenly(rows, TILE_ROWS);
     deal across =
-        deal_evenly(panels_of(g, first, last), min(widest[down.size], widest[size_of(down, 0)]));
+        deal_evenly(panels_of(g, first, last), min(widest[down.size], widest[part_size(down, 0)]));
     for (ptrdiff_t visit = 0; visit < across.parts; visit++) {
         ptrdiff_t i = g->last_first ? across.parts - 1 - visit : visit;
-        ptrdiff_t panels = size_of(across, i);
+        ptrdiff_t panels = part_size(across, i);
         aim(s, first, last, start_of(across, i), panels);
         s->panels_ahead = 0;
         if (is_far && g->gates) { /* the next units of these gates */

@@ -63,7 +63,8 @@ def _attend(
 ) -> list[Value]:
     if k.shape[3] != q.shape[3]:
         raise ValueError(f"key has heads of {k.shape[3]} values; expected query's {q.shape[3]}")
-    o, *states = linear_attention(q, k, v, *gates, first, scale or int(q.shape[3]) ** -0.5, trail)
+    (decay, beta), scale = gates, scale or int(q.shape[3]) ** -0.5
+    o, *states = linear_attention(q, k, v, decay, beta, first, scale, trail)
     return [o.reshape(*o.shape[:2], o.shape[2] * o.shape[3]), *states]
 
 
