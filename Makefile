@@ -24,8 +24,9 @@ endif
 
 .PHONY: demo test test-emulated lint bench build clean
 
-# Two files or more are voices to compare.
-demo: build $(VENV)/extra-demo $(VENV)/extra-onnx
+# It builds only the kernels that this CPU would choose. Two files or more are voices to compare.
+demo: export RNNPRIM_TARGETS ?= native
+demo: build $(VENV)/extra-demo
 ifeq ($(word 2,$(WAV)),)
 	$(BIN)/python docs/examples/voice_activity.py -o build/voice_activity.svg $(WAV)
 else

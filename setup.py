@@ -2,7 +2,7 @@
 
 RNNPRIM_OPENMP=0 builds without OpenMP; RNNPRIM_WERROR=1 makes C warnings errors. An -O level in
 CFLAGS applies to the Cython modules; the kernels are always optimized. RNNPRIM_TARGETS names the
-ISAs to build beside `generic`; by default, all.
+ISAs to build beside `generic`: by default all, and with `native` the best that this CPU has.
 
 Each object and library is made again only if its command, or the contents of a file that it was
 made from, has changed.
@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import filecmp
 import functools
+import gc
 import hashlib
 import json
 import os
@@ -77,12 +78,17 @@ DIRECTIVES = {
 }
 JOBS = min(os.cpu_count() or 1, 8)
 
+# Cython's syntax trees are large, and walking them for garbage would take most of its time.
+gc.set_threshold(1_000_000)
+
 
 def chosen(targets: dict[str, list[str]]) -> dict[str, list[str]]:
     """Those named in RNNPRIM_TARGETS, with spaces or commas between; by default, all."""
     names = os.environ.get("RNNPRIM_TARGETS", "").replace(",", " ").split() or list(targets)
+    if names == ["native"]:
+        return targets
     if unknown := set(names) - {*targets, "generic"}:
-        known = ", ".join([*targets, "generic"])
+        known = ", ".join([*targets, "generic"]) + "; or native alone"
         raise SystemExit(f"RNNPRIM_TARGETS has {min(unknown)!r}; expected some of {known}")
     return {name: flags for name, flags in targets.items() if name in names}
 
@@ -110,7 +116,7 @@ class BuildExtensions(build_ext):
             self.build_temp = f"build/temp.{self.plat_name}-{sys.implementation.cache_tag}"
         super().run()
         for folder in {self.build_lib, "." if self.inplace else self.build_lib}:
-            remove_orphans(Path(folder))
+            remove_orphans(Path(folder), {module.name for module in self.extensions})
 
     def build_extensions(self) -> None:
         modules = {extension.name: extension for extension in self.extensions}
@@ -243,10 +249,20 @@ class BuildExtensions(build_ext):
                 return
         self.warn("the compiler has no OpenMP: rnnprim will use only its own threads")
 
+    def macros(self, flags: list[str]) -> set[str]:
+        """The compiler's names for the vector extensions that these flags turn on."""
+        command = [*self.compiler.compiler_so, *flags, "-dM", "-E", "-x", "c", "-"]
+        defined = subprocess.check_output(command, input="", text=True)
+        return set(re.findall(r"__(?:AVX\w*|FMA|F16C)__", defined))
+
     def buildable_targets(self) -> dict[str, list[str]]:
         architecture = sysconfig.get_platform().rpartition("-")[2].replace("arm64", "aarch64")
         wanted = {**chosen(TARGETS.get(architecture, {})), "generic": []}
         targets = {name: flags for name, flags in wanted.items() if self.accepts(flags)}
+        if architecture == "x86_64" and os.environ.get("RNNPRIM_TARGETS") == "native":
+            native = self.macros(["-march=native"])
+            best = next(name for name, flags in targets.items() if self.macros(flags) <= native)
+            return {name: targets[name] for name in (best, "generic")}
         if architecture != "x86_64":
             order = next((flags for flags in KEEP_ORDER if self.accepts([*flags, "-Werror"])), [])
             targets = {name: flags + order for name, flags in targets.items()}
@@ -255,13 +271,15 @@ class BuildExtensions(build_ext):
         return targets
 
 
-def remove_orphans(folder: Path) -> None:
+def remove_orphans(folder: Path, extensions: set[str]) -> None:
     """Deletes the built modules whose source is gone, which Python would go on importing."""
-    for pattern, suffix in ("*.so", ".pyx"), ("*.py", ".py"), ("*.pyi", ".pyi"):
-        for path in list((folder / "rnnprim").rglob(pattern)):
-            source = path.relative_to(folder).with_name(path.name.partition(".")[0] + suffix)
-            if not source.exists():
-                path.unlink()
+    for path in list((folder / "rnnprim").rglob("*")):
+        source = path.relative_to(folder)
+        module = ".".join([*source.parent.parts, source.name.partition(".")[0]])
+        if path.suffix in (".so", ".pyd") and module not in extensions:
+            path.unlink()
+        if path.suffix in (".py", ".pyi") and not source.exists():
+            path.unlink()
 
 
 def extension(source: Path) -> Extension:

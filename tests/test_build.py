@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+import rnnprim
+
 FILES = {
     "include/rnnprim/a.h": "",
     "include/rnnprim/target.c": '#include "a.h"\n',
@@ -37,10 +39,11 @@ def test_a_build_compiles_only_what_changed(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     kernels = ["graph/target", "rnnprim/target"]
-    assert build() == sorted(["base/targets", "base/team", "rnnprim/old", *kernels])
+    modules = ["base/targets", "base/team"]
+    assert build() == sorted([*modules, "rnnprim/old", *kernels])
 
     (tmp_path / "include/rnnprim/a.h").touch()
-    (tmp_path / "include/rnnprim/graph/b c.h").write_text("int b;\n")
+    (tmp_path / "include/rnnprim/graph/b c.h").write_text("typedef int b;\n")
     (tmp_path / "rnnprim/_core/base/team.pyx").write_text("a = 1\n")
     (tmp_path / "rnnprim/old.pyx").unlink()
     assert list(tmp_path.glob("rnnprim/old.*.so"))
@@ -48,4 +51,8 @@ def test_a_build_compiles_only_what_changed(tmp_path):
     assert not list(tmp_path.rglob("old.*.so"))
 
     assert build() == []
-    assert build(CFLAGS="-O0 -DOTHER") == ["base/targets", "base/team", *kernels]
+    assert build(CFLAGS="-O0 -DOTHER") == [*modules, *kernels]
+
+    best = rnnprim.isa.available()[0]
+    build(RNNPRIM_TARGETS="native")
+    assert {best, "generic"} <= {path.name for path in tmp_path.glob("build/temp.*/*")}
