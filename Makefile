@@ -1,7 +1,7 @@
 # Every target sets up what it needs in $(VENV). Needs only python3, a C compiler and make.
 #
 #   make build [ISA=avx2]           what has changed, in place; for one ISA and generic, or all
-#   make demo [WAV=a.wav]           when someone speaks, by a published model, and its time
+#   make demo [WAV=a.wav]           when someone speaks; a program's time on ONNX Runtime and here
 #   make demo WAV="a.wav b.wav"     who sounds like whom, by a pretrained LSTM
 #   make test [ARGS="-k stream"]    the test suite, on every core; with SLOW=1, the slow tests too
 #   make test-emulated [ARGS=z14]   IBM Z, Arm and old x86 under QEMU; needs Debian
@@ -26,7 +26,7 @@ endif
 
 # It builds only the kernels that this CPU would choose. Two files or more are voices to compare.
 demo: export RNNPRIM_TARGETS ?= native
-demo: build $(VENV)/extra-demo
+demo: build $(VENV)/extra-demo $(VENV)/extra-onnxruntime
 ifeq ($(word 2,$(WAV)),)
 	$(BIN)/python docs/examples/voice_activity.py -o build/voice_activity.svg $(WAV)
 else

@@ -1,18 +1,24 @@
 """When does someone speak? Run Silero's published voice detector, whole, over a sound file.
 
-It prints the stretches of speech, draws them in an SVG picture, and times the model, beside ONNX
-Runtime if that is installed. With no file, it takes the sample conversation in pyannote.audio.
+It prints the stretches of speech and draws them in an SVG picture. If ONNX Runtime is installed, it
+then times a program for that, onnxruntime_app.py, as it is and through rnnprim's launcher. With no
+file, it takes the sample conversation in pyannote.audio.
 """
 
 from __future__ import annotations
 
 import argparse
+import json
+import subprocess
 import sys
+import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import soundfile
 import soxr
 from fetch import fetch
 from numpy.typing import NDArray
@@ -29,7 +35,9 @@ RATE, FRAME, CONTEXT = 16_000, 512, 64  # Hz; new samples in a frame, and old on
 STARTS, ENDS = 0.5, 0.35  # speech starts above one probability, and ends below the other
 SHORTEST, PAUSE = 0.25, 0.1  # seconds: shorter speech is dropped, and a shorter pause bridged
 WIDTH, HEIGHT = 900, 160  # of the picture
-TIMED_FRAMES, ROUNDS = 1000, 5
+TIMED_MINUTES = 5  # the sound is cut or repeated to this length for the comparison
+APP = Path(__file__).with_name("onnxruntime_app.py")
+LAUNCHER = "-m", "rnnprim.onnxruntime", "--report"
 
 
 def read_audio(path: Path) -> Floats:
@@ -89,42 +97,48 @@ def picture(samples: Floats, speech: Floats, found: list[tuple[float, float]]) -
 """
 
 
-def timed(model: Any, inputs: Floats) -> tuple[Floats, float]:
-    """The probabilities, and the seconds for each frame. Either engine takes the same calls."""
-    state, rate, speech = np.zeros((2, 1, 128), np.float32), np.array(RATE), []
-    start = time.perf_counter()
-    for frame in inputs:
-        probability, state = model.run(None, {"input": frame, "state": state, "sr": rate})
-        speech.append(probability)
-    seconds = time.perf_counter() - start
-    return np.concatenate(speech), seconds / len(inputs)
+class Run(NamedTuple):
+    """What onnxruntime_app.py found, and how long it took."""
+
+    speech: list[float]
+    elapsed: list[float]  # seconds from opening the model to the end of each frame
+    log: str  # its standard error, which has the launcher's report
+
+    def times(self) -> str:
+        first, whole = self.elapsed[0], self.elapsed[-1]
+        later = (whole - first) / (len(self.elapsed) - 1)
+        return f"{first * 1e3:15.0f} ms {later * 1e6:14.1f} us {whole:9.2f} s"
 
 
-def onnx_runtime(path: Path) -> Any:
-    """The model on one thread, as Silero's own package runs it; None without ONNX Runtime."""
-    try:
-        import onnxruntime
-    except ImportError:
-        return None
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+def run_app(model: Path, sound: Path, *launcher: str) -> Run:
+    command = [sys.executable, *launcher, str(APP), str(model), str(sound)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise OSError(f"{APP.name} failed:\n{result.stderr.strip()}")
+    return Run(**json.loads(result.stdout), log=result.stderr.strip())
 
 
-def print_times(model: rnnprim.Model, peer: Any, inputs: Floats) -> None:
-    engines = [model, peer] if peer else [model]
-    rounds = [[timed(engine, inputs) for engine in engines] for _ in range(ROUNDS)]
-    best = [min(runs, key=lambda run: run[1]) for runs in zip(*rounds, strict=True)]
-    speech, seconds = best[0]
-    print(f"\nThe time for a frame of {FRAME * 1000 // RATE} ms, at best of {ROUNDS} rounds:")
-    print(f"  rnnprim      {seconds * 1e6:6.1f} us, on {model.isa}")
-    if peer:
-        their_speech, their_seconds = best[1]
-        ratio, gap = their_seconds / seconds, abs(speech - their_speech).max()
-        print(f"  ONNX Runtime {their_seconds * 1e6:6.1f} us, {ratio:.2f} times as long")
-        print(f"Their probabilities differ by {gap:.1e} at most.")
-    else:
-        print(f"To compare with ONNX Runtime: {sys.executable} -m pip install onnxruntime")
+def compare(model: Path, samples: Floats) -> None:
+    """Run the same program on either engine, once, so that rnnprim's start counts too."""
+    with tempfile.TemporaryDirectory() as folder:
+        sound = Path(folder, "sound.wav")
+        soundfile.write(sound, np.resize(samples, TIMED_MINUTES * 60 * RATE), RATE, "FLOAT")
+        theirs, ours = run_app(model, sound), run_app(model, sound, *LAUNCHER)
+    gap = np.abs(np.subtract(ours.speech, theirs.speech)).max()
+    print(f"""
+A program for ONNX Runtime, unchanged, on {TIMED_MINUTES} minutes made of this sound:
+
+  python {APP.name} ...
+  python {" ".join(LAUNCHER)} {APP.name} ...
+
+{ours.log}
+
+              to the first frame  each later frame      in all
+ONNX Runtime  {theirs.times()}
+rnnprim       {ours.times()}
+
+In all, ONNX Runtime takes {theirs.elapsed[-1] / ours.elapsed[-1]:.1f} times as long.
+Their probabilities differ by {gap:.1e} at most.""")
 
 
 def detect(sound: Path, output: Path) -> None:
@@ -132,12 +146,17 @@ def detect(sound: Path, output: Path) -> None:
         raise ValueError(f"the picture {output} would replace the sound; choose another name")
     samples, path = read_audio(sound), fetch(*MODEL)
     model, duration = rnnprim.Model(path), len(samples) / RATE
+    start = time.perf_counter()
     speech = probabilities(model, samples)
+    seconds = time.perf_counter() - start
     found = segments(speech, duration)
     print("\n".join(f"speech from {a:7.2f} to {b:7.2f} s" for a, b in found) or "no speech")
     output.write_text(picture(samples, speech, found))
-    print(f"{duration:.1f} s of sound, drawn in {output}")
-    print_times(model, onnx_runtime(path), frames(samples)[:TIMED_FRAMES])
+    print(f"{duration:.1f} s of sound took {seconds:.3f} s on {model.isa}, and is drawn in {output}")
+    if find_spec("onnxruntime"):
+        compare(path, samples)
+    else:
+        print(f"To compare with ONNX Runtime: {sys.executable} -m pip install onnxruntime")
 
 
 def main() -> None:

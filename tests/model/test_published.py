@@ -1,5 +1,6 @@
 """Published models, whole, against ONNX Runtime; and the voice detector on real speech."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -98,10 +99,10 @@ def run_example(monkeypatch, *arguments):
 def test_the_example_finds_the_speech_that_the_recordings_makers_labelled(
     monkeypatch, capsys, tmp_path
 ):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
     run_example(monkeypatch, "-o", tmp_path / "picture.svg")
     printed = capsys.readouterr().out
     rows = [line.split() for line in printed.splitlines() if line.startswith("speech")]
-    assert "times as long" in printed and float(printed.split()[-3]) < 2e-5
     labels = fetch(voice_activity.RECORDING[0], "pyannote/audio/sample/sample.rttm")
     times = np.arange(0, 30, 0.01)[:, None]
     starts, lengths = np.loadtxt(labels, usecols=(3, 4)).T
@@ -109,6 +110,23 @@ def test_the_example_finds_the_speech_that_the_recordings_makers_labelled(
     labelled = ((starts <= times) & (times < starts + lengths)).any(1)
     assert np.mean(labelled == ((first <= times) & (times < last)).any(1)) > 0.97
     assert ElementTree.parse(tmp_path / "picture.svg").getroot().tag.endswith("svg")
+
+
+def test_the_demo_runs_one_program_on_both_engines_and_they_agree(monkeypatch, capsys, tmp_path):
+    assert "rnnprim" not in voice_activity.APP.read_text("utf-8")
+    monkeypatch.setattr(voice_activity, "TIMED_MINUTES", 1)
+    run_example(monkeypatch, "-o", tmp_path / "picture.svg")
+    printed = capsys.readouterr().out
+    assert re.search(r"silero_vad.onnx +rnnprim +1875 ", printed)  # the launcher's report
+    for engine in "ONNX Runtime", "rnnprim":
+        assert re.search(rf"\n{engine} +\d+ ms +[\d.]+ us +[\d.]+ s\n", printed)
+    assert 0 < float(re.search(r"differ by (\S+) at most", printed)[1]) < 1e-4
+
+
+def test_the_demos_program_finds_what_the_stream_finds(detector, samples):
+    run = voice_activity.run_app(fetch(*voice_activity.MODEL), fetch(*voice_activity.RECORDING))
+    expected = voice_activity.probabilities(detector, samples)
+    np.testing.assert_allclose(run.speech, expected, atol=2e-5)
 
 
 def test_the_example_takes_silence_and_refuses_what_is_no_sound(monkeypatch, capsys, tmp_path):
