@@ -25,7 +25,7 @@ if _typing.TYPE_CHECKING:
     from ._network.training import Gradients, Tape
     from .formats import from_keras, from_onnx, from_torch, load, read_tensors
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "RNN",
     "CalibrationReport",
