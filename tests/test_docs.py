@@ -1,5 +1,10 @@
-"""Every Python block of the manual runs: page by page, in one namespace, in an empty folder."""
+"""The manual's links lead somewhere, its index is whole, and its Python blocks run.
 
+They run page by page, in one namespace, in an empty folder.
+"""
+
+import importlib
+import pkgutil
 import re
 import subprocess
 import sys
@@ -7,12 +12,16 @@ from pathlib import Path
 
 import pytest
 
+import rnnprim
+
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^( *)```python\s*?\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 FENCE = re.compile(r"^[ >]*(?:```|~~~)+(.*)", re.MULTILINE)
 OTHER_LANGUAGES = {"c", "cython", "sh", "text"}
 LINK = re.compile(r"\]\(([\w./-]*)(?:#([\w-]+))?\)")
+MENTION = re.compile(r"\b(docs/[\w/-]+\.\w+)(?:#([\w-]+))?")
+SOURCE_SUFFIXES = {".py", ".pyi", ".pyx", ".pxd", ".h", ".c"}
 
 
 def program(markdown):
@@ -70,7 +79,8 @@ def links(page):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
@@ -84,3 +94,42 @@ def test_relative_links_lead_to_files_and_headings(page):
 def test_a_page_links_to_every_example():
     linked = {file for page in PAGES for file, _ in links(page)}
     assert set(ROOT.glob("docs/examples/*.py")) - linked == set()
+
+
+def test_the_readme_links_to_every_page():
+    assert set(PAGES[1:]) - {file for file, _ in links(PAGES[0])} == set()
+
+
+def test_the_pages_that_comments_docstrings_and_errors_name_exist():
+    folders = "rnnprim", "include", "bench", "tests", "docs/examples"
+    sources = [path for folder in folders for path in (ROOT / folder).rglob("*")]
+    sources = [path for path in sources if path.suffix in SOURCE_SUFFIXES]
+    sources += ROOT / "Makefile", ROOT / "setup.py"
+    mentions = [
+        (path, *each) for path in sources for each in MENTION.findall(path.read_text("utf-8"))
+    ]
+    assert mentions
+    for source, name, anchor in mentions:
+        assert (ROOT / name).exists(), source
+        assert not anchor or anchor in anchors(ROOT / name), source
+
+
+def test_the_index_has_exactly_the_public_names():
+    index, module = {}, None
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    for first, names in re.findall(r"^\| (?:`(rnnprim[\w.]*)` )?\| (`.*?) \|", page, re.MULTILINE):
+        module = first or module
+        index.setdefault(module, set()).update(re.findall(r"`(\w+)`", names))
+
+    inner = [each.name for each in pkgutil.walk_packages(rnnprim.__path__, "rnnprim.")]
+    modules = {"rnnprim", *(name for name in inner if "._" not in name)}
+    assert index.keys() == modules - {"rnnprim.api", "rnnprim.formats"}  # those are in its prose
+    for module, listed in index.items():
+        names = importlib.import_module(module).__all__
+        assert listed == {name for name in names if f"{module}.{name}" not in modules}, module
+
+
+def test_the_changelog_starts_with_this_version():
+    changelog = (ROOT / "docs" / "changelog.md").read_text("utf-8")
+    assert re.search(r"^## (.*)", changelog, re.MULTILINE)[1] == rnnprim.__version__
+    assert f'version = "{rnnprim.__version__}"' in (ROOT / "pyproject.toml").read_text("utf-8")

@@ -152,7 +152,9 @@ def detect(sound: Path, output: Path) -> None:
     found = segments(speech, duration)
     print("\n".join(f"speech from {a:7.2f} to {b:7.2f} s" for a, b in found) or "no speech")
     output.write_text(picture(samples, speech, found))
-    print(f"{duration:.1f} s of sound took {seconds:.3f} s on {model.isa}, and is drawn in {output}")
+    print(
+        f"{duration:.1f} s of sound took {seconds:.3f} s on {model.isa}, and is drawn in {output}"
+    )
     if find_spec("onnxruntime"):
         compare(path, samples)
     else:
