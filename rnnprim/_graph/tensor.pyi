@@ -1,6 +1,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, final
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -13,6 +13,7 @@ BOOL: np.dtype[np.bool_]
 INT64: np.dtype[np.int64]
 VIEWS: frozenset[str]
 
+@final
 class Tensor(NDArrayOperatorsMixin):
     functions: ClassVar[dict[Any, Callable[..., Any]]]
     kind: str

@@ -16,7 +16,8 @@ from .graph import DTYPES, Graph, Port
 from .limits import SMALL, Allowance, extent, settled
 from .sequences import Runs, TensorSequence
 
-# An array where the values are known, else a Tensor; or a TensorSequence.
+# An array where the values are known, else a Tensor. A graph's values may also be sequences and
+# doubles. Only a few operators take those, and the others raise.
 Value = Any
 # What NumPy and Python raise when an operator is given values that do not fit it.
 _FAULTS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError
@@ -151,15 +152,15 @@ def truth(condition: Value) -> Value:
     return condition.reshape(()).astype(np.bool_)
 
 
-def _misfit(arguments: list[Value], error: Exception) -> str:
+def _misfit(arguments: Sequence[Value | None], error: Exception) -> str:
     """Python's own words, such as "index out of range", do not say what was wrong."""
     return f"it cannot take {', '.join(map(_form, arguments)):.200} with its attributes ({error})"
 
 
-def _form(x: Value) -> str:
+def _form(x: Value | TensorSequence | Doubles | None) -> str:
     if isinstance(x, TensorSequence):
         return "a sequence"
-    if type(x) is Doubles:
+    if isinstance(x, Doubles):
         return "doubles"
     return "nothing" if x is None else f"{x.dtype} {x.shape}"
 

@@ -55,7 +55,7 @@ def _flat(values: Sequence[Value]) -> list[Tensor]:
     return [constant(part) for each in parts for part in each]
 
 
-def _values(tensors: Iterator[Tensor], forms: Sequence[tuple[bool, Any]]) -> list[Value]:
+def _values(tensors: Iterator[Tensor], forms: Sequence[tuple[bool, Any]]) -> list[Any]:
     return [
         Ragged(next(tensors), next(tensors)) if is_list else next(tensors) for is_list, _ in forms
     ]

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from .graph import DTYPES, Graph, Node, type_name
 from .operators import OPERATORS
+from .operators.table import Given
 from .scope import Body
 
 NEWEST_OPSET = 29
@@ -47,8 +48,9 @@ def _problems(node: Node, opset: int) -> Iterator[str]:
     if operator is None or opset < operator.since:
         yield f"operator {name}" + (f" of opset {opset}" if operator else "")
         return
-    required = node.inputs if operator.is_variadic else node.inputs[: operator.least_inputs]
-    if not operator.least_inputs <= len(node.inputs) <= operator.most_inputs or "" in required:
+    left_out = {place for place, value in enumerate(node.inputs) if not value}
+    is_whole = not left_out if operator.is_variadic else left_out.isdisjoint(operator.required)
+    if not (operator.least_inputs <= len(node.inputs) <= operator.most_inputs and is_whole):
         yield f"{name} with {len(list(filter(None, node.inputs)))} inputs"
     if len(node.outputs) > operator.most_outputs:
         yield f"{name} with {len(node.outputs)} outputs"
@@ -70,12 +72,12 @@ def _fits(value: Any, annotation: Any) -> bool:
     kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if kind is Literal:
         return type(value) in (int, str) and value in arguments
+    if annotation == Given:
+        return type(value) in (int, float) or _fits(value, Sequence[int])
     if kind in (typing.Union, types.UnionType):
         return any(_fits(value, each) for each in arguments)
     if kind is Sequence:
         return type(value) is list and all(type(each) is arguments[0] for each in value)
-    if kind is Any:  # an input that earlier opsets had as an attribute
-        return type(value) in (int, float) or _fits(value, Sequence[int])
     return type(value) is (Graph if kind is Body else kind)
 
 

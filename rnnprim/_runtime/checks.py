@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
 from .._core.base.arrays import as_array
 from .._core.product.reorder import convert
 
-Array = NDArray[Any]
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
+
+Array = np.ndarray[tuple[Any, ...], np.dtype[Any]]
 F32_MAX = float(np.finfo(np.float32).max)
 
 

@@ -31,7 +31,7 @@ def _joined(x: Value) -> Value:
     return x.swapaxes(1, 2).reshape(batch, steps, heads * width)
 
 
-def _after(past: Value, x: Value) -> Value:
+def _after(past: Value | None, x: Value) -> Value:
     return x if past is None else np.concatenate([past, x], 2)
 
 
@@ -59,10 +59,10 @@ def Attention(
     q: Value,
     k: Value,
     v: Value,
-    mask: Value = None,
-    past_k: Value = None,
-    past_v: Value = None,
-    lengths: Value = None,
+    mask: Value | None = None,
+    past_k: Value | None = None,
+    past_v: Value | None = None,
+    lengths: Value | None = None,
     /,
     *,
     is_causal: Flag = 0,
@@ -116,7 +116,7 @@ def _kept(mask: Value, batch: Any, keys: Any) -> Value:
     return is_before_end if bounds.shape[0] == 1 else is_before_end & (positions(keys) >= bounds[1])
 
 
-def _masked(scores: Value, mask: Value, penalty: float, first: Any) -> Value:
+def _masked(scores: Value, mask: Value | None, penalty: float, first: Any) -> Value:
     """With a `first` that is not None, as for `_ahead`, no query sees a later key."""
     if mask is not None:
         scores = scores + np.where(_kept(mask, scores.shape[0], scores.shape[3]), 0.0, penalty)
@@ -127,10 +127,10 @@ def _masked(scores: Value, mask: Value, penalty: float, first: Any) -> Value:
 def ProjectedAttention(
     x: Value,
     weights: Value,
-    bias: Value = None,
-    mask: Value = None,
-    past: Value = None,
-    score_bias: Value = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    past: Value | None = None,
+    score_bias: Value | None = None,
     /,
     *,
     do_rotary: Literal[0] = 0,
@@ -162,11 +162,11 @@ def MultiHeadAttention(
     q: Value,
     k: Value,
     v: Value,
-    bias: Value = None,
-    mask: Value = None,
-    score_bias: Value = None,
-    past_k: Value = None,
-    past_v: Value = None,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    score_bias: Value | None = None,
+    past_k: Value | None = None,
+    past_v: Value | None = None,
     /,
     *,
     mask_filter_value: float = -10000.0,
@@ -193,7 +193,7 @@ def RotaryEmbedding(
     x: Value,
     cosines: Value,
     sines: Value,
-    places: Value = None,
+    places: Value | None = None,
     /,
     *,
     interleaved: Flag = 0,

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._graph import checked, loop, matmul, positions
+from ..._graph import Tensor, checked, loop, matmul, positions
 from ..scope import Value
 from .activations import Activation
-from .table import plus
+from .table import plus, total
 
 
 class NodeDirection(NamedTuple):
@@ -17,15 +17,17 @@ class NodeDirection(NamedTuple):
     operator: str
     w: Value
     r: Value
-    b: Value
-    p: Value
+    b: Value | None
+    p: Value | None
     activations: Sequence[Activation]
     clip: float | None
     input_forget: int
     linear_before_reset: int
     precisions: Sequence[str]  # of the products with x, and with h
 
-    def run(self, x: Value, state: list[Value], lengths: Value, reverse: bool) -> list[Value]:
+    def run(
+        self, x: Value, state: list[Value], lengths: Value | None, reverse: bool
+    ) -> list[Value]:
         """[y, *the last state]. Past a row's length its state stands still, and y is zero."""
         steps, sequences = x.shape[0], [x]
         if lengths is not None:
@@ -33,21 +35,21 @@ class NodeDirection(NamedTuple):
             sequences.append((positions(steps)[:, None] < lengths)[..., None])
         advance: Any = {"RNN": self._rnn, "GRU": self._gru, "LSTM": self._lstm}[self.operator]
 
-        def body(old: list[Value], items: list[Value]) -> tuple[list[Value], ...]:
+        def body(old: list[Tensor], items: list[Tensor]) -> tuple[list[Any], list[Any], list[Any]]:
             new = advance(matmul(items[0], self.w.T, self.precisions[0]), *old)
             if lengths is None:
                 return new, new[:1], []
             kept = [np.where(items[1], *pair) for pair in zip(new, old, strict=True)]
             return kept, [np.where(items[1], new[0], 0)], []
 
-        last, (y,), _ = loop(body, state, sequences, steps, reverse=reverse)  # type: ignore[arg-type]
+        last, (y,), _ = loop(body, state, sequences, steps, reverse=reverse)
         return [y, *last]
 
-    def _biases(self) -> list[Value]:
+    def _biases(self) -> Sequence[Value | None]:
         return [None, None] if self.b is None else _parts(self.b, 2)
 
     def _sums(self, from_x: Value, h: Value) -> Value:
-        bias = None if self.b is None else np.add(*self._biases())
+        bias = None if self.b is None else total(_parts(self.b, 2))
         return plus(from_x, bias) + matmul(h, self.r.T, self.precisions[1])
 
     def _activated(self, number: int, sums: Value) -> Value:

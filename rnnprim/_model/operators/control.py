@@ -50,8 +50,8 @@ def If(
 
 @define(outputs=ANY_NUMBER)
 def Loop(
-    count: Value = None,
-    condition: Value = None,
+    count: Value | None = None,
+    condition: Value | None = None,
     /,
     *states: Value,
     body: Body,
@@ -104,8 +104,9 @@ class _NativeLoop:
         names = [*map(body.source, step.inputs)]
         for old, other in (names, names[::-1]) if step.operator == "Add" else [names]:
             value = body.constants.get(other)
-            is_one = type(value) is np.ndarray and value.size == 1 and value.ndim <= first.ndim
-            if old == body.inputs[2 + number] and is_one and value is not None:
+            if old != body.inputs[2 + number] or type(value) is not np.ndarray:
+                continue
+            if value.size == 1 and value.ndim <= first.ndim:
                 return int(value.item()) * (1 if step.operator == "Add" else -1)
         return None
 
@@ -132,8 +133,8 @@ class _NativeLoop:
         old = {k: placeholder("", self.states[k].shape, self.states[k].dtype) for k in self.carried}
         given = dict(enumerate(self.states)) | self._counters(step) | old
         going, *found = self.scope.turn(self.body, step, list(given.values()))
-        results = [*(found[k] for k in [*old, *self.appends]), *found[len(self.states) :]]
-        results = [*map(constant, results)]
+        chosen = [*(found[k] for k in [*old, *self.appends]), *found[len(self.states) :]]
+        results = [*map(constant, chosen)]
         if any(new.shape != each.shape for new, each in zip(results, old.values(), strict=False)):
             raise UnknownError("a state changes its shape in a loop")
         return constant(going), [step, *old.values()], results
@@ -174,7 +175,7 @@ class _NativeLoop:
                 )
                 return [more, old[1] + 1, *found[:cut]], found[cut:], []
 
-            first = [True if is_certain else starts, np.array(0, np.int64), *first]
+            first = [np.array(True) if is_certain else starts, np.array(0, np.int64), *first]
             (_, done, *finals), stacks, _ = loop(conditional, first, [], most, conditional=True)
         last = dict(enumerate(self.states)) | self._counters(done)
         last |= zip(self.carried, finals, strict=True)
@@ -183,7 +184,7 @@ class _NativeLoop:
         return [*last.values(), *stacks[len(self.appends) :]]
 
 
-def _appended(first: Value, rows: Tensor, step: BoundNode) -> Value:
+def _appended(first: Value, rows: Tensor, step: BoundNode) -> Any:
     if isinstance(first, TensorSequence):
         return first.inserted(rows, first.length)
     axis = step.attributes["axis"]
@@ -222,13 +223,13 @@ def Scan(
         raise ValueError(f"num_scan_inputs is {num_scan_inputs}, but it has {len(inputs)} inputs")
     states, sequences = inputs[:-num_scan_inputs], inputs[-num_scan_inputs:]
 
-    def each(values: list[Value], axes: Ints, directions: Ints) -> Any:
+    def each(values: Sequence[Value], axes: Ints, directions: Ints) -> Any:
         zeros = [0] * len(values)
         return zip(
             values, axes or zeros, [-1 if d else 1 for d in directions or zeros], strict=True
         )
 
-    def turn(old: list[Value], items: list[Value]) -> Any:
+    def turn(old: list[Tensor], items: list[Tensor]) -> Any:
         results = scope.run(body, [*old, *items])
         return results[: len(old)], results[len(old) :], []
 
@@ -237,6 +238,8 @@ def Scan(
     lengths = [x.shape[0] for x in sequences]
     if lengths.count(lengths[0]) < len(lengths):
         raise ValueError(f"its sequences have the lengths {lengths}")
+    finals: Sequence[Value]
+    stacked: Sequence[Value]
     try:
         finals, stacked, _ = loop(turn, states, sequences, lengths[0])
     except UnknownError:

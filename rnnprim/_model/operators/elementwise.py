@@ -21,7 +21,7 @@ from ..._graph.composites import elu, gelu, leaky_relu, softplus
 from ..floats import Doubles
 from ..graph import type_name
 from ..scope import Value
-from .table import Flag, define, integer
+from .table import Flag, Given, define, integer
 
 
 def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -118,11 +118,11 @@ def Where(condition: Value, yes: Value, no: Value, /) -> Value:
 
 
 @define()
-def Clip(x: Value, /, min: Value = None, max: Value = None) -> Value:
+def Clip(x: Value, /, min: Given = None, max: Given = None) -> Value:
     """A bound that is left out is the type's last finite number, so it stops an infinity."""
     limits = np.finfo(x.dtype) if x.dtype.kind == "f" else np.iinfo(x.dtype)
     for function, bound, default in (np.maximum, min, limits.min), (np.minimum, max, limits.max):
-        if getattr(bound, "size", 0) == 1:
+        if isinstance(bound, Tensor | np.ndarray) and bound.size == 1:
             x = function(x, bound.reshape(()))
         elif bound is not None or x.dtype.kind == "f":
             x = function(x, default if bound is None else bound)
@@ -134,7 +134,7 @@ def IsInf(x: Value, /, *, detect_negative: Flag = 1, detect_positive: Flag = 1) 
     return ((x == -np.inf) & bool(detect_negative)) | ((x == np.inf) & bool(detect_positive))
 
 
-def _cast(x: Value, dtype: Any) -> Value:
+def _cast(x: Value, dtype: Any) -> Value | Doubles:
     """A run has no other floats than f32. What is cast to double follows from shapes."""
     if dtype == np.float16:
         return (as_half(x) if type(x) is Tensor else x.astype(dtype)).astype(np.float32)
@@ -144,19 +144,27 @@ def _cast(x: Value, dtype: Any) -> Value:
 
 
 @define()
-def Cast(x: Value, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def Cast(x: Value, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value | Doubles:
     """The last two attributes are for floats of 8 bits, which are refused."""
     return _cast(x, np.dtype("float32" if to == 1 else type_name(to)))
 
 
 @define()
-def CastLike(x: Value, like: Value, /, *, saturate: int = 1, round_mode: str = "up") -> Value:
+def CastLike(
+    x: Value, like: Value, /, *, saturate: int = 1, round_mode: str = "up"
+) -> Value | Doubles:
     return _cast(x, like.dtype)
 
 
 @define(outputs=2, since=7)
 def Dropout(
-    x: Value, /, ratio: Value = 0.5, training_mode: Value = None, *, seed: int = 0, opset: int
+    x: Value,
+    /,
+    ratio: Given = 0.5,
+    training_mode: Given = None,
+    *,
+    seed: int = 0,
+    opset: int,
 ) -> list[Value]:
     """Before opset 12 the mask is not specified, and ONNX Runtime gives zeros."""
     if training_mode is not None and integer(training_mode) and np.any(known(ratio)):

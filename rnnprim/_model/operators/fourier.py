@@ -16,7 +16,7 @@ from .table import as_float
 _DIRECT = 256  # points up to which one product is quicker than the passes of a split
 _PRIME = 512  # and than a convolution, for a length with no factors
 _RADIX = 64  # points of each product of a split, at most
-_Complex = tuple[Value, Value]  # the real and the imaginary part, each (rows, points)
+_Complex = tuple[Value, Any]  # the real part, and the imaginary part or None; each (rows, points)
 
 
 def turned(steps: Value, period: Integer) -> _Complex:
@@ -95,7 +95,9 @@ def _transform(x: _Complex) -> _Complex:
     return _by_matrix(x, points) if points <= _PRIME else _by_convolution(x)
 
 
-def transform(x: Value, bins: Integer, window: Value = None, is_inverse: bool = False) -> Value:
+def transform(
+    x: Value, bins: Integer, window: Value | None = None, is_inverse: bool = False
+) -> Value:
     """The first bins, (..., bins, 2), of x times the window. x is (..., points, 1 or 2 parts)."""
     *outer, points, parts = x.shape
     x = constant(x)

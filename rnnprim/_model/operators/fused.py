@@ -32,8 +32,8 @@ def _check(attributes: Mapping[str, Any]) -> None:
 def FusedConv(
     x: Value,
     w: Value,
-    bias: Value = None,
-    summand: Value = None,
+    bias: Value | None = None,
+    summand: Value | None = None,
     /,
     *,
     activation: str = "",
@@ -56,7 +56,7 @@ def FusedConv(
 def FusedGemm(
     a: Value,
     b: Value,
-    c: Value = None,
+    c: Value | None = None,
     /,
     *,
     activation: str = "",
@@ -109,7 +109,7 @@ def BiasGelu(x: Value, bias: Value, /) -> Value:
 
 
 @define("com.microsoft.FastGelu")
-def FastGelu(x: Value, bias: Value = None, /) -> Value:
+def FastGelu(x: Value, bias: Value | None = None, /) -> Value:
     return gelu(plus(x, bias), "tanh")
 
 
@@ -132,8 +132,8 @@ def SkipLayerNormalization(
     x: Value,
     skip: Value,
     scale: Value,
-    shift: Value = None,
-    bias: Value = None,
+    shift: Value | None = None,
+    bias: Value | None = None,
     /,
     *,
     epsilon: float = 1e-12,
@@ -145,7 +145,7 @@ def SkipLayerNormalization(
 
 @define("com.microsoft.SkipSimplifiedLayerNormalization", outputs=4)
 def SkipSimplifiedLayerNormalization(
-    x: Value, skip: Value, scale: Value, bias: Value = None, /, *, epsilon: float = 1e-12
+    x: Value, skip: Value, scale: Value, bias: Value | None = None, /, *, epsilon: float = 1e-12
 ) -> list[Value]:
     total = plus(constant(x), bias) + skip
     y, factor = SimplifiedLayerNormalization(total, scale, epsilon=epsilon)
@@ -155,14 +155,14 @@ def SkipSimplifiedLayerNormalization(
 @define("com.microsoft.EmbedLayerNormalization", outputs=3)
 def EmbedLayerNormalization(
     words: Value,
-    segments: Value = None,
-    word_table: Value = None,
-    position_table: Value = None,
-    segment_table: Value = None,
-    scale: Value = None,
-    shift: Value = None,
-    mask: Value = None,
-    places: Value = None,
+    segments: Value | None,
+    word_table: Value,
+    position_table: Value,
+    segment_table: Value | None,
+    scale: Value,
+    shift: Value,
+    mask: Value | None = None,
+    places: Value | None = None,
     /,
     *,
     epsilon: float = 1e-12,
@@ -171,7 +171,10 @@ def EmbedLayerNormalization(
     """The second output counts the words of each row that the mask keeps."""
     places = positions(words.shape[1]) if places is None else places
     total = Gather(word_table, words) + Gather(position_table, places)
-    total = total if segments is None else total + Gather(segment_table, segments)
+    if segments is not None:
+        if segment_table is None:
+            raise ValueError("it has segment_ids, but no segment_embedding")
+        total = total + Gather(segment_table, segments)
     kept = full(words.shape, False, bool) if mask is None else mask == 1
     y = normalize(constant(total), -1, epsilon)[0] * scale + shift
     return [y, np.sum(kept, 1).astype(np.int32), total]

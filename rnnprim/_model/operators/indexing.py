@@ -22,7 +22,7 @@ from ..._graph.composites import along
 from ..._runtime.checks import Array
 from ..limits import growing, positions
 from ..scope import Value
-from .table import Flag, axis_of, define, integer, total
+from .table import Flag, Given, axis_of, define, integer, total
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 _OPERATIONS = {"none": "copy", "add": "add", "mul": "multiply", "max": "maximum", "min": "minimum"}
@@ -113,8 +113,8 @@ def ScatterND(
     if updates.shape != rows.shape + table.shape[1:]:
         raise ValueError(f"updates have shape {updates.shape}, but indices {indices.shape}")
     lead = x.shape[: indices.shape[-1]]
-    is_known = reduction == "none" and type(rows) is not Tensor and rows.size and is_fixed(lead)
-    if is_known and (box := _box(rows.ravel(), lead)):
+    is_plain = reduction == "none" and rows.size and is_fixed(lead)
+    if is_plain and type(rows) is not Tensor and (box := _box(rows.ravel(), lead)):
         sizes = [span.stop - span.start for span in box]
         return _paste(x, box, updates.reshape(*sizes, *table.shape[1:]), 0)
     updates = updates.reshape(rows.size, *table.shape[1:])
@@ -127,7 +127,7 @@ def _box(rows: Array, shape: Sequence[int]) -> list[slice] | None:
     box = [slice(int(low), int(high) + 1) for low, high in zip(first, last, strict=True)]
     if math.prod(max(span.stop - span.start, 0) for span in box) != rows.size:
         return None
-    return box if np.array_equal(_flat(np.ogrid[tuple(box)], shape).ravel(), rows) else None
+    return box if np.array_equal(np.ravel(_flat(np.ogrid[tuple(box)], shape)), rows) else None
 
 
 def _paste(x: Value, box: list[slice], patch: Value, axis: int) -> Value:
@@ -139,7 +139,9 @@ def _paste(x: Value, box: list[slice], patch: Value, axis: int) -> Value:
 
 
 @define(outputs=2)
-def TopK(x: Value, /, k: Value, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1) -> Value:
+def TopK(
+    x: Value, /, k: Given, *, axis: int = -1, largest: Flag = 1, sorted: Flag = 1
+) -> list[Value]:
     axis, count = axis_of(axis, x.ndim), integer(k)
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k is {count}, but the axis has {x.shape[axis]} elements")

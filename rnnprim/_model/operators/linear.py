@@ -13,6 +13,7 @@ from .table import Flag, define
 
 Rule = Literal["linear", "gated", "delta", "gated_delta"]
 Activation = Literal["none", "silu", "swish"]
+Gates = tuple[Value | None, Value | None]  # decay and beta
 Few = Literal[0, 1, 2, 3, 4, 5, 6, 7, 8]  # steps that a speculative decoder may take back
 
 
@@ -23,7 +24,7 @@ def _check_shape(name: str, x: Value, *shapes: tuple[Integer, ...]) -> None:
         raise ValueError(f"{name} has shape {x.shape}; expected {' or '.join(map(str, shapes))}")
 
 
-def _newest(past: Value, shape: tuple[Integer, ...], window: int) -> Value:
+def _newest(past: Value | None, shape: tuple[Integer, ...], window: int) -> Value | None:
     """The state to start from. In a window of states it is the last."""
     if past is None:
         return None
@@ -43,28 +44,28 @@ def _by_heads(name: str, x: Value, lead: tuple[Integer, ...], heads: Integer) ->
     return constant(x).reshape(*lead, heads, x.shape[2] // heads)
 
 
-def _gates(rule: Rule, decay: Value, beta: Value, v: Value, keys: Integer) -> list[Value]:
+def _gates(rule: Rule, decay: Value | None, beta: Value | None, v: Value, keys: Integer) -> Gates:
     """decay and beta with an axis of heads, or None where the rule has no use for them."""
     lead, heads = v.shape[:2], v.shape[2]
     for name, gate, word in ("decay", decay, "gated"), ("beta", beta, "delta"):
         if gate is None and word in rule:
             raise ValueError(f"update_rule {rule!r} needs the input {name}")
-    if "gated" in rule:
+    if "gated" in rule and decay is not None:
         _check_shape("decay", decay, (*lead, heads), (*lead, heads * keys))
         decay = _by_heads("decay", decay, lead, heads)
-    if "delta" in rule:
+    if "delta" in rule and beta is not None:
         _check_shape("beta", beta, (*lead, heads), (*lead, 1))
         beta = np.broadcast_to(constant(beta)[..., None], (*lead, heads, 1))
-    return [decay if "gated" in rule else None, beta if "delta" in rule else None]
+    return decay if "gated" in rule else None, beta if "delta" in rule else None
 
 
 def _attend(
-    q: Value, k: Value, v: Value, gates: list[Value], first: Value, scale: float, trail: Integer
+    q: Value, k: Value, v: Value, gates: Gates, first: Value | None, scale: float, trail: Integer
 ) -> list[Value]:
     if k.shape[3] != q.shape[3]:
         raise ValueError(f"key has heads of {k.shape[3]} values; expected query's {q.shape[3]}")
-    (decay, beta), scale = gates, scale or int(q.shape[3]) ** -0.5
-    o, *states = linear_attention(q, k, v, decay, beta, first, scale, trail)
+    scale = scale or int(q.shape[3]) ** -0.5
+    o, *states = linear_attention(q, k, v, *gates, first, scale, trail)
     return [o.reshape(*o.shape[:2], o.shape[2] * o.shape[3]), *states]
 
 
@@ -88,9 +89,9 @@ def LinearAttention(
     query: Value,
     key: Value,
     value: Value,
-    past: Value = None,
-    decay: Value = None,
-    beta: Value = None,
+    past: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
     /,
     *,
     chunk_size: int = 64,  # a hint, which changes no result
@@ -115,9 +116,9 @@ def _runtimes_attention(
     query: Value,
     key: Value,
     value: Value,
-    past: Value = None,
-    decay: Value = None,
-    beta: Value = None,
+    past: Value | None = None,
+    decay: Value | None = None,
+    beta: Value | None = None,
     /,
     *,
     chunk_size: int = 64,
@@ -146,7 +147,7 @@ def _runtimes_attention(
 
 
 def _causal(
-    x: Value, w: Value, bias: Value, past: Value, activation: Activation, dilation: int
+    x: Value, w: Value, bias: Value | None, past: Value, activation: Activation, dilation: int
 ) -> tuple[Value, Value]:
     """The output, and the past followed by x. All have channels first."""
     (_, channels, steps), reach = x.shape, (w.shape[2] - 1) * dilation
@@ -166,7 +167,7 @@ def _reach(w: Value, dilation: int) -> Integer:
     """How many earlier samples an output reads."""
     if w.ndim != 3 or w.shape[2] < 1:
         raise ValueError(f"weight has shape {w.shape}; expected (channels, 1, taps)")
-    return (w.shape[2] - 1) * dilation  # type: ignore[no-any-return]
+    return (w.shape[2] - 1) * dilation
 
 
 def _check_convolution(attributes: Mapping[str, Any]) -> None:
@@ -184,8 +185,8 @@ def _check_convolution(attributes: Mapping[str, Any]) -> None:
 def _runtimes_convolution(
     x: Value,
     w: Value,
-    bias: Value = None,
-    past: Value = None,
+    bias: Value | None = None,
+    past: Value | None = None,
     /,
     *,
     activation: Activation = "none",
@@ -238,8 +239,8 @@ def _runtimes_convolution(
 def CausalConvWithState(
     x: Value,
     w: Value,
-    bias: Value = None,
-    past: Value = None,
+    bias: Value | None = None,
+    past: Value | None = None,
     /,
     *,
     activation: Activation = "none",

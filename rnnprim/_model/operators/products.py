@@ -30,7 +30,7 @@ def _scaled(x: Value, factor: float) -> Value:
 def Gemm(
     a: Value,
     b: Value,
-    c: Value = None,
+    c: Value | None = None,
     /,
     *,
     alpha: float = 1.0,

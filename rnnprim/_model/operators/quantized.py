@@ -15,7 +15,7 @@ from ..graph import type_name
 from ..limits import positions
 from ..scope import Value
 from .convolutions import Conv
-from .table import Ints, axis_of, define
+from .table import Ints, axis_of, define, total
 from .windows import AutoPad
 
 F32 = np.float32
@@ -40,7 +40,7 @@ def _spread(values: Value, x: Value, axis: int, block_size: int = 0) -> Value:
 
 def _saturated(values: Value, dtype: Any) -> Value:
     """Of whole numbers. The integers of an activation remember them, for `_as_floats`."""
-    floats = np.clip(values, np.iinfo(dtype).min, np.iinfo(dtype).max)
+    floats: Value = np.clip(values, np.iinfo(dtype).min, np.iinfo(dtype).max)
     codes = floats.astype(dtype)
     if type(codes) is Tensor and not codes.is_constant:
         codes.kept["floats"] = floats
@@ -54,7 +54,7 @@ def _as_floats(codes: Value) -> Value:
     return codes.astype(F32)
 
 
-def centred(x: Value, zero: Value, axis: int, block_size: int = 0) -> Value:
+def centred(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Value:
     if x.dtype.kind not in "iu":
         raise ValueError(f"it is given {x.dtype} where it takes integers")
     x = _as_floats(constant(x) if x.ndim > 1 else x)  # so that a product can find the integers
@@ -65,7 +65,7 @@ def centred(x: Value, zero: Value, axis: int, block_size: int = 0) -> Value:
 def DequantizeLinear(
     x: Value,
     scale: Value,
-    zero: Value = None,
+    zero: Value | None = None,
     /,
     *,
     axis: int = 1,
@@ -79,7 +79,7 @@ def DequantizeLinear(
 def QuantizeLinear(
     x: Value,
     scale: Value,
-    zero: Value = None,
+    zero: Value | None = None,
     /,
     *,
     axis: int = 1,
@@ -114,29 +114,31 @@ def _exactly(multiply: Callable[[Value], Value], weights: Value, depth: Any) -> 
     fitting = (bits for bits in (8, 4, 1) if depth * 255 * 2**bits <= _EXACT_IN_F32)
     if (bits := next(fitting, None)) is None:
         raise ValueError(f"its sums have {depth} terms; the limit is {_EXACT_IN_F32 // 510}")
-    total, rest = 0, weights
+    terms, rest = [], weights
     for shift in range(0, 8, bits):
         higher = np.floor(rest / 2**bits)
         digits, rest = (rest - higher * 2**bits if shift + bits < 8 else rest), higher
-        total = multiply(digits).astype(np.int32) * 2**shift + total
-    return total
+        terms.append(multiply(digits).astype(np.int32) * 2**shift)
+    return total(terms)
 
 
-def row_zeros(a: Value, zero: Value) -> Value:
+def row_zeros(a: Value, zero: Value | None) -> Value:
     """A left operand less its zero point, which may be one for each row."""
     if zero is not None and zero.ndim > 1:
         return centred(a, None, 0) - zero.astype(F32)
     return centred(a, zero, -min(a.ndim, 2))
 
 
-def column_zeros(b: Value, zero: Value) -> Value:
+def column_zeros(b: Value, zero: Value | None) -> Value:
     if zero is not None and zero.ndim > 1:
         return centred(b, None, 0) - zero.astype(F32)
     return centred(b, zero, -1)
 
 
 @define(since=10)
-def MatMulInteger(a: Value, b: Value, a_zero: Value = None, b_zero: Value = None, /) -> Value:
+def MatMulInteger(
+    a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None, /
+) -> Value:
     a, b = row_zeros(a, a_zero), column_zeros(b, b_zero)
     return _exactly(lambda digits: matmul(a, digits), b, a.shape[-1])
 
@@ -145,8 +147,8 @@ def MatMulInteger(a: Value, b: Value, a_zero: Value = None, b_zero: Value = None
 def ConvInteger(
     x: Value,
     w: Value,
-    x_zero: Value = None,
-    w_zero: Value = None,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
     /,
     *,
     auto_pad: AutoPad = "NOTSET",
@@ -203,7 +205,7 @@ def QLinearConv(
     w_zero: Value,
     scale: Value,
     zero: Value,
-    bias: Value = None,
+    bias: Value | None = None,
     /,
     *,
     auto_pad: AutoPad = "NOTSET",

@@ -26,7 +26,14 @@ define("com.microsoft.DequantizeLinear")(DequantizeLinear)
 
 @define("com.microsoft.DynamicQuantizeMatMul", precision="int8")
 def _dynamic_product(
-    a: Value, b: Value, scale: Value, zero: Value = None, bias: Value = None, /, *, precision: str
+    a: Value,
+    b: Value,
+    scale: Value,
+    zero: Value | None = None,
+    bias: Value | None = None,
+    /,
+    *,
+    precision: str,
 ) -> Value:
     return plus(matmul(a, column_zeros(b, zero) * scale, precision), bias)
 
@@ -37,9 +44,9 @@ def _product_to_float(
     b: Value,
     a_scale: Value,
     b_scale: Value,
-    a_zero: Value = None,
-    b_zero: Value = None,
-    bias: Value = None,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
     /,
     *,
     precision: str,
@@ -56,9 +63,9 @@ def _gemm(
     b: Value,
     b_scale: Value,
     b_zero: Value,
-    c: Value = None,
-    scale: Value = None,
-    zero: Value = None,
+    c: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
     /,
     *,
     alpha: float = 1.0,
@@ -69,7 +76,11 @@ def _gemm(
     a, b = centred(a.T if transA else a, a_zero, 0), centred(b.T if transB else b, b_zero, 1)
     sums = plus(matmul(a, b, precision), None if c is None else c.astype(F32))
     factor = alpha * a_scale * b_scale
-    return sums * factor if scale is None else requantized(sums, factor / scale, zero)
+    if scale is None:
+        return sums * factor
+    if zero is None:
+        raise ValueError("it has y_scale, but no y_zero_point")
+    return requantized(sums, factor / scale, zero)
 
 
 @define("com.microsoft.DynamicQuantizeLSTM", outputs=3, precision="int8")
@@ -77,15 +88,15 @@ def _lstm(
     x: Value,
     w: Value,
     r: Value,
-    bias: Value = None,
-    lengths: Value = None,
-    h: Value = None,
-    c: Value = None,
-    peephole: Value = None,
-    w_scale: Value = None,
-    w_zero: Value = None,
-    r_scale: Value = None,
-    r_zero: Value = None,
+    bias: Value | None,
+    lengths: Value | None,
+    h: Value | None,
+    c: Value | None,
+    peephole: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
     /,
     *,
     activation_alpha: Sequence[float] = (),
@@ -124,7 +135,7 @@ def _dequantized(values: Sequence[Value]) -> list[Value]:
     return [DequantizeLinear(*values[first : first + 3]) for first in range(0, len(values), 3)]
 
 
-def _like(y: Value, scale: Value, zero: Value, x: Value) -> Value:
+def _like(y: Value, scale: Value, zero: Value | None, x: Value) -> Value:
     """y in the quantized type of x, which a zero point that is left out does not give."""
     return QuantizeLinear(y, scale, np.zeros((), x.dtype) if zero is None else zero)
 
@@ -133,15 +144,15 @@ def _binary(function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(
         a: Value,
         a_scale: Value,
-        a_zero: Value = None,
-        b: Value = None,
-        b_scale: Value = None,
-        b_zero: Value = None,
-        scale: Value = None,
-        zero: Value = None,
+        a_zero: Value | None,
+        b: Value,
+        b_scale: Value,
+        b_zero: Value | None,
+        scale: Value,
+        zero: Value | None = None,
         /,
     ) -> Value:
-        operands = _dequantized([a, a_scale, a_zero, b, b_scale, b_zero])
+        operands = DequantizeLinear(a, a_scale, a_zero), DequantizeLinear(b, b_scale, b_zero)
         return _like(function(*operands), scale, zero, a)
 
     return apply
@@ -153,7 +164,12 @@ define("com.microsoft.QLinearMul")(_binary(np.multiply))
 
 @define("com.microsoft.QLinearSigmoid")
 def _sigmoid(
-    x: Value, x_scale: Value, x_zero: Value = None, scale: Value = None, zero: Value = None, /
+    x: Value,
+    x_scale: Value,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
+    /,
 ) -> Value:
     return _like(logistic(DequantizeLinear(x, x_scale, x_zero)), scale, zero, x)
 
@@ -162,9 +178,9 @@ def _sigmoid(
 def _leaky_relu(
     x: Value,
     x_scale: Value,
-    x_zero: Value = None,
-    scale: Value = None,
-    zero: Value = None,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
     /,
     *,
     alpha: float = 0.01,
@@ -176,9 +192,9 @@ def _leaky_relu(
 def _softmax(
     x: Value,
     x_scale: Value,
-    x_zero: Value = None,
-    scale: Value = None,
-    zero: Value = None,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
     /,
     *,
     axis: int = -1,
@@ -188,7 +204,7 @@ def _softmax(
     return _like(y, scale, zero, x)
 
 
-def _pooled(name: str, given: Sequence[Value], channels_last: int, **attributes: Any) -> Value:
+def _pooled(name: str, given: Sequence[Any], channels_last: int, **attributes: Any) -> Value:
     x, x_scale, x_zero, scale, zero = given
     values = DequantizeLinear(x, x_scale, x_zero)
     y = OPERATORS[name].function(np.moveaxis(values, -1 if channels_last else 1, 1), **attributes)
@@ -213,9 +229,9 @@ def _global_pool(
 def _average_pool(
     x: Value,
     x_scale: Value,
-    x_zero: Value = None,
-    scale: Value = None,
-    zero: Value = None,
+    x_zero: Value | None,
+    scale: Value,
+    zero: Value | None = None,
     /,
     *,
     auto_pad: AutoPad = "NOTSET",

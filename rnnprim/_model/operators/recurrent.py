@@ -47,7 +47,9 @@ def _check(operator: str, attributes: Mapping[str, Any]) -> None:
             raise ValueError(f"{key}={attributes[key]} is for an {owner} node")
 
 
-def _check_shapes(arrays: Mapping[str, Value], shapes: Mapping[str, tuple[Any, ...]]) -> None:
+def _check_shapes(
+    arrays: Mapping[str, Value | None], shapes: Mapping[str, tuple[Any, ...]]
+) -> None:
     for role, shape in shapes.items():
         if (array := arrays.get(role)) is not None and array.shape != shape:
             raise ValueError(f"{role} has shape {array.shape}; expected {shape}")
@@ -80,8 +82,8 @@ def _as_loops(
     precision: Any,
     x: Value,
     state: list[Value],
-    lengths: Value,
-) -> list[Value]:
+    lengths: Value | None,
+) -> list[Tensor]:
     """y is (steps, rows, directions, hidden), and each state (directions, rows, hidden)."""
     options = [attributes.get(key) for key in ("clip", "input_forget", "linear_before_reset")]
     precisions = (precision, precision) if isinstance(precision, str) else precision
@@ -92,7 +94,7 @@ def _as_loops(
         reverse = k == 1 or attributes["direction"] == "reverse"
         results.append(cell.run(x, [constant(part)[k] for part in state], lengths, reverse))
     y, *last = zip(*results, strict=True)
-    return [np.stack(y, 2), *map(np.stack, last)]
+    return [constant(np.stack(y, 2)), *(constant(np.stack(part)) for part in last)]
 
 
 def _layer(operator: str) -> Callable[..., list[Value]]:
@@ -100,11 +102,11 @@ def _layer(operator: str) -> Callable[..., list[Value]]:
         x: Value,
         w: Value,
         r: Value,
-        b: Value = None,
-        lengths: Value = None,
-        h: Value = None,
-        c: Value = None,
-        p: Value = None,
+        b: Value | None = None,
+        lengths: Value | None = None,
+        h: Value | None = None,
+        c: Value | None = None,
+        p: Value | None = None,
         /,
         *,
         activation_alpha: Sequence[float] = (),
@@ -127,9 +129,9 @@ def _layer(operator: str) -> Callable[..., list[Value]]:
         attributes |= {"linear_before_reset": linear_before_reset}
         if x.ndim != 3:
             raise ValueError(f"X has shape {x.shape}; expected three axes")
-        x, h, c = (
-            each.swapaxes(0, 1) if layout and each is not None else each for each in (x, h, c)
-        )
+        if layout:
+            x = x.swapaxes(0, 1)
+            h, c = (None if part is None else part.swapaxes(0, 1) for part in (h, c))
         (steps, rows, width), sides = x.shape, _directions(attributes)
         hidden = hidden_size or r.shape[-1]
         gates, zeros = _GATES[operator] * hidden, full((sides, rows, hidden), 0)

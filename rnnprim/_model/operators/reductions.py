@@ -9,7 +9,7 @@ import numpy as np
 from ..._graph import constant, first_true, full, positions, truncate_divide
 from ..._graph.composites import along, log_softmax, log_sum_exp, normalize, softmax
 from ..scope import Value
-from .table import Flag, Ints, axis_of, define, integer, integers, lowest, per_channel, plus
+from .table import Flag, Given, Ints, axis_of, define, integer, integers, lowest, per_channel, plus
 
 Axes = tuple[int, ...]
 
@@ -62,7 +62,12 @@ def _log_sum_exp(x: Value, axes: Axes, keepdims: bool) -> Value:
 
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     def apply(
-        x: Value, /, axes: Value = None, *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0
+        x: Value,
+        /,
+        axes: Given = None,
+        *,
+        keepdims: Flag = 1,
+        noop_with_empty_axes: Flag = 0,
     ) -> Value:
         chosen = integers(axes) or range(0 if noop_with_empty_axes else x.ndim)
         distinct = tuple({axis_of(axis, x.ndim or 1) for axis in chosen})
@@ -122,8 +127,8 @@ def GlobalMaxPool(x: Value, /) -> Value:
 
 
 @define()
-def CumSum(x: Value, axis: Value, /, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
-    axis = axis_of(integer(axis), x.ndim)
+def CumSum(x: Value, given_axis: Value, /, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+    axis = axis_of(integer(given_axis), x.ndim)
     x = np.flip(constant(x), axis) if reverse else constant(x)
     if exclusive:
         zeros = full(along(x, axis, slice(1)).shape, 0, x.dtype)
@@ -201,7 +206,7 @@ def GroupNormalization(
 def LayerNormalization(
     x: Value,
     scale: Value,
-    bias: Value = None,
+    bias: Value | None = None,
     /,
     *,
     axis: int = -1,
@@ -260,9 +265,9 @@ def Hardmax(x: Value, /, *, axis: int | None = None, opset: int) -> Value:
 
 
 @define()
-def CumProd(x: Value, axis: Value, /, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+def CumProd(x: Value, given_axis: Value, /, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
     """Each pass doubles how far back a product reaches."""
-    axis, reach = axis_of(integer(axis), x.ndim), 1
+    axis, reach = axis_of(integer(given_axis), x.ndim), 1
 
     def behind_ones(y: Value, count: int) -> Value:
         ones = full(along(y, axis, slice(count)).shape, 1, y.dtype)

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ..._graph import Integer, constant, full, known, positions, present, sizes_of
+from ..._graph import Integer, Tensor, constant, full, known, positions, present, sizes_of
 from ..._graph.sizes import same
 from ..scope import Value
 from .table import Flag, Ints, as_float, axis_of, define, integers, total
@@ -43,7 +43,7 @@ class _Axis(NamedTuple):
     number: int
     before: Any  # its length
     after: Any
-    scale: Value
+    scale: Tensor
     region: tuple[Value, Value]  # its start and its end, from 0 to 1
 
     def sources(self, coordinates: str) -> Value:
@@ -167,7 +167,7 @@ class _Filter(NamedTuple):
         return y.astype(x.dtype)
 
 
-def _scaled(length: Integer, scale: Value) -> Any:
+def _scaled(length: Integer, scale: Tensor) -> Any:
     """The whole part of length * scale, as f32 rounds that product."""
     if not known((scale > 0) & (scale < 2**31)):
         raise ValueError(f"a scale is {known(scale)}; expected a positive number")
@@ -179,7 +179,12 @@ def _scaled(length: Integer, scale: Value) -> Any:
 
 
 def _axes(
-    x: Value, numbers: Ints, region: Value, scales: Value, sizes: Value, policy: str = "stretch"
+    x: Value,
+    numbers: Ints,
+    region: Value | None,
+    scales: Value | None,
+    sizes: Value | None,
+    policy: str = "stretch",
 ) -> list[_Axis]:
     numbers = [axis_of(number, x.ndim) for number in numbers or range(x.ndim)]
     given = [each for each in (scales, sizes) if each is not None and each.size]
@@ -194,7 +199,7 @@ def _axes(
     else:
         after = integers(sizes)
         factors = [
-            as_float(1) if same(new, old) else as_float(new) / as_float(old)
+            as_float(1) if same(new, old) else constant(as_float(new) / as_float(old))
             for new, old in zip(after, before, strict=True)
         ]
         if policy != "stretch":
@@ -211,9 +216,9 @@ def _axes(
 @define(since=10)
 def Resize(
     x: Value,
-    region: Value = None,
-    scales: Value = None,
-    sizes: Value = None,
+    region: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
     /,
     *,
     antialias: Flag = 0,
@@ -239,11 +244,11 @@ def Resize(
 def Upsample(
     x: Value,
     /,
-    scales: Sequence[float] | None = None,
+    scales: Value | Sequence[float] | None = None,
     *,
     mode: Literal["nearest", "linear"] = "nearest",
 ) -> Value:
-    factors = np.array(scales, np.float32) if isinstance(scales, list) else scales
+    factors = np.array(scales, np.float32) if isinstance(scales, Sequence) else scales
     return Resize(x, factors, mode=mode, opset=10)
 
 

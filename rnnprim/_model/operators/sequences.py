@@ -11,34 +11,36 @@ from .shapes import Split
 from .table import Flag, axis_of, define, integer
 
 
-def _sequence(value: Value) -> TensorSequence:
+def _sequence(value: object) -> TensorSequence:
     if not isinstance(value, TensorSequence):
         raise ValueError("its input is not a sequence")
     return value
 
 
 @define()
-def SequenceEmpty(*, dtype: int = 1) -> Value:
+def SequenceEmpty(*, dtype: int = 1) -> TensorSequence:
     return Runs([], np.dtype("float32" if dtype == 1 else type_name(dtype)))
 
 
 @define()
-def SequenceConstruct(first: Value, /, *rest: Value) -> Value:
+def SequenceConstruct(first: Value, /, *rest: Value) -> TensorSequence:
     return Runs([constant(x)[None] for x in (first, *rest)], first.dtype)
 
 
 @define()
-def SequenceLength(sequence: Value, /) -> Value:
+def SequenceLength(sequence: TensorSequence, /) -> Value:
     return listed((_sequence(sequence).length,), ())
 
 
 @define()
-def SequenceAt(sequence: Value, position: Value, /) -> Value:
+def SequenceAt(sequence: TensorSequence, position: Value, /) -> Value:
     return _sequence(sequence).at(position)
 
 
 @define()
-def SequenceInsert(sequence: Value, x: Value, position: Value = None, /) -> Value:
+def SequenceInsert(
+    sequence: TensorSequence, x: Value, position: Value | None = None, /
+) -> TensorSequence:
     length = _sequence(sequence).length
     place = length if position is None else integer(position)
     if not -length <= place <= length:
@@ -47,7 +49,7 @@ def SequenceInsert(sequence: Value, x: Value, position: Value = None, /) -> Valu
 
 
 @define()
-def SequenceErase(sequence: Value, position: Value = None, /) -> Value:
+def SequenceErase(sequence: TensorSequence, position: Value | None = None, /) -> TensorSequence:
     length, place = _sequence(sequence).length, -1 if position is None else integer(position)
     if not -length <= place < length:
         raise ValueError(f"position {place} is not in a sequence of {length}")
@@ -56,8 +58,8 @@ def SequenceErase(sequence: Value, position: Value = None, /) -> Value:
 
 @define()
 def SplitToSequence(
-    x: Value, split: Value = None, /, *, axis: int = 0, keepdims: Flag = 1
-) -> Value:
+    x: Value, split: Value | None = None, /, *, axis: int = 0, keepdims: Flag = 1
+) -> TensorSequence:
     """ONNX Runtime heeds `keepdims` beside a scalar split, and exports of `unbind` rely on that."""
     if split is not None and split.ndim:
         return SequenceConstruct(*Split(x, split, axis=axis, outputs=0))
@@ -73,5 +75,5 @@ def SplitToSequence(
 
 
 @define()
-def ConcatFromSequence(sequence: Value, /, *, axis: int, new_axis: Flag = 0) -> Value:
+def ConcatFromSequence(sequence: TensorSequence, /, *, axis: int, new_axis: Flag = 0) -> Value:
     return _sequence(sequence).joined(axis, bool(new_axis))

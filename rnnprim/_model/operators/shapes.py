@@ -7,13 +7,23 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..._graph import Tensor, constant, from_sizes, is_fixed, largest, listed, sizes_of, smallest
+from ..._graph import (
+    Tensor,
+    constant,
+    from_sizes,
+    is_fixed,
+    known,
+    largest,
+    listed,
+    sizes_of,
+    smallest,
+)
 from ..._graph.composites import along
 from ..._graph.indexing import with_ones
 from ..graph import DTYPES, type_name
 from ..limits import MAX_NODES, extent, growing, positions
 from ..scope import Value
-from .table import ANY_NUMBER, Flag, Ints, axis_of, define, integer, integers
+from .table import ANY_NUMBER, Flag, Given, Ints, axis_of, define, integer, integers
 
 _TO_THE_END = 2**31 - 1, 2**63 - 1  # in ONNX Runtime, also for a slice that goes backwards
 
@@ -70,7 +80,7 @@ def Range(start: Value, limit: Value, delta: Value, /, *, stash_type: int = 1) -
     if any(type(x) is Tensor for x in given):
         count = integer(_exact_count(constant(start), limit, delta).astype(np.int64))
     else:
-        count = math.ceil((limit.item() - start.item()) / delta.item())
+        count = math.ceil((known(limit).item() - known(start).item()) / known(delta).item())
     terms = np.where(positions(largest(count, 0)) == 0, start, constant(delta))
     return np.cumsum(terms, 0)
 
@@ -102,12 +112,12 @@ def Flatten(x: Value, /, *, axis: int = 1) -> Value:
 
 
 @define()
-def Squeeze(x: Value, /, axes: Value = None) -> Value:
+def Squeeze(x: Value, /, axes: Given = None) -> Value:
     return np.squeeze(x, tuple({axis_of(axis, x.ndim) for axis in integers(axes)}) or None)
 
 
 @define()
-def Unsqueeze(x: Value, /, axes: Value) -> Value:
+def Unsqueeze(x: Value, /, axes: Given) -> Value:
     return x.reshape(with_ones(x.shape, integers(axes)))
 
 
@@ -148,7 +158,7 @@ def Concat(first: Value, /, *rest: Value, axis: int) -> Value:
 
 @define(outputs=ANY_NUMBER)
 def Split(
-    x: Value, /, split: Value = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+    x: Value, /, split: Given = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
 ) -> list[Value]:
     axis, count = axis_of(axis, x.ndim), num_outputs or outputs
     length, sizes = x.shape[axis], integers(split, MAX_NODES)
@@ -161,7 +171,7 @@ def Split(
     return [along(_lazy_beside(x, sizes), axis, slice(*pair)) for pair in bounds]
 
 
-def _axes(given: Value, count: int, rank: int) -> list[int]:
+def _axes(given: Given, count: int, rank: int) -> list[int]:
     axes = [axis_of(axis, rank) for axis in (range(count) if given is None else integers(given))]
     if len(set(axes)) != count or len(axes) != count:
         raise ValueError(f"it has the axes {axes}; expected {count} distinct ones")
@@ -170,30 +180,31 @@ def _axes(given: Value, count: int, rank: int) -> list[int]:
 
 @define()
 def Slice(
-    x: Value, /, starts: Value, ends: Value, axes: Value = None, steps: Value = None
+    x: Value, /, starts: Given, ends: Given, axes: Given = None, steps: Given = None
 ) -> Value:
-    starts, ends, index = integers(starts), integers(ends), [slice(None)] * x.ndim
-    steps, axes = integers(steps) or [1] * len(starts), _axes(axes, len(starts), x.ndim)
-    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+    firsts, pasts, index = integers(starts), integers(ends), [slice(None)] * x.ndim
+    strides, numbers = integers(steps) or [1] * len(firsts), _axes(axes, len(firsts), x.ndim)
+    for axis, start, end, step in zip(numbers, firsts, pasts, strides, strict=True):
         if step < 0:  # a start before the first element is that element
             start, end = max(start, -x.shape[axis]), None if end in _TO_THE_END else end
         index[axis] = slice(start, end, step)
-    return _lazy_beside(x, [*starts, *ends, *steps])[tuple(index)]
+    return _lazy_beside(x, [*firsts, *pasts, *strides])[tuple(index)]
 
 
 @define(since=2)
 def Pad(
     x: Value,
     /,
-    pads: Value,
-    value: Value = None,
-    axes: Value = None,
+    pads: Given,
+    value: Given = None,
+    axes: Given = None,
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Value:
-    pads, widths = integers(pads), [(0, 0)] * x.ndim
-    x, axes = _lazy_beside(x, pads), _axes(axes, x.ndim if axes is None else axes.size, x.ndim)
-    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+    counts, widths = integers(pads), [(0, 0)] * x.ndim
+    x, rank = _lazy_beside(x, counts), x.ndim if axes is None else len(integers(axes))
+    numbers = _axes(axes, rank, x.ndim)
+    for axis, before, after in zip(numbers, counts[:rank], counts[rank:], strict=True):
         size = x.shape[axis]
         if size + before + after < 0:
             raise ValueError(f"an axis of {size} cannot be padded by {before} and {after}")
@@ -213,7 +224,7 @@ def Pad(
 
 
 @define()
-def Trilu(x: Value, k: Value = None, /, *, upper: Flag = 1) -> Value:
+def Trilu(x: Value, k: Value | None = None, /, *, upper: Flag = 1) -> Value:
     rows, columns = x.shape[-2:]
     diagonal = smallest(largest(0 if k is None else integer(k), -rows), columns)
     edge = growing(positions(rows)[:, None] + diagonal, x.shape)

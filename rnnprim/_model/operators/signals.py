@@ -12,7 +12,7 @@ from ..graph import DTYPES, type_name
 from ..limits import SMALL
 from ..scope import Value
 from .fourier import transform, turned
-from .table import Flag, axis_of, define, integer
+from .table import Flag, Given, axis_of, define, integer, total
 
 NumberType = Literal[1, 2, 3, 4, 5, 6, 7, 10, 12, 13]
 
@@ -38,19 +38,19 @@ def _with_points(x: Value, points: Integer) -> Value:
 @define(since=17)
 def DFT(
     x: Value,
-    length: Value = None,
+    length: Value | None = None,
     /,
-    axis: Value = None,
+    axis: Given = None,
     *,
     inverse: Flag = 0,
     onesided: Flag = 0,
     opset: int,
 ) -> Value:
     _check_parts(x)
-    axis = axis_of((1 if opset < 20 else -2) if axis is None else integer(axis), x.ndim)
-    if axis == x.ndim - 1:
-        raise ValueError(f"axis {axis} holds the real and imaginary parts, and not a signal")
-    x, gives_real = constant(np.moveaxis(x, axis, -2)), inverse and onesided
+    along = axis_of((1 if opset < 20 else -2) if axis is None else integer(axis), x.ndim)
+    if along == x.ndim - 1:
+        raise ValueError(f"axis {along} holds the real and imaginary parts, and not a signal")
+    x, gives_real = constant(np.moveaxis(x, along, -2)), inverse and onesided
     usual = 2 * (x.shape[-2] - 1) if gives_real else x.shape[-2]
     points = _positive("its length", usual if length is None else integer(length))
     if gives_real:  # the bins that are left out mirror the others
@@ -61,12 +61,18 @@ def DFT(
     # With a given length the axis is fixed, even if the signal's was open and just as long.
     x = _with_points(x, points).reshape(*x.shape[:-2], points, x.shape[-1])
     y = transform(x, bins, is_inverse=bool(inverse))
-    return np.moveaxis(y[..., :1] if gives_real else y, -2, axis)
+    return np.moveaxis(y[..., :1] if gives_real else y, -2, along)
 
 
 @define(since=17)
 def STFT(
-    x: Value, step: Value, window: Value = None, length: Value = None, /, *, onesided: Flag = 1
+    x: Value,
+    step: Value,
+    window: Value | None = None,
+    length: Value | None = None,
+    /,
+    *,
+    onesided: Flag = 1,
 ) -> Value:
     x = constant(x)[..., None] if x.ndim == 2 else constant(x)
     _check_parts(x)
@@ -92,7 +98,7 @@ def _cosine_sum(size: Value, periodic: int, factors: Sequence[float]) -> Value:
     places: Any = positions(count)
     if not (period := count if periodic else count - 1):
         return places * math.nan  # as its formula has it
-    return sum(factor * turned(k * places, period)[0] for k, factor in enumerate(factors))
+    return total(factor * turned(k * places, period)[0] for k, factor in enumerate(factors))
 
 
 @define(since=17)

@@ -1,8 +1,10 @@
 """The table of operators. A function's signature is all that the reader knows about it.
 
 Positional parameters are its inputs, and keywords are its attributes, whose annotations say which
-values it takes. A parameter that can be both was an attribute in earlier opsets. Several outputs
-come as a list. These keywords are not attributes, and are given to a function that asks for them:
+values it takes. A parameter that can be both is `Given`. An input may be left out if it admits
+None. Several outputs come as a list.
+
+These keywords are not attributes, and are given to a function that asks for them:
 
     opset      the model's                 precision  of the node's products
     outputs    how many the node has       cache      a dict that lasts as long as the model
@@ -14,7 +16,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import numpy as np
 
@@ -28,6 +30,7 @@ FAMILIES = (
     *("functions", "resizing", "signals", "fused", "attention"),
 )
 Ints = Sequence[int]
+Given = Value | float | Ints | None  # an input that is an attribute in some opsets
 Flag = Literal[0, 1]
 ANY_NUMBER = sys.maxsize
 _CONTEXT = {"opset", "outputs", "precision", "cache", "scope"}
@@ -63,6 +66,11 @@ class Operator:
         keywords = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         has_rest = any(p.kind == p.VAR_POSITIONAL for p in parameters)
         self.least_inputs = sum(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in given)
+        self.required = [  # the places of the inputs that cannot be left out
+            place
+            for place, p in enumerate(given[: self.least_inputs])
+            if type(None) not in get_args(p.annotation)
+        ]
         self.most_inputs = most if has_rest else min(len(given), most)
         self.is_variadic = has_rest and self.least_inputs == len(given)
         self.context = context.intersection(p.name for p in keywords)
@@ -113,7 +121,7 @@ def define(name: str = "", **settings: Any) -> Callable[[_Function], _Function]:
     return register
 
 
-def integers(value: Value, most: int = 64) -> list[Any]:
+def integers(value: Given, most: int = 64) -> list[Any]:
     """Sizes, axes or bounds, from an input or an attribute. Those that may vary are `Size`s."""
     if value is None:
         return []
@@ -126,12 +134,12 @@ def integers(value: Value, most: int = 64) -> list[Any]:
     return sizes_of(value) if type(value) is Tensor else list(value.ravel().tolist())
 
 
-def integer(value: Value) -> Any:
+def integer(value: Given) -> Any:
     (number,) = integers(value, 1)
     return number
 
 
-def as_float(size: Integer) -> Value:
+def as_float(size: Integer) -> Tensor:
     """A scalar tensor. Unlike `float`, it does not pin an open axis."""
     return constant(size).astype(np.float32)
 
@@ -147,7 +155,7 @@ def lowest(dtype: Any) -> Any:
     return np.finfo(dtype).min if dtype.kind == "f" else np.iinfo(dtype).min
 
 
-def plus(x: Value, bias: Value) -> Value:
+def plus(x: Value, bias: Value | None) -> Value:
     return x if bias is None else x + bias
 
 
