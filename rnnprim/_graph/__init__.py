@@ -10,11 +10,12 @@ from .arithmetic import erf, first_true, integer_power, logistic, matmul, trunca
 from .attention import linear_attention
 from .bodies import each_row
 from .branches import branch
+from .convolutions import Filtering, Taps, convolution, depthwise, follows_convolution, pool
 from .counting import FOR_EVER, steps_until_false
 from .function import Function
 from .indexing import positions
 from .loops import loop
-from .primitives import arange, as_half, checked, depthwise, full, recurrent, scatter
+from .primitives import arange, as_half, checked, full, multiply_add, recurrent, scatter
 from .rewrite import sealed, simplify
 from .shapes import from_sizes, known, nonzero, sizes_of, uniform
 from .sizes import Integer, Size, is_fixed, largest, present, roughly, smallest
@@ -29,13 +30,15 @@ from .tensor import (
     placeholder,
     substitute,
 )
-from .tracing import UnknownError, call, is_careful, trusted
+from .tracing import UnknownError, call
 
 __all__ = [
     "FOR_EVER",
+    "Filtering",
     "Function",
     "Integer",
     "Size",
+    "Taps",
     "Tensor",
     "UnknownError",
     "Value",
@@ -46,15 +49,16 @@ __all__ = [
     "call",
     "checked",
     "constant",
+    "convolution",
     "depthwise",
     "descendants",
     "each_row",
     "erf",
     "first_true",
+    "follows_convolution",
     "from_sizes",
     "full",
     "integer_power",
-    "is_careful",
     "is_fixed",
     "known",
     "largest",
@@ -63,9 +67,11 @@ __all__ = [
     "logistic",
     "loop",
     "matmul",
+    "multiply_add",
     "nonzero",
     "origin",
     "placeholder",
+    "pool",
     "positions",
     "present",
     "recurrent",
@@ -78,6 +84,5 @@ __all__ = [
     "steps_until_false",
     "substitute",
     "truncate_divide",
-    "trusted",
     "uniform",
 ]

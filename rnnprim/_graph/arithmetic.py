@@ -79,6 +79,7 @@ def _bitwise(name: str) -> Callable[..., Any]:
 
 
 logistic, erf = _operation("logistic", F32), _operation("erf", F32)
+float_leaky_relu = _operation("leaky_relu", F32)
 for _name in "add", "subtract", "multiply", "maximum", "minimum", "absolute":
     offers(getattr(np, _name))(_operation(_name))
 for _name in "floor", "rint":

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .arithmetic import erf
+from .arithmetic import erf, float_leaky_relu
 from .sizes import Integer
 
 
@@ -59,6 +59,6 @@ def elu(x: Any, alpha: float = 1.0) -> Any:
 
 
 def leaky_relu(x: Any, slope: Any) -> Any:
-    if isinstance(slope, float) and 0 < slope <= 1:  # one operation fewer
-        return np.maximum(x, slope * x)
+    if x.dtype == np.float32:
+        return float_leaky_relu(x, slope)
     return np.where(x < 0, slope * x, x)

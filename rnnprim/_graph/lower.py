@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Mapping, Sequence
 
 from .._core.base.targets import Target
 from .._core.graph import control, elements, layers
-from .._core.graph.maps import Depthwise, Lookup, Reduce
+from .._core.graph.maps import Lookup, Reduce
 from .._core.graph.program import Program
 from .._core.graph.steps import NativeStep
-from . import maps, products
+from . import products
 from .attention import lower_attention
+from .finishing import Chain, chained, lower_chain
+from .groups import lower_group, lower_pool
 from .layout import LINE, PORTS, Buffer, Place, assign_slots, dense, merged, order_of
 from .plan import Draft, Plan, StageDraft
 from .planner import NOWHERE, Planner, Scope, check_size
 from .primitives import OUT_OF_RANGE, describe
 from .schedule import schedule
-from .sizes import Integer, Sizes, roughly, round_up
+from .sizes import Sizes, round_up
 from .subnormals import delicate
-from .tensor import Tensor, count_uses
+from .tensor import Tensor
 
 _ABSENT = Place(NOWHERE, 0, (0, 0, 0), (0, 0, 0))
 _Destinations = Sequence[tuple[Tensor, Place]]
@@ -34,6 +35,7 @@ def build_program(
     reporters: Sequence[Tensor],
     expected: Sequence[bytes | None],
     results: Sequence[Tensor] | None,
+    is_careful: bool,
 ) -> Program:
     """Each reporter ends a stage. The results, if there are any, have one more."""
     ports = []
@@ -42,6 +44,7 @@ def build_program(
     for result in results or ():
         check_size(result.shape)
     planner = Planner(target, PORTS + len(ports), delicate([*reporters, *(results or ())]))
+    planner.is_careful = is_careful
     given, wanted = dict(ports[: len(inputs)]), [[each] for each in reporters]
     order = schedule(wanted if results is None else [*wanted, list(results)], given)
     scope, parts = Scope(planner, given, order), []
@@ -64,13 +67,15 @@ def _lower_groups(scope: Scope, groups: Sequence[list[Tensor]], results: _Destin
     for result, destination in results:
         places.setdefault(result, []).append(destination)
     scope.result_places = places
-    for group in groups:
-        tensor = group[0]
-        scope.origins = tuple({each.origin: None for each in group if each.origin})
-        if tensor.kind == "map":
-            _map(scope, group)
+    for step in chained(scope, groups):
+        tensors = step.tensors if isinstance(step, Chain) else step
+        scope.origins = tuple({each.origin: None for each in tensors if each.origin})
+        if isinstance(step, Chain):
+            lower_chain(scope, step)
+        elif step[0].kind == "map":
+            lower_group(scope, step)
         else:
-            _PRIMITIVES[tensor.kind](scope, tensor)
+            _PRIMITIVES[step[0].kind](scope, step[0])
     for result, destination in results:
         scope.origins = (result.origin,) if result.origin else ()
         scope.deliver(result, destination)
@@ -89,28 +94,6 @@ def _lower_body(
     return scope.drafts
 
 
-def _map(scope: Scope, group: list[Tensor]) -> None:
-    """The results take the layout of the widest operand."""
-    shape, inside = group[0].shape, set(group)
-    loads = {
-        arg: scope.place(arg).expanded(shape) for arg in count_uses(group) if arg not in inside
-    }
-    widest = loads[min(loads, key=lambda arg: (loads[arg].repeats, arg.is_constant))]
-    order = None if widest.repeats else order_of(widest)
-    like, stores = dense(NOWHERE, shape, order), {}
-    for tensor in group:
-        destinations = [scope.fill(each) for each in scope.destinations(tensor, like)]
-        suited = [each for each in destinations if each.inner_axis == like.inner_axis]
-        is_wanted = tensor in scope.results or not inside.issuperset(scope.readers.get(tensor, ()))
-        if is_wanted and not suited and (not destinations or scope.is_read(tensor, inside)):
-            destinations.append(scope.planner.room_for(tensor, order))
-        stores[tensor] = destinations
-        if destinations:
-            scope.places[tensor] = (suited or destinations)[-1]
-    program = maps.compile_group(group, loads, stores, scope.planner.delicate)
-    scope.emit_map(*program, scope.mode_for(group))
-
-
 def _reduce(scope: Scope, tensor: Tensor) -> None:
     source = scope.place(tensor.args[0])
     if source.inner_axis < 0:
@@ -124,33 +107,6 @@ def _reduce(scope: Scope, tensor: Tensor) -> None:
     walk, name = [*(shape or [1]), source.shape[-1]], f"reduce {source.shape}"
     settings, mode = (tensor.params, tensor.dtype.name), scope.mode_for([tensor])
     scope.emit(Reduce, walk, [source, to], strides, *settings, name=name, mode=mode)
-
-
-def _depthwise(scope: Scope, tensor: Tensor) -> None:
-    x, (taps, hops, dilations) = scope.place(tensor.args[0]), tensor.params
-    if not x.has_dense_rows:
-        x = scope.copied(x)
-    offsets: list[Integer] = [0]
-    for count, dilation, stride in zip(taps, dilations, inner := x.strides[1:-1], strict=True):
-        offsets = [offset + tap * dilation * stride for offset in offsets for tap in range(count)]
-    weights = scope.flat(tensor.args[1])
-    scope.places[tensor] = to = scope.planner.room_for(tensor)
-    read = x.strides[0], *map(operator.mul, hops, inner)
-    shape, strides = merged(tensor.shape[:-1], [read, to.strides[:-1]])
-    order = sorted(range(len(shape)), key=lambda axis: roughly(shape[axis]))  # rows: the longest
-    shape, *strides = ([each[axis] for axis in order] or [1] for each in (shape, *strides))
-    strides = [*([*each, 1] for each in strides), [0] * (len(shape) + 1)]
-    scope.emit(
-        Depthwise,
-        [*shape, tensor.shape[-1]],
-        [x, to, weights],
-        strides,
-        len(offsets),
-        int(tensor.args[1].shape[1]),
-        numbers=offsets,
-        name=f"depthwise {tensor.shape} by {taps}",
-        mode=scope.mode_for([tensor], flushes=True),
-    )
 
 
 def _lookup(scope: Scope, tensor: Tensor) -> None:
@@ -167,11 +123,8 @@ def _complaint(x: Tensor, what: str, form: str, found: int, low: int, high: int)
 
 
 def _check(scope: Scope, tensor: Tensor) -> None:
-    """A trust is a check that makes no complaint."""
-    (x, values), bounds, complaint = tensor.args, (0, 0), None
-    if tensor.kind == "check":
-        *bounds, what, form = tensor.params
-        complaint = functools.partial(_complaint, x, what, form)
+    (x, values), (*bounds, what, form) = tensor.args, tensor.params
+    complaint = functools.partial(_complaint, x, what, form)
     walk, scope.places[tensor] = ([values.size, 1], [scope.flat(values)], [(1, 0)]), scope.place(x)
     scope.emit(elements.Check, *walk, complaint, numbers=bounds, name="check")
 
@@ -353,11 +306,11 @@ _PRIMITIVES: dict[str, Callable[[Scope, Tensor], None]] = {
     "check": _check,
     "concat": Scope.join,
     "cumsum": functools.partial(_row_by_row, elements.CumulativeSum),
-    "depthwise": _depthwise,
     "lookup": _lookup,
     "loop": _loop,
     "nonzero": _nonzero,
     "pack": products.lower_pack,
+    "pool": lower_pool,
     "product": products.lower_product,
     "range": _numbers,
     "reached": _reached,
@@ -367,5 +320,4 @@ _PRIMITIVES: dict[str, Callable[[Scope, Tensor], None]] = {
     "scatter": _index,
     "sizes": _numbers,
     "take": _index,
-    "trust": _check,
 }

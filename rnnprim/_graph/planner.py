@@ -44,6 +44,7 @@ class Planner:
     def __init__(self, target: Target, bases: int, delicate: Container[Tensor]) -> None:
         self.target, self.granule, self.bases = target, granule_of(target), bases
         self.delicate = delicate
+        self.is_careful = False  # for a call in which Winograd's tiles gave what is not finite
         self.constants: list[Tensor] = []  # those that the steps point into
         self.buffers: list[Buffer] = []  # of the stage in hand
         self.time = 0
@@ -204,10 +205,19 @@ class Scope:
         suited = [each for each in destinations if each.inner_axis == like.inner_axis]
         if destinations := suited if suited or self.is_read(tensor) else destinations:
             return self.fill(destinations[0])
-        if any(each.kind == "depthwise" for each in self.readers.get(tensor, ())):
-            room = self.planner.allocate((*tensor.shape[:-1], spread(tensor.shape[-1])))
-            return room.laid(tensor.shape, room.strides)
-        return self.planner.room_for(tensor, order)
+        return self.room_for(tensor, order)
+
+    def room_for(self, tensor: Tensor, order: Sequence[int] | None = None) -> Place:
+        """A depthwise convolution reads many pixels at once, which must not share cache sets."""
+        shape, readers = list(tensor.shape), list(self.readers.get(tensor, ()))
+        for reader in readers:
+            if reader.kind in ("reshape", "permute"):
+                readers += self.readers.get(reader, ())
+            elif reader.kind == "depthwise":
+                inner = order[-1] if order else -1
+                shape[inner] = spread(tensor.shape[inner])
+        room = self.planner.allocate(tuple(shape), order, tensor.dtype.itemsize)
+        return room.laid(tensor.shape, room.strides)
 
     def fill(self, destination: Place) -> Place:
         """Notes that a destination needs no copy."""

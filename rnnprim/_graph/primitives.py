@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .layout import LINE, spread
 from .sizes import Integer, Shape, is_fixed
 from .tensor import BOOL, F32, INT64, Tensor, ancestors, constant, node
 from .views import broadcast, expand, reshape
@@ -83,19 +81,9 @@ def product(a: Tensor, b: Tensor, start: Tensor | None = None, precision: str = 
     return node("product", precision if is_kept else "f32", args, shape, F32)
 
 
-def depthwise(x: Any, weights: Any, taps: Shape, strides: Shape, dilations: Shape) -> Tensor:
-    """A convolution of each channel of x, (N, *sizes, channels), on its own, with no padding.
-
-    There are 16 channels or more. `weights` has a row of them for the bias, and one for each tap.
-    """
-    axes = zip(x.shape[1:-1], taps, strides, dilations, strict=True)
-    sizes = [(size - (k - 1) * dilation - 1) // stride + 1 for size, k, stride, dilation in axes]
-    shape, fits = (x.shape[0], *sizes, x.shape[-1]), (1 + math.prod(taps), x.shape[-1])
-    is_empty = any(size < 1 for size in (*sizes, *taps, *strides, *dilations))
-    if is_empty or shape[-1] < LINE or weights.shape != fits:
-        raise ValueError(f"weights of shape {weights.shape} do not fit an array of shape {x.shape}")
-    weights = np.pad(constant(weights), [(0, 0), (0, spread(shape[-1]) - shape[-1])])
-    return node("depthwise", (taps, strides, dilations), [x, weights], shape, F32)
+def multiply_add(a: Any, b: Any, c: Any) -> Tensor:
+    """a * b + c, rounded as in the sums of products and convolutions."""
+    return elementwise("fused_multiply_add", F32, *map(constant, (a, b, c)))
 
 
 def unpacked(b: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from .._core.base.targets import Target
 from .._core.graph import layers
 from .._core.product.matrix import DOTS, Matrix
 from .._network.packing import pack_parts
+from .._runtime.checks import Array
 from .folding import MAX_FOLDED, value_of
 from .integers import MOST_INTEGER_DEPTH, by_columns, quantized
 from .layout import LINE, Place, dense, merged, order_of
@@ -24,9 +25,16 @@ _FEWEST_INTEGERS = 32  # along the depth, to repay rounding a row for weights th
 _MOST_GROUPS = 1 << 14  # constant matrices of one product that are packed ahead, each by Python
 
 
-def _weights(scope: Scope, b: Tensor, precision: str) -> list[Matrix]:
+def _precision_for(b: Tensor, precision: str) -> str:
+    depth, columns = b.shape[-2:]
+    if precision in ("f32", "dots"):
+        return "f32"
+    return "f32" if (depth < _FEWEST_INTEGERS or columns == 1) and quantized(b) else precision
+
+
+def packed_weights(scope: Scope, b: Tensor, precision: str) -> list[Matrix]:
     """Each matrix of a constant, packed once for all plans."""
-    target = scope.planner.target
+    target, precision = scope.planner.target, _precision_for(b, precision)
     if (key := (target.name, precision)) not in b.kept:
         padded = b.size // b.shape[-1] * round_up(b.shape[-1], LINE)
         if padded > 4 * MAX_FOLDED or math.prod(b.shape[:-2]) > _MOST_GROUPS:
@@ -37,6 +45,25 @@ def _weights(scope: Scope, b: Tensor, precision: str) -> list[Matrix]:
         b.kept[key] = list(_packed(b, precision, target, f"the weights of {scope.origins}"))
     scope.planner.constants.append(b)
     return list(b.kept[key])
+
+
+def tile_weights(scope: Scope, b: Tensor, lines: int) -> list[Matrix]:
+    """A matrix for each element of Winograd's tile, from filters of `lines` by 3 taps."""
+    target = scope.planner.target
+    if (key := (target.name, "tiles")) not in b.kept:
+        g = value_of(b).reshape(lines, 3, -1, b.shape[-1])
+        with np.errstate(all="ignore"):
+            rows = _four_taps(g) if lines == 3 else [g[0]]
+            tiles = [each for row in rows for each in _four_taps(row)]
+        b.kept[key] = [pack_parts("", each[:, None], [1], "f32", target)[0] for each in tiles]
+    scope.planner.constants.append(b)
+    return list(b.kept[key])
+
+
+def _four_taps(g: Array) -> list[Array]:
+    """graph/windows.h has the algebra."""
+    ends = g[0] + g[2]
+    return [g[0], (ends + g[1]) * 0.5, (ends - g[1]) * 0.5, g[2]]
 
 
 def _packed(b: Tensor, precision: str, target: Target, name: str) -> Iterator[Matrix]:
@@ -99,10 +126,8 @@ def _column_stride(place: Place) -> Any:
 
 def _right(scope: Scope, tensor: Tensor) -> tuple[Place, list[Matrix], bool]:
     """Where b is, its packed matrices if it is a constant, and whether to sum by dots."""
-    right, precision = tensor.args[1], "f32" if tensor.params == "dots" else tensor.params
-    depth, columns = right.shape[-2:]
-    if precision != "f32" and (depth < _FEWEST_INTEGERS or columns == 1) and quantized(right):
-        precision = "f32"
+    right = tensor.args[1]
+    precision, columns = _precision_for(right, tensor.params), right.shape[-1]
     has_dots = tensor.params == "dots" or (right.is_constant and precision == "f32")
     has_dots = has_dots and columns == 1
     if has_dots or not right.is_constant:
@@ -110,11 +135,12 @@ def _right(scope: Scope, tensor: Tensor) -> tuple[Place, list[Matrix], bool]:
     if precision == "f32" and math.prod(right.shape[:-2]) > _MOST_GROUPS:
         return scope.place(right), [], False
     numbers = dense(NOWHERE, (*right.shape[:-2], 1, 1)).strides
-    return Place(NOWHERE, 0, right.shape, numbers, True), _weights(scope, right, precision), False
+    weights = packed_weights(scope, right, precision)
+    return Place(NOWHERE, 0, right.shape, numbers, True), weights, False
 
 
 def lower_product(scope: Scope, tensor: Tensor) -> None:
-    (left, right, *addend), shape = tensor.args, tensor.shape
+    (left, _, *addend), shape = tensor.args, tensor.shape
     a, (b, weights, has_dots) = scope.place(left), _right(scope, tensor)
     order = order_of(a.expanded((*shape[:-1], a.shape[-1])))
     order.remove(last := len(shape) - 1)
@@ -148,9 +174,14 @@ def lower_product(scope: Scope, tensor: Tensor) -> None:
         has_dots,
         bool(addend),
         numbers=[a.shape[-1], 4 * (1 if b.shape[-2] == 1 else b.strides[-2])],
-        name=f"product {left.shape} by {right.shape} in {tensor.params.replace('dots', 'f32')}",
+        name=name_of(tensor),
         mode=scope.mode_for([tensor], flushes=True),
     )
+
+
+def name_of(product: Tensor) -> str:
+    a, b = product.args[:2]
+    return f"product {a.shape} by {b.shape} in {product.params.replace('dots', 'f32')}"
 
 
 def _is_reread(a: Place, b: Place, shape: Shape, order: list[int]) -> bool:

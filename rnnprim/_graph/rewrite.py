@@ -1,4 +1,4 @@
-"""Rewrites that move sums and constant factors into the product before them."""
+"""Rewrites that move sums and constant factors into the product or convolution before them."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from . import views
+from .activations import hard_swish
 from .folding import value_of
 from .lookups import by_tables
 from .primitives import elementwise, product, unpacked
@@ -17,7 +18,8 @@ from .tensor import F32, Tensor, ancestors, constant, count_uses, origin, with_a
 
 _MOST_CHAINED = 16
 _MOST_SCALE = 2.0**32
-_ABSORBING = "product", "permute", "reshape"  # a product, or what may be a view of one
+_SUMS = "product", "convolution"
+_ABSORBING = *_SUMS, "permute", "reshape"  # or what may be a view of those
 
 
 def sealed(weights: Tensor) -> Tensor:
@@ -78,6 +80,9 @@ class _Rewriter:
             return made
         if tensor.kind == "map" and tensor.dtype is F32 and len(tensor.args) == 2:
             operation, (first, second) = tensor.params, tensor.args
+            if operation in ("multiply", "divide") and (made := hard_swish(tensor)) is not None:
+                made.origin = tensor.origin
+                return self.note(made)
             if second.is_constant and operation == "subtract":
                 operation, second = "add", -second.astype(F32)
             is_absorbable = first.kind in _ABSORBING or second.kind in _ABSORBING
@@ -134,6 +139,8 @@ class _Rewriter:
         if whole.kind == "product":
             with origin(whole.origin):
                 return self.into_product(operation, whole, other)
+        if whole.kind == "convolution":
+            return self.into_convolution(operation, whole, other)
         if whole.kind not in ("permute", "reshape") or not _leads_to_product(whole):
             return None
         source, turned = whole.args[0], views.with_rank(other, whole.ndim)
@@ -154,6 +161,17 @@ class _Rewriter:
             self.late.add(turned)
         made = self.absorb(operation, source, turned)
         return None if made is None else self.note(with_args(whole, [made]))
+
+    def into_convolution(self, operation: str, whole: Tensor, other: Tensor) -> Tensor | None:
+        x, w, bias = whole.args
+        if not other.is_constant or other.size != math.prod(other.shape[-1:]):
+            return None
+        other = views.reshape(other, (other.size,))
+        if operation == "add":
+            return self.note(with_args(whole, [x, w, constant(bias + other)]))
+        if not _is_moderate(other):
+            return None
+        return self.note(with_args(whole, [x, constant(w * other), constant(bias * other)]))
 
     def into_product(self, operation: str, whole: Tensor, other: Tensor) -> Tensor | None:
         a, b, *starts = whole.args
@@ -201,4 +219,4 @@ def _leads_to_product(view: Tensor) -> bool:
     for _ in range(3):
         if view.kind in ("permute", "reshape"):
             view = view.args[0]
-    return view.kind == "product"
+    return view.kind in _SUMS

@@ -28,7 +28,8 @@ MAX_TENSORS = 200_000  # of one plan
 MAX_REPORTS = 256  # of one plan, each of which may cost a run of the graph so far
 _PLAIN_ELEMENTS = 1 << 22  # of an array that NumPy computes to spare such a run
 # NumPy has other last bits for these.
-_ROUNDED = "exp", "expm1", "log", "tanh", "logistic", "erf", "sin", "cos", "arctan", "float_power"
+_ROUNDED = {"exp", "expm1", "log", "tanh", "logistic", "erf", "sin", "cos", "arctan"}
+_ROUNDED |= {"float_power", "fused_multiply_add", "hard_swish"}
 
 
 class UnknownError(ValueError):
@@ -36,7 +37,7 @@ class UnknownError(ValueError):
 
 
 class Doubt(Exception):
-    """The graph so far has met a value that it trusted not to come."""
+    """The graph so far has met a value that is not finite, and needs a careful plan."""
 
 
 class Tracing:
@@ -73,7 +74,13 @@ class Tracing:
         if len(self._simplified) > MAX_TENSORS:
             raise ValueError(f"the graph has more than {MAX_TENSORS} operations")
         return build_program(
-            self.target, self.sizes, self.inputs, self._reporters, self.expected, results
+            self.target,
+            self.sizes,
+            self.inputs,
+            self._reporters,
+            self.expected,
+            results,
+            bool(self.is_careful),
         )
 
     def _report(self, reporter: Tensor) -> bytes:
@@ -166,13 +173,3 @@ def undecided() -> Iterator[None]:
 def call(function: Callable[[list[Array]], list[Array]], args: Sequence[Any]) -> list[Tensor]:
     """The results of a Python function of arrays. Their shapes may differ from call to call."""
     return current.get().call(function, [*map(constant, args)])
-
-
-def is_careful() -> bool:
-    """Whether this plan is for a call in which something `trusted` was not finite."""
-    return bool(current.get().is_careful)
-
-
-def trusted(x: Any, total: Any) -> Any:
-    """x, whose `total` should be finite. If it is not, the call starts again, and `is_careful`."""
-    return node("trust", None, [x, (total - total != 0).astype(INT64)], x.shape, x.dtype)

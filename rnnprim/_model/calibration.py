@@ -111,6 +111,11 @@ def _matrices(results: Any, arguments: Sequence[Any]) -> list[_Matrix]:
         if tensor.kind == "product" and (b := tensor.args[1]).is_constant:
             weights[b, 0] = b.size
             work[0] += runs * present(tensor.size) * b.shape[-2]
+        elif tensor.kind == "convolution":
+            b, how = tensor.args[1], tensor.params
+            tiled = sum(axis.number == 3 for axis in how.axes) if how.way == "tiles" else 0
+            weights[b, 0] = b.size * 4**tiled // 3**tiled
+            work[0] += runs * present(tensor.size) * b.shape[0] * 2**tiled // 3**tiled
         elif tensor.kind == "recurrent":
             shapes, (steps, rows, _) = tensor.params[0]._shapes, tensor.args[0].shape
             for side, name in enumerate(["weights_layer", "weights_iter"]):

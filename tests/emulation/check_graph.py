@@ -48,10 +48,29 @@ def test_a_reduction_has_the_same_bits_in_both_layouts(length):
 
 
 def test_depthwise_filters():
-    x, weights = reals(2, 13, 19), reals(4, 19)
-    (got,) = run(lambda x: [graph.depthwise(x, graph.constant(weights), (3,), (1,), (2,))], x)
-    expected = weights[0] + sum(x[:, 2 * k :][:, :9] * np.float64(weights[1 + k]) for k in range(3))
+    x, weights, axes = reals(2, 1, 13, 19), reals(4, 19), [graph.Taps(), graph.Taps(3, 1, 2)]
+    (got,) = run(lambda x: [graph.depthwise(x, weights, axes, (1, 9))], x)
+    expected = weights[0] + sum(
+        x[:, :, 2 * k : 2 * k + 9] * np.float64(weights[1 + k]) for k in range(3)
+    )
     assert error(got, expected) < 1e-6
+
+
+@pytest.mark.parametrize("way", ["windows", "tiles"])
+@pytest.mark.parametrize("channels", [1, 19])
+def test_a_convolution_with_its_activation_and_pool(way, channels):
+    x, w, bias = reals(2, 6, 11, channels), reals(9 * channels, 21), reals(21)
+    how = graph.Filtering(way, (graph.Taps(3, before=1),) * 2)
+
+    def function(x):
+        y = graph.convolution(x, w, bias, how, (6, 11))
+        return [graph.pool(y * np.clip(y / 6 + 0.5, 0, 1), "maximum", (2, 3))]
+
+    padded = np.pad(np.float64(x), [(0, 0), (1, 1), (1, 1), (0, 0)])
+    taps = [padded[:, i : i + 6, j : j + 11] for i in range(3) for j in range(3)]
+    y = np.concatenate(taps, -1) @ w + bias
+    y = (y * np.clip(y / 6 + 0.5, 0, 1))[:, :, :9].reshape(2, 3, 2, 3, 3, 21).max((2, 4))
+    assert error(run(function, x)[0], y) < 1e-6
 
 
 def test_a_loop_with_fed_weights():

@@ -74,8 +74,7 @@ def test_three_taps_go_in_tiles_of_two_outputs(sizes, has_bias, isa):
     rank = len(sizes)
     channels = 17 if rank == 2 else 65
     w, bias = noise(channels + 2, channels, *[3] * rank), noise(channels + 2) if has_bias else None
-    sign = f"by {(*[4] * rank, channels, channels + 2)}"
-    check(noise(3, channels, *sizes), w, bias, sign=sign, pads=[1] * (2 * rank))
+    check(noise(3, channels, *sizes), w, bias, sign="tiles", pads=[1] * (2 * rank))
 
 
 @each(
@@ -84,7 +83,7 @@ def test_three_taps_go_in_tiles_of_two_outputs(sizes, has_bias, isa):
         ((21, 9), {"dilations": [2, 1], "pads": [1, 1, 1, 1]}),
         ((14, 17), {"dilations": [3, 2], "pads": [0, 4, 5, 1]}),
         ((9, 10), {"auto_pad": "SAME_LOWER"}),
-        ((203, 30), {"dilations": [2, 1], "pads": [2, 1, 2, 1]}),  # in bands
+        ((203, 30), {"dilations": [2, 1], "pads": [2, 1, 2, 1]}),  # in blocks
         ((77,), {"dilations": [4], "pads": [4, 4]}),
         ((3001,), {"pads": [0, 2]}),
     ],
@@ -93,10 +92,10 @@ def test_tiles_take_any_dilation_and_any_padding_of_the_ends(sizes, attributes):
     rank = len(sizes)
     channels = 16 if rank == 2 else 64
     x, w = noise(2, channels, *sizes), noise(24 * 3 ** (2 - rank), channels, *[3] * rank)
-    check(x, w, noise(len(w)), sign=f"by {(*[4] * rank, channels, len(w))}", **attributes)
+    check(x, w, noise(len(w)), sign="tiles", **attributes)
 
 
-def test_tiles_in_bands_need_few_plans_and_mend_an_infinity():
+def test_tiles_in_blocks_need_few_plans_and_mend_an_infinity():
     w = noise(16, 16, 3, 3)
     proto, _ = one_node("Conv", noise(1, 16, 8, 8), w, pads=[1] * 4)
     model = rnnprim.Model(proto)
@@ -134,7 +133,7 @@ def test_a_causal_convolution_has_the_same_bits_however_its_steps_are_cut(channe
         ((400,), {"kernel_shape": [41], "strides": [2], "dilations": [3]}),
         ((9, 40), {"kernel_shape": [3, 5], "pads": [1, 2, 0, 4], "strides": [2, 1]}),
         ((1, 140), {"kernel_shape": [3, 3], "pads": [1, 1, 1, 1]}),
-        ((6, 7, 7), {"kernel_shape": [2, 2, 3], "pads": [0, 1, 1, 1, 0, 1]}),
+        ((150, 2), {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "dilations": [2, 1]}),
     ],
 )
 def test_depthwise_filters_have_a_step_of_their_own(channels, sizes, attributes, isa):

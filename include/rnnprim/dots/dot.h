@@ -32,15 +32,3 @@ typedef struct {
 } dot_code;
 
 #define UNUSED __attribute__((unused))
-
-/* Clang 14 dissolves a loop of one trip too late to move the sums into registers: give it two. */
-#ifdef __clang__
-#define EACH(i, count)                                                                             \
-    UNROLL                                                                                         \
-    for (int i = 0; i < ((count) == 1 ? 2 : (count)); i++)                                         \
-        if (i < (count))
-#else
-#define EACH(i, count)                                                                             \
-    UNROLL                                                                                         \
-    for (int i = 0; i < (count); i++)
-#endif

@@ -12,8 +12,8 @@ INLINE vec one_where(ivec mask) { return (vec)(mask & (ivec)splat(1)); }
 INLINE vec true_where(ivec mask) { return (vec)((uvec)mask >> 31); }
 
 /* NaN in either gives NaN. */
-INLINE vec maximum(vec a, vec b) { return choose(b == b, at_least(a, b), b); }
-INLINE vec minimum(vec a, vec b) { return choose(b == b, at_most(a, b), b); }
+INLINE vec maximum(vec a, vec b) { return (vec)((ivec)at_least(a, b) | (b != b)); }
+INLINE vec minimum(vec a, vec b) { return (vec)((ivec)at_most(a, b) | (b != b)); }
 
 /* Ties go to even. From 2^23 on, every float is an integer. */
 INLINE vec nearest_integer(vec x) {

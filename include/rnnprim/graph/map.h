@@ -100,6 +100,9 @@ INLINE void compute(int operation, ptrdiff_t rows, ptrdiff_t vectors, operand ou
         EACH_VECTOR(multiply_multiply, a * b * c);
         EACH_VECTOR(subtract_subtract, a - b - c);
         EACH_VECTOR(maximum_minimum, minimum(maximum(a, b), c));
+        EACH_VECTOR(leaky_relu, choose(a < 0, a * b, a));
+        EACH_VECTOR(fused_multiply_add, multiply_add(a, b, c));
+        EACH_VECTOR(hard_swish, a * at_most(at_least(multiply_add(a, b, c), splat(0)), splat(1)));
     }
 }
 
@@ -112,11 +115,13 @@ typedef struct {
     const rp_kernels *kernels;
     const uintptr_t *bases;
     ptrdiff_t rows, columns;
+    operand held;
     ptrdiff_t index[RP_MAX_AXES]; /* of its first element */
 } tile;
 
 /* Where a place's part of the tile starts. Here `step` goes from one element to the next. */
 INLINE operand part_of(const tile *t, const rp_place *place, ptrdiff_t rank) {
+    if (place->base == RP_HELD) return t->held;
     const ptrdiff_t *strides = place->strides;
     uintptr_t address = t->bases[place->base] + place->offset;
     const ptrdiff_t step = strides[rank - 1], pitch = strides[rank - 2];
@@ -167,7 +172,8 @@ OUTLINE operand run_typed(const rp_instruction *i, const tile *t, const rp_walk 
     return own;
 }
 
-INLINE void run_tile(const rp_map *m, const tile *t, char *registers, ptrdiff_t rank) {
+OUTLINE void run_tile(const rp_map *m, const tile *t, char *registers) {
+    const ptrdiff_t rank = m->walk.rank;
     const rp_walk walk = {rank, NULL, m->walk.places};
     const bool is_narrow = t->columns < LANES, is_row = t->rows == 1;
     const ptrdiff_t rows = is_narrow ? 1 : t->rows, floats = t->columns * (is_narrow ? t->rows : 1);
@@ -237,8 +243,43 @@ static void map(const rp_map *m, const rp_kernels *kernels, const uintptr_t *bas
         if (is_new) rp_unravel(&m->walk, matrix++, t.index);
         t.index[rank - 2] = row, t.rows = min(m->tile_rows, rows - row);
         t.index[rank - 1] = column, t.columns = min(m->tile_columns, columns - column);
-        run_tile(m, &t, (char *)registers, rank);
+        run_tile(m, &t, (char *)registers);
         if ((column += t.columns) == columns) column = 0, row += t.rows;
         if ((is_new = row == rows)) row = 0;
     }
+}
+
+/* Whether each row of the program's places goes on where the row before it ends. */
+static bool has_one_row(const rp_map *m, ptrdiff_t columns) {
+    const ptrdiff_t rank = m->walk.rank;
+    for (const rp_instruction *i = m->code; i < m->code + m->length; i++) {
+        const ptrdiff_t numbers[] = {i->operation == RP_DO_load ? i->a : -1, i->store};
+        for (int k = 0; k < 2; k++) {
+            const rp_place *place = numbers[k] < 0 ? NULL : rp_place_of(&m->walk, numbers[k]);
+            if (place && place->strides[rank - 2] != columns * place->strides[rank - 1])
+                return false;
+        }
+    }
+    return true;
+}
+
+static void map_held(const rp_map *m, const rp_kernels *kernels, const uintptr_t *bases,
+                     const ptrdiff_t *index, const rp_view *held) {
+    _Alignas(64) float registers[RP_REGISTER_FLOATS];
+    const ptrdiff_t rank = m->walk.rank;
+    ptrdiff_t rows = held->rows, columns = held->columns;
+    if (held->row_stride == 4 * columns && has_one_row(m, columns)) columns *= rows, rows = 1;
+    const uint32_t width = min(columns, m->tile_columns);
+    const ptrdiff_t height = (uint32_t)m->tile_columns / (uint32_t)rp_round_up(width, LANES);
+    tile t;
+    t.kernels = kernels, t.bases = bases;
+    for (ptrdiff_t axis = 0; axis < rank - 2; axis++) t.index[axis] = index[axis];
+    for (ptrdiff_t row = 0; row < rows; row += height)
+        for (ptrdiff_t column = 0; column < columns; column += width) {
+            t.index[rank - 2] = index[rank - 2] + row, t.rows = min(height, rows - row);
+            t.index[rank - 1] = column, t.columns = min(width, columns - column);
+            t.held =
+                (operand){held->data + row * held->row_stride + 4 * column, 4, held->row_stride};
+            run_tile(m, &t, (char *)registers);
+        }
 }

@@ -14,7 +14,7 @@
     X(multiply_add) X(multiply_subtract) X(multiply_from) X(multiply_multiply) \
     X(subtract_subtract) X(maximum_minimum) X(bitwise_and) X(bitwise_or) X(bitwise_xor) \
     X(to_float) X(to_integer) X(from_half) X(to_half) X(sin) X(cos) X(arctan) X(float_power) \
-    X(gradual_logistic) \
+    X(gradual_logistic) X(fused_multiply_add) X(hard_swish) X(leaky_relu) \
     X(convert) X(truncate_divide) X(power) X(real_power)
 /* The types of elements. Those of one word come first, and a boolean is a uint8 of 0 or 1. */
 #define RP_ELEMENTS(X) \
@@ -32,6 +32,8 @@ enum {
     RP_MAX_AXES = 64,
     RP_REGISTERS = 64,          /* of a vector program; each holds a tile */
     RP_REGISTER_FLOATS = 16384, /* in all of them together */
+    RP_HELD = -2,               /* the base of sums that a step holds in its scratch */
+    RP_DEPTHWISE_RUN = 8,       /* outputs at a time: enough chains to hide their latency */
 };
 
 /* Where an array is. A run has a table of bases: the inputs and outputs, the slots of the arena,
@@ -65,13 +67,26 @@ typedef struct {
     ptrdiff_t length, tile_rows, tile_columns, register_bytes;
 } rp_map;
 
-/* A filter for each channel. */
+/* One axis of a picture, and `count` outputs along it. Tap k of output i reads the position
+ * start + i * stride + k * dilation, and zero if that is outside the picture. */
 typedef struct {
-    ptrdiff_t taps;
-    const ptrdiff_t *offsets; /* floats from a window's first element to each tap's */
-    const float *weights;     /* rows of channels: the bias, and then one for each tap */
-    ptrdiff_t stride;         /* floats from one of those to the next */
-} rp_filters;
+    ptrdiff_t size, pitch; /* positions, and bytes from one to the next */
+    ptrdiff_t taps, stride, dilation, start, count;
+} rp_axis;
+
+/* The windows of a block of outputs. Channels are dense, and a vector may be read from any. */
+typedef struct {
+    const char *data;
+    ptrdiff_t channels;
+    rp_axis down, across;
+} rp_windows;
+
+/* Scratch with a row of whole vectors at data + i * outer + j * inner, and a spare one at its end.
+ * It holds a pixel for each line i and column j, or element i of each tile j. */
+typedef struct {
+    float *data;
+    ptrdiff_t outer, inner;
+} rp_grid;
 
 /* `count` dense matrices of `rows` rows, one after the other. */
 typedef struct {
@@ -86,8 +101,22 @@ typedef struct rp_graph_kernels {
     /* Folds each row of `from`, whose rows or columns are dense, into one of the elements at `to`.
      * The type is float32, int32 or int64. */
     void (*reduce)(int operation, int type, char *to, const rp_view *from);
-    /* `from` has the windows' first elements. Rows are dense, of RP_PANEL channels or more. */
-    void (*depthwise)(const rp_view *to, const rp_view *from, const rp_filters *);
+    /* The program on part of a matrix of its walk, from `index` on. Its place at RP_HELD is
+     * `held`, and `tile_columns` bounds a tile's elements. */
+    void (*map_held)(const rp_map *, const rp_kernels *, const uintptr_t *bases,
+                     const ptrdiff_t *index, const rp_view *held);
+    /* Gives each pixel its window, tap by tap. */
+    void (*gather_windows)(const rp_grid *to, const rp_windows *);
+    /* The two halves of Winograd's way. The first counts the tiles. The second writes whole tiles,
+     * and tells whether they are finite. */
+    ptrdiff_t (*spread_tiles)(const rp_grid *to, const rp_windows *);
+    bool (*join_tiles)(const rp_grid *to, const rp_grid *from, const rp_windows *,
+                       const float *bias, ptrdiff_t filters);
+    /* Writes whole runs of pixels. The weights' rows are the bias, and then each tap. */
+    void (*depthwise)(const rp_grid *to, const rp_windows *, const rp_rows *weights);
+    /* Each row is the sum or the maximum, from the lowest finite float on, of the next pixels. */
+    void (*pool)(int operation, const rp_view *to, const rp_grid *from, ptrdiff_t height,
+                 ptrdiff_t width);
     /* Each row, of RP_PANEL columns or more, has an index into each table and sums those rows. */
     void (*look_up)(const rp_view *to, const rp_tables *, const int64_t *indices);
 } rp_graph_kernels;

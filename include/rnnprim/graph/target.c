@@ -7,4 +7,13 @@
 #include "reduce.h"
 
 const rp_graph_kernels NAMED(rp_graph_) = {
-    .map = map, .reduce = reduce, .depthwise = depthwise, .look_up = look_up};
+    .map = map,
+    .map_held = map_held,
+    .reduce = reduce,
+    .gather_windows = gather_windows,
+    .spread_tiles = spread_tiles,
+    .join_tiles = join_tiles,
+    .depthwise = depthwise,
+    .pool = pool,
+    .look_up = look_up,
+};

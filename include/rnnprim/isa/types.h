@@ -17,6 +17,18 @@
 #define UNROLL_TWICE _Pragma("GCC unroll 2")
 #endif
 
+/* Clang 14 dissolves a loop of one trip too late to move the sums into registers: give it two. */
+#ifdef __clang__
+#define EACH(i, count)                                                                             \
+    UNROLL                                                                                         \
+    for (int i = 0; i < ((count) == 1 ? 2 : (count)); i++)                                         \
+        if (i < (count))
+#else
+#define EACH(i, count)                                                                             \
+    UNROLL                                                                                         \
+    for (int i = 0; i < (count); i++)
+#endif
+
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));

@@ -11,7 +11,7 @@ from libc.string cimport memcpy
 
 from rnnprim._core.base.kernels cimport rp_view
 from rnnprim._core.graph.steps cimport (
-    DOUBTED, FINISHED, REFUSED, RP_DO_add, RP_DO_copy, RP_DO_maximum, RP_DO_minimum,
+    FINISHED, REFUSED, RP_DO_add, RP_DO_copy, RP_DO_maximum, RP_DO_minimum,
     RP_DO_multiply, Outcome, Run, NativeStep,
 )
 
@@ -23,7 +23,7 @@ ctypedef fused number:
 cdef class Check(NativeStep):
     """Fails unless each of a dense row of values is within its two numbers.
 
-    `complaint(found, low, high)` words the error. Without one, a failure is a doubt.
+    `complaint(found, low, high)` words the error.
     """
 
     cdef object complaint
@@ -38,7 +38,7 @@ cdef class Check(NativeStep):
         for index in range(self.walk.shape[0]):
             if not low <= values[index] <= high:
                 run.failed, self.found = <void*>self, values[index]
-                return DOUBTED if self.complaint is None else REFUSED
+                return REFUSED
         return FINISHED
 
     cdef object error(self):

@@ -1,6 +1,8 @@
 from libc.stdint cimport int32_t, int64_t, uint64_t, uintptr_t
 
-from rnnprim._core.base.kernels cimport rp_kernels, rp_view
+from rnnprim._core.base.kernels cimport (
+    RP_PANEL, divide_up, rp_kernels, rp_round_up, rp_rows, rp_view,
+)
 from rnnprim._core.base.team cimport Watch
 
 
@@ -8,7 +10,7 @@ cdef extern from "rnnprim/graph/steps.h" nogil:
     const char* RP_OPERATION_NAMES
     const char* RP_ELEMENT_NAMES
     enum:
-        RP_MAX_AXES, RP_REGISTERS, RP_REGISTER_FLOATS
+        RP_MAX_AXES, RP_REGISTERS, RP_REGISTER_FLOATS, RP_HELD, RP_DEPTHWISE_RUN
         RP_DO_add, RP_DO_multiply, RP_DO_maximum, RP_DO_minimum, RP_DO_copy
         RP_AS_int64, RP_AS_uint64
 
@@ -29,11 +31,17 @@ cdef extern from "rnnprim/graph/steps.h" nogil:
         const rp_instruction* code
         Py_ssize_t length, tile_rows, tile_columns, register_bytes
 
-    ctypedef struct rp_filters:
-        Py_ssize_t taps
-        const Py_ssize_t* offsets
-        const float* weights
-        Py_ssize_t stride
+    ctypedef struct rp_axis:
+        Py_ssize_t size, pitch, taps, stride, dilation, start, count
+
+    ctypedef struct rp_windows:
+        const char* data
+        Py_ssize_t channels
+        rp_axis down, across
+
+    ctypedef struct rp_grid:
+        float* data
+        Py_ssize_t outer, inner
 
     ctypedef struct rp_tables:
         const float* values
@@ -43,8 +51,16 @@ cdef extern from "rnnprim/graph/steps.h" nogil:
         void (*map)(const rp_map*, const rp_kernels*, const uintptr_t* bases, Py_ssize_t first,
                     Py_ssize_t last) noexcept nogil
         void (*reduce)(int operation, int type, char* to, const rp_view* source) noexcept nogil
-        void (*depthwise)(const rp_view* to, const rp_view* source,
-                          const rp_filters*) noexcept nogil
+        void (*map_held)(const rp_map*, const rp_kernels*, const uintptr_t* bases,
+                         const Py_ssize_t* index, const rp_view* held) noexcept nogil
+        void (*gather_windows)(const rp_grid* to, const rp_windows*) noexcept nogil
+        Py_ssize_t (*spread_tiles)(const rp_grid* to, const rp_windows*) noexcept nogil
+        bint (*join_tiles)(const rp_grid* to, const rp_grid* source, const rp_windows*,
+                           const float* bias, Py_ssize_t filters) noexcept nogil
+        void (*depthwise)(const rp_grid* to, const rp_windows*,
+                          const rp_rows* weights) noexcept nogil
+        void (*pool)(int operation, const rp_view* to, const rp_grid* source, Py_ssize_t height,
+                     Py_ssize_t width) noexcept nogil
         void (*look_up)(const rp_view* to, const rp_tables*, const int64_t* indices) noexcept nogil
 
     const rp_place* rp_place_of(const rp_walk* walk, Py_ssize_t number)
@@ -63,6 +79,10 @@ cdef enum:
     ELEMENT_COST = 8  # one pass over an element takes about as long as this many f32 operations
     STEP_COST = 2000  # and so does starting a step
     WATCHED_WORK = 1 << 20  # between two looks at the clock, for signals
+    # Words of a vector program's tile, and of all that are in use together. Longer ones are decoded
+    # less often; the registers and the operands that stream past them share L1.
+    TILE_WORDS = 1024
+    NEAR_WORDS = RP_REGISTER_FLOATS // 2
 
 cdef enum Mode:  # what a step does with subnormal numbers
     EITHER, FLUSHES, KEEPS
@@ -123,3 +143,20 @@ cdef class StepList:
 
     cdef void resize(self) noexcept nogil
     cdef Outcome run(self, Run* run) noexcept nogil
+
+
+cdef inline const rp_graph_kernels* graph_kernels(NativeStep step) noexcept nogil:
+    return <const rp_graph_kernels*>step.kernels.graph
+
+
+cdef inline Py_ssize_t even_part(Py_ssize_t size, Py_ssize_t limit, Py_ssize_t unit) noexcept nogil:
+    """The length, in whole units, that cuts `size` about evenly into parts within the limit."""
+    if size <= limit:
+        return size
+    return rp_round_up(divide_up(size, divide_up(size, limit // unit * unit)), unit)
+
+
+cdef inline Py_ssize_t tile_elements(Py_ssize_t registers) noexcept nogil:
+    """Of one word each."""
+    cdef Py_ssize_t words = NEAR_WORDS // registers // (2 * RP_PANEL) * 2 * RP_PANEL
+    return min(max(words, <Py_ssize_t>RP_PANEL * RP_PANEL), <Py_ssize_t>TILE_WORDS)

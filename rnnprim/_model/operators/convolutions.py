@@ -8,19 +8,23 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ..._graph import (
+    Filtering,
+    Taps,
     constant,
+    convolution,
     depthwise,
     full,
-    is_careful,
     matmul,
+    multiply_add,
     roughly,
 )
 from ..._graph.composites import along
+from ..._graph.convolutions import Way
 from ..._runtime.checks import Array
 from ..limits import SMALL, positions
 from ..scope import Value
-from .shortcuts import by_halves, by_tiles, has_tiles, mirror_of
-from .table import Ints, define, plus, total
+from .shortcuts import by_halves, has_tiles, mirror_of
+from .table import Ints, define, plus
 from .windows import (
     FUSED_TAPS,
     AutoPad,
@@ -28,6 +32,7 @@ from .windows import (
     channels_last,
     each_tap,
     halves,
+    live_taps,
     padded,
     placed,
     unplaced,
@@ -44,35 +49,73 @@ def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: 
 
     The result is (N, *outputs, groups * filters).
     """
-    if precision != "f32" or not has_tiles(x, w, axes):
-        return _directly(x, w, bias, axes, precision)
-    y = by_tiles(x, w, None if bias is None else bias[0], axes)
-    return (
-        np.where(np.abs(y) < np.inf, y, _directly(x, w, bias, axes, "f32")) if is_careful() else y
-    )
+    is_computed = x.size and not (x.is_constant and w.is_constant)  # by each call
+    if is_computed and len(axes) <= 2 and (way := _native_way(x, w, bias, axes, precision)):
+        return _natively(x, w, bias, axes, way, precision)
+    return _by_views(x, w, bias, axes, precision)
 
 
-def _directly(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
+def _is_depthwise(w: Value) -> bool:
+    return len(w) > 1 and w.shape[1:3] == (1, 1)
+
+
+def _native_way(
+    x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str
+) -> Way | None:
+    """None leaves it to a product over a view of the windows, or to a vector program."""
+    if _is_depthwise(w):
+        elements = len(w) * math.prod(roughly(axis.outputs) for axis in axes)
+        is_small = math.prod(w.shape[3:]) <= FUSED_TAPS and elements < _DEPTHWISE_ELEMENTS
+        return None if is_small or len(w) < _DEPTHWISE_CHANNELS else "depthwise"
+    if len(w) > 1 or not (w.is_constant and w.size and (bias is None or bias.is_constant)):
+        return None
+    if precision == "f32" and has_tiles(x, w, axes):
+        return "tiles"
+    *outer, last = axes
+    is_one_run = all(axis.taps == 1 for axis in outer) and last.span == last.taps
+    return None if is_one_run or mirror_of(w) else "windows"
+
+
+def _natively(
+    x: Value, w: Value, bias: Value, axes: Sequence[Axis], way: Way, precision: str
+) -> Value:
+    """A signal is a picture of one line."""
+    kept = [live_taps(axis, size) for axis, size in zip(axes, x.shape[1:], strict=False)]
+    if way == "tiles":
+        kept = [slice(0, axis.taps) for axis in axes]
+    taps = [
+        Taps(k.stop - k.start, a.stride, a.dilation, a.before - k.start * a.dilation)
+        for a, k in zip(axes, kept, strict=True)
+    ]
+    w, outputs = w[(..., *kept)], [axis.outputs for axis in axes]
+    if is_signal := len(axes) == 1:
+        x, taps, outputs = x[:, None], [Taps(), *taps], [1, *outputs]
+    bias = full(w.shape[:2], 0) if bias is None else bias
+    if way == "depthwise":
+        y = depthwise(x, np.concatenate([bias.T, w.reshape(len(w), -1).T]), taps, outputs)
+    else:
+        w = np.moveaxis(w[0], (1, 0), (-2, -1)).reshape(-1, w.shape[1])
+        y = convolution(x, w, bias[0], Filtering(way, tuple(taps), precision), outputs)
+    return y.reshape(y.shape[0], *y.shape[2:]) if is_signal else y
+
+
+def _by_views(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
     rank, (groups, filters, channels) = len(axes), w.shape[:3]
     first_bias = None if bias is None else bias[0]
-    folds = x.is_constant and w.is_constant  # which a loop or the depthwise step would prevent
+    folds = x.is_constant and w.is_constant  # which a loop would prevent
+    fuses = _is_depthwise(w) and math.prod(w.shape[3:]) <= FUSED_TAPS
     x, kept = padded(x, axes, 0)
     w = w[(..., *kept)]
-    is_depthwise, taps = groups > 1 and channels == filters == 1, math.prod(w.shape[3:])
-    is_small = groups * math.prod(roughly(axis.outputs) for axis in axes) < _DEPTHWISE_ELEMENTS
-    fuses = is_depthwise and taps <= FUSED_TAPS
-    has_step = is_depthwise and groups >= _DEPTHWISE_CHANNELS and not (fuses and is_small)
-    if has_step and x.size and not folds:
-        rows = full((1, groups), -0.0) if bias is None else bias.T, w.reshape(groups, taps).T
-        _, strides, dilations, *_ = zip(*axes, strict=True)
-        return depthwise(x, np.concatenate(rows), w.shape[3:], strides, dilations)
+    taps = math.prod(w.shape[3:])
     x = windows_of(x, kept, axes)
     lead = x.shape[: 1 + rank]
     if not folds and (mirror := mirror_of(w)):
         return plus(by_halves(x[:, :, 0], mirror, precision), first_bias)
     if fuses:
-        terms = map(np.multiply, each_tap(x, rank), each_tap(w[:, 0, 0], rank))
-        return total(terms) if bias is None else total(terms, bias[:, 0])
+        y = full((), 0) if bias is None else bias[:, 0]
+        for values, weights in zip(each_tap(x, rank), each_tap(w[:, 0, 0], rank), strict=True):
+            y = multiply_add(values, weights, y)
+        return y
     # The depth of the product runs over (taps, channels), which in one dimension is a plain view.
     x = np.moveaxis(x.reshape(*lead, groups, channels, *w.shape[3:]), rank + 2, -1)
     w = np.moveaxis(w, (2, 1), (-2, -1)).reshape(groups, taps * channels, filters)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from ..._graph import (
     FOR_EVER,
     Tensor,
     constant,
+    follows_convolution,
     full,
+    pool,
 )
 from ..._graph.primitives import elementwise
 from ..._graph.sizes import same, same_shape
@@ -65,22 +67,36 @@ def _taps_of(x: Tensor, axes: list[Axis], depth: int = _FEW_OPERATIONS) -> list[
     return [elementwise(x.params, x.dtype, *each) for each in zip(*taps, strict=True)]
 
 
-def _pool(
-    x: Value, axes: list[Axis], filler: float, join: Callable[..., Any], fold: Callable[..., Any]
-) -> Value:
+def _pool(x: Value, axes: list[Axis], operation: Literal["add", "maximum"]) -> Value:
+    """As in ONNX Runtime, a maximum is never below its type's lowest finite value."""
     if not all(axis.outputs for axis in axes):
         return full((x.shape[0], *(axis.outputs for axis in axes), x.shape[1]), 0, x.dtype)
-    x, rank = constant(x), len(axes)
-    if math.prod(axis.taps for axis in axes) <= _FEW_TAPS and all(
-        map(_is_tiling, axes, x.shape[2:])
-    ):
-        return functools.reduce(join, _taps_of(x, axes))
-    x = windows_of(*padded(channels_last(x), axes, filler), axes)
-    if math.prod(x.shape[-rank:]) <= FUSED_TAPS:
-        return functools.reduce(join, each_tap(x, rank))
-    for _ in axes:
-        x = fold(x, -1)
-    return x
+    x, window = constant(x), [axis.taps for axis in axes]
+    is_tiling = math.prod(window) <= FUSED_TAPS and all(map(_is_tiling, axes, x.shape[2:]))
+    if is_tiling and _shares_a_step(x, axes):
+        x = channels_last(x)
+        if len(axes) == 2:
+            return pool(x, operation, window)
+        y = pool(x[:, None], operation, [1, *window])
+        return y.reshape(y.shape[0], *y.shape[2:])
+    join, filler = getattr(np, operation), 0 if operation == "add" else lowest(x.dtype)
+    if is_tiling and math.prod(window) <= _FEW_TAPS:
+        x = functools.reduce(join, _taps_of(x, axes))
+    else:
+        x = windows_of(*padded(channels_last(x), axes, filler), axes)
+        if math.prod(x.shape[-len(axes) :]) <= FUSED_TAPS:
+            x = functools.reduce(join, each_tap(x, len(axes)))
+        else:
+            for _ in axes:
+                x = np.sum(x, -1) if operation == "add" else np.max(x, -1)
+    return x if operation == "add" else np.maximum(x, filler)
+
+
+def _shares_a_step(x: Tensor, axes: list[Axis]) -> bool:
+    """Whether the step of a convolution before it can take it along."""
+    sizes = zip(axes, x.shape[2:], strict=True)
+    is_gapless = all(a.taps == a.stride and same(a.outputs, size // a.taps) for a, size in sizes)
+    return is_gapless and len(axes) <= 2 and x.dtype == np.float32 and follows_convolution(x)
 
 
 def _places_of(maxima: Value, x: Value, axes: list[Axis], storage_order: int) -> Value:
@@ -116,7 +132,7 @@ def MaxPool(
 ) -> list[Value]:
     axes = unplaced(x, kernel_shape, strides, dilations, pads)
     axes = [_pool_axis(a, n, auto_pad, ceil_mode) for a, n in zip(axes, x.shape[2:], strict=True)]
-    maxima = np.maximum(_pool(x, axes, lowest(x.dtype), np.maximum, np.max), lowest(x.dtype))
+    maxima = _pool(x, axes, "maximum")
     results = [maxima, _places_of(maxima, x, axes, storage_order)] if outputs > 1 else [maxima]
     return [np.moveaxis(each, -1, 1) for each in results]
 
@@ -160,7 +176,7 @@ def AveragePool(
         axis = axes[index] = _pool_axis(axes[index], size, auto_pad, ceil_mode)
         edges = (-axis.before, size + axis.after) if count_include_pad else (0, size)
         counts = counts[..., None] * _tap_counts(axis, *edges)
-    return np.moveaxis(_pool(x, axes, 0, np.add, np.sum) / counts[..., None], -1, 1)
+    return np.moveaxis(_pool(x, axes, "add") / counts[..., None], -1, 1)
 
 
 @define(since=2)
@@ -178,4 +194,4 @@ def LpPool(
 ) -> Value:
     axes = unplaced(x, kernel_shape, strides, dilations, pads)
     axes = [_pool_axis(a, n, auto_pad, ceil_mode) for a, n in zip(axes, x.shape[2:], strict=True)]
-    return np.moveaxis(_pool(np.abs(constant(x)) ** p, axes, 0, np.add, np.sum), -1, 1) ** (1 / p)
+    return np.moveaxis(_pool(np.abs(constant(x)) ** p, axes, "add"), -1, 1) ** (1 / p)

@@ -96,18 +96,25 @@ def placed(axis: Axis, size: Any, auto_pad: AutoPad, ceil_mode: int = 0) -> Axis
     return axis._replace(before=before, after=after, outputs=outputs, margins=margins)
 
 
+def live_taps(axis: Axis, size: Any) -> slice:
+    """Without those at either end that meet only padding, at every output."""
+    taps, stride, dilation, before, _, outputs, _ = axis
+    first = int(min(max(0, -(((outputs - 1) * stride - before) // dilation)), taps - 1))
+    return slice(first, 1 + int(max(first, min(taps - 1, (size - 1 + before) // dilation))))
+
+
 def padded(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[slice]]:
     """The part of an x (N, *sizes, C) that the windows cover, and which of their taps are kept.
 
-    Taps at either end that meet only padding, at every output, are left out. An end whose padding
-    depends on the axis's length gets its margin, so that one plan serves all lengths.
+    An end whose padding depends on the axis's length gets its margin, so that one plan serves all
+    lengths.
     """
     kept, widths, spans = [], [(0, 0)] * x.ndim, [slice(None)] * x.ndim
-    for index, (taps, stride, dilation, before, _, outputs, margins) in enumerate(axes, 1):
-        size, travel = x.shape[index], (outputs - 1) * stride
-        first = int(min(max(0, -((travel - before) // dilation)), taps - 1))
-        last = int(max(first, min(taps - 1, (size - 1 + before) // dilation)))
-        low, high = first * dilation - before, last * dilation - before + travel + 1
+    for index, axis in enumerate(axes, 1):
+        _, stride, dilation, before, _, outputs, margins = axis
+        kept.append(live := live_taps(axis, size := x.shape[index]))
+        low = live.start * dilation - before
+        high = (live.stop - 1) * dilation - before + (outputs - 1) * stride + 1
         if is_fixed([low, high - size]):
             x = along(x, index, slice(max(low, 0), max(high, 0)))
             ahead = min(max(-low, 0), high - low)
@@ -116,7 +123,6 @@ def padded(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[s
             ahead = max(0, margins[0], -low)
             widths[index] = ahead, max(margins[1], high - size)
             spans[index] = slice(ahead + low, ahead + high)
-        kept.append(slice(first, last + 1))
     return np.pad(x, widths, constant_values=filler)[tuple(spans)], kept
 
 

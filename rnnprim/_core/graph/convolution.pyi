@@ -1,0 +1,5 @@
+from .steps import NativeStep
+
+WAYS: dict[str, int]
+
+class Convolution(NativeStep): ...
