@@ -165,7 +165,8 @@ def lower_chain(scope: Scope, chain: Chain) -> None:
     if how.way == "depthwise":
         start, pitch = scope.flat(sums.args[1]), sums.args[1].shape[1]
     else:
-        start, pitch = scope.flat(np.pad(sums.args[2], [(0, -sums.shape[3] % LINE)])), 0
+        bias = constant(np.pad(sums.args[2], [(0, -sums.shape[3] % LINE)]))
+        start, pitch = scope.flat(bias), 0
         if how.way == "tiles":
             weights += products.tile_weights(scope, sums.args[1], how.axes[0].number)
         if how.way == "windows" or scope.planner.is_careful:

@@ -59,7 +59,7 @@ def lower_pool(scope: Scope, pool: Tensor) -> None:
     strides = x.strides[0], window[0] * x.strides[1], window[1] * x.strides[2], x.strides[3]
     loads, group = {start: scope.place(start).expanded(pool.shape)}, [start]
     for line, column in itertools.product(*map(range, window)):
-        tap = placeholder(None, pool.shape)
+        tap = placeholder("#tap", pool.shape)
         loads[tap] = x.laid(pool.shape, strides, line * x.strides[1] + column * x.strides[2])
         group.append(elementwise(operation, F32, group[-1], tap))
     scope.places[pool] = to = scope.settle(pool, order_of(x))
