@@ -42,7 +42,7 @@ class Chain(NamedTuple):
         return [self.sums, *self.group, *([] if self.pool is None else [self.pool])]
 
 
-class _Program(NamedTuple):
+class _Finish(NamedTuple):
     code: list[int]
     places: list[Place]  # in the shape of the sums
     registers: int
@@ -126,15 +126,15 @@ def _chain_of(scope: Scope, sums: Tensor, free: dict[Tensor, list[Tensor]]) -> C
     return Chain(sums, group, view, None)
 
 
-def _program_of(scope: Scope, chain: Chain, order: Sequence[int]) -> _Program:
+def _program_of(scope: Scope, chain: Chain, order: Sequence[int]) -> _Finish:
     """`order` has the axes of the sums, from the outermost in memory."""
     sums, group, view, pool = chain
     held = Place(Buffer(HELD, 4, padded=True), 0, view.shape, (0,) * view.ndim)
     if not group and pool is not None:
-        return _Program([], [], 0)
+        return _Finish([], [], 0)
     if not group:
         scope.places[sums] = scope.settle(sums, order)
-        return _Program(maps.copy_code(4), [held, scope.places[sums]], 0)
+        return _Finish(maps.copy_code(4), [held, scope.places[sums]], 0)
     axes = _axes_in(view, sums)
     loads = {
         arg: held if arg is view else scope.place(arg).expanded(view.shape)
@@ -150,7 +150,7 @@ def _program_of(scope: Scope, chain: Chain, order: Sequence[int]) -> _Program:
         place.laid(sums.shape, tuple(0 if axis is None else place.strides[axis] for axis in axes))
         for place in places
     ]
-    return _Program(code, places, registers)
+    return _Finish(code, places, registers)
 
 
 def lower_chain(scope: Scope, chain: Chain) -> None:
@@ -217,7 +217,7 @@ def _emit(
     picture: Shape,
     how: Filtering,
     weights: list[Matrix],
-    program: _Program,
+    program: _Finish,
     name: str,
 ) -> None:
     operation, _, window = ("", None, (1, 1)) if chain.pool is None else chain.pool.params

@@ -22,9 +22,9 @@ from rnnprim._core.base.memory cimport (
 from rnnprim._core.base.team cimport interrupted, threads_for
 from rnnprim._core.graph.steps cimport (
     DOUBTED, FINISHED, FLUSHES, RP_DEPTHWISE_RUN, RP_FLUSHING_MODE, RP_GRADUAL_MODE,
-    SHORT_OF_MEMORY, STOPPED, WATCHED_WORK, Outcome, Run, NativeStep, even_part, graph_kernels, rp_axis,
-    rp_grid, rp_instruction, rp_map, rp_matrix_at, rp_place_of, rp_set_float_mode, rp_windows,
-    tile_elements,
+    SHORT_OF_MEMORY, STOPPED, WATCHED_WORK, NativeStep, Outcome, Run, even_part, graph_kernels,
+    rp_axis, rp_grid, rp_instruction, rp_map, rp_matrix_at, rp_place_of, rp_set_float_mode,
+    rp_windows, tile_elements,
 )
 from rnnprim._core.product.matrix cimport Matrix
 
@@ -54,12 +54,12 @@ cdef enum:
     DEPTHWISE_PIXELS = 128
 
 
-cdef struct Room:  # one thread's scratch
+cdef struct BlockScratch:  # one thread's scratch
     rp_grid sums, windows, spread, products, direct
     rp_operand narrowed
 
 
-cdef struct Block:
+cdef struct PixelBlock:
     Py_ssize_t picture, pictures, line, lines, column, columns
 
 
@@ -105,7 +105,7 @@ cdef class Convolution(NativeStep):
 
     # What `resize` finds.
     cdef rp_windows windows
-    cdef Block most  # the size of a block
+    cdef PixelBlock most  # the size of a block
     cdef Py_ssize_t unit_lines, unit_columns, down, across, blocks, filters, depth
 
     # While it runs.
@@ -151,8 +151,8 @@ cdef class Convolution(NativeStep):
         self.down = divide_up(shape[1], self.most.lines)
         self.across = divide_up(shape[2], self.most.columns)
         self.blocks = divide_up(shape[0], self.most.pictures) * self.down * self.across
-        cdef Room room
-        self.scratch = self.lay_out(&room, &self.most, NULL)
+        cdef BlockScratch own
+        self.scratch = self.lay_out(&own, &self.most, NULL)
         self.work = 2.0 * shape[0] * shape[1] * shape[2] * shape[3] * (self.depth + 8)
 
     cdef void choose_blocks(self) noexcept nogil:
@@ -183,24 +183,25 @@ cdef class Convolution(NativeStep):
         if self.most.lines == shape[1] and self.most.columns == shape[2]:
             self.most.pictures = even_part(shape[0], max(pixels // (shape[1] * shape[2]), 1), 1)
 
-    cdef inline Py_ssize_t padded_lines(self, const Block* block) noexcept nogil:
+    cdef inline Py_ssize_t padded_lines(self, const PixelBlock* block) noexcept nogil:
         return rp_round_up(block.lines, self.unit_lines)
 
-    cdef double lay_out(self, Room* room, const Block* block, char* base) noexcept nogil:
+    cdef double lay_out(self, BlockScratch* own, const PixelBlock* block,
+                        char* base) noexcept nogil:
         cdef Arena arena = arena_at(base)
         cdef Py_ssize_t lines = block.pictures * self.padded_lines(block), tiles
         cdef Py_ssize_t columns = rp_round_up(block.columns, self.unit_columns)
-        room.sums = take_grid(&arena, lines, columns, self.filters, 0)
+        own.sums = take_grid(&arena, lines, columns, self.filters, 0)
         if self.way == WINDOWS or self.mends:
-            room.windows = take_grid(&arena, lines, columns, self.depth, 0)
+            own.windows = take_grid(&arena, lines, columns, self.depth, 0)
         if self.mends:
-            room.direct = take_grid(&arena, lines, columns, self.filters, 0)
+            own.direct = take_grid(&arena, lines, columns, self.filters, 0)
         if self.way == TILES:  # an odd count of cache lines keeps the planes off each other's sets
             tiles = rp_round_up(lines * columns // (2 if self.planes == 4 else 4), 2)
-            room.spread = take_grid(&arena, self.planes, tiles, self.windows.channels, RP_PANEL)
-            room.products = take_grid(&arena, self.planes, tiles, self.filters, RP_PANEL)
+            own.spread = take_grid(&arena, self.planes, tiles, self.windows.channels, RP_PANEL)
+            own.products = take_grid(&arena, self.planes, tiles, self.filters, RP_PANEL)
         if self.way != DEPTHWISE and rp_dots[<int>self.forms[0].precision].narrows:
-            room.narrowed = take_operand(&arena, lines * columns, self.depth)
+            own.narrowed = take_operand(&arena, lines * columns, self.depth)
         return arena.size
 
     cdef Outcome run(self, Run* run) noexcept nogil:
@@ -222,9 +223,9 @@ cdef class Convolution(NativeStep):
     cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
         cdef const Py_ssize_t* shape = self.walk.shape
         cdef Py_ssize_t number
-        cdef Block block
-        cdef Room room
-        memset(&room, 0, sizeof(room))
+        cdef PixelBlock block
+        cdef BlockScratch own
+        memset(&own, 0, sizeof(own))
         for number in range(self.blocks * share // shares, self.blocks * (share + 1) // shares):
             if self.work > 100 * WATCHED_WORK and interrupted(run.watch, 0):
                 return
@@ -234,25 +235,26 @@ cdef class Convolution(NativeStep):
             block.pictures = min(self.most.pictures, shape[0] - block.picture)
             block.lines = min(self.most.lines, shape[1] - block.line)
             block.columns = min(self.most.columns, shape[2] - block.column)
-            self.lay_out(&room, &block, self.all_scratch + share * <Py_ssize_t>self.scratch)
+            self.lay_out(&own, &block, self.all_scratch + share * <Py_ssize_t>self.scratch)
             if self.way == ROWS:
-                self.multiply(room.sums, self.rows_in(run, START, &block),
-                              self.rows_in(run, X, &block), block.columns, &room)
+                self.multiply(own.sums, self.rows_in(run, START, &block),
+                              self.rows_in(run, X, &block), block.columns, &own)
             elif self.way == WINDOWS:
-                self.by_windows(run, &block, &room, room.sums)
+                self.by_windows(run, &block, &own, own.sums)
             elif self.way == TILES:
-                self.by_tiles(run, &block, &room)
+                self.by_tiles(run, &block, &own)
             else:
-                self.by_channels(run, &block, &room)
-            self.finish(run, &block, &room)
+                self.by_channels(run, &block, &own)
+            self.finish(run, &block, &own)
 
-    cdef rp_rows rows_in(self, const Run* run, Py_ssize_t place, const Block* block) noexcept nogil:
+    cdef rp_rows rows_in(self, const Run* run, Py_ssize_t place,
+                         const PixelBlock* block) noexcept nogil:
         """The pixels of a block that has one line."""
         cdef Py_ssize_t[2] index = [block.picture, block.line]
         cdef rp_view line = rp_matrix_at(&self.walk, place, run.bases, index)
         return rows_at(<float*>(line.data + block.column * line.row_stride), line.row_stride // 4)
 
-    cdef rp_windows windows_in(self, const Run* run, const Block* block,
+    cdef rp_windows windows_in(self, const Run* run, const PixelBlock* block,
                                Py_ssize_t picture) noexcept nogil:
         cdef Py_ssize_t[2] index = [block.picture + picture, 0]
         cdef rp_windows w = self.windows
@@ -263,8 +265,8 @@ cdef class Convolution(NativeStep):
         return w
 
     cdef void multiply(self, rp_grid sums, rp_rows start, rp_rows a, Py_ssize_t rows,
-                       const Room* room) noexcept nogil:
-        cdef rp_operand narrowed = room.narrowed
+                       const BlockScratch* own) noexcept nogil:
+        cdef rp_operand narrowed = own.narrowed
         cdef rp_gemm g
         memset(&g, 0, sizeof(g))
         g.b, g.start, g.c = &self.forms[self.planes], start, rows_at(sums.data, sums.inner)
@@ -274,57 +276,59 @@ cdef class Convolution(NativeStep):
                          NULL)
         self.kernels.gemm(&g)
 
-    cdef void by_windows(self, const Run* run, const Block* block, const Room* room,
+    cdef void by_windows(self, const Run* run, const PixelBlock* block, const BlockScratch* own,
                          rp_grid sums) noexcept nogil:
         cdef Py_ssize_t picture, lines = self.padded_lines(block)
         cdef Py_ssize_t columns = rp_round_up(block.columns, self.unit_columns)
         cdef rp_windows w
         cdef rp_grid to
         for picture in range(block.pictures):
-            w, to = self.windows_in(run, block, picture), grid_at(room.windows, picture * lines, 0)
+            w, to = self.windows_in(run, block, picture), grid_at(own.windows, picture * lines, 0)
             w.down.count, w.across.count = lines, columns
             graph_kernels(self).gather_windows(&to, &w)
         self.multiply(sums, rows_at(<float*>self.view(run, START).data, 0),
-                      rows_at(room.windows.data, room.windows.inner),
-                      block.pictures * lines * columns, room)
+                      rows_at(own.windows.data, own.windows.inner),
+                      block.pictures * lines * columns, own)
 
-    cdef void by_tiles(self, const Run* run, const Block* block, const Room* room) noexcept nogil:
+    cdef void by_tiles(self, const Run* run, const PixelBlock* block,
+                       const BlockScratch* own) noexcept nogil:
         cdef const float* bias = <float*>self.view(run, START).data
         cdef Py_ssize_t picture, plane, tiles = 0
         cdef bint is_finite = True
         cdef rp_windows w
         cdef rp_grid to, source
         for picture in range(block.pictures):
-            w, to = self.windows_in(run, block, picture), grid_at(room.spread, 0, picture * tiles)
+            w, to = self.windows_in(run, block, picture), grid_at(own.spread, 0, picture * tiles)
             tiles = graph_kernels(self).spread_tiles(&to, &w)
         cdef rp_gemm g
         memset(&g, 0, sizeof(g))
         g.rows, g.last = block.pictures * tiles, self.filters
         for plane in range(self.planes):
-            g.a.rows = rows_at(grid_at(room.spread, plane, 0).data, room.spread.inner)
-            g.c = rows_at(grid_at(room.products, plane, 0).data, room.products.inner)
+            g.a.rows = rows_at(grid_at(own.spread, plane, 0).data, own.spread.inner)
+            g.c = rows_at(grid_at(own.products, plane, 0).data, own.products.inner)
             g.b = &self.forms[plane]
             self.kernels.gemm(&g)
         for picture in range(block.pictures):
-            to = grid_at(room.sums, picture * self.padded_lines(block), 0)
-            source = grid_at(room.products, 0, picture * tiles)
+            to = grid_at(own.sums, picture * self.padded_lines(block), 0)
+            source = grid_at(own.products, 0, picture * tiles)
             is_finite &= graph_kernels(self).join_tiles(&to, &source, &w, bias, self.filters)
         if not is_finite and self.mends:
-            self.mend(run, block, room)
+            self.mend(run, block, own)
         elif not is_finite:
             self.is_doubted = True
 
-    cdef void mend(self, const Run* run, const Block* block, const Room* room) noexcept nogil:
+    cdef void mend(self, const Run* run, const PixelBlock* block,
+                   const BlockScratch* own) noexcept nogil:
         """In a tile an infinite input meets itself with both signs, and gives NaN."""
         cdef Py_ssize_t row, index, lines = block.pictures * self.padded_lines(block)
-        self.by_windows(run, block, room, room.direct)
-        for row in range(lines * room.sums.outer // room.sums.inner):
-            for index in range(row * room.sums.inner, row * room.sums.inner + self.filters):
-                if not isfinite(room.sums.data[index]):
-                    room.sums.data[index] = room.direct.data[index]
+        self.by_windows(run, block, own, own.direct)
+        for row in range(lines * own.sums.outer // own.sums.inner):
+            for index in range(row * own.sums.inner, row * own.sums.inner + self.filters):
+                if not isfinite(own.sums.data[index]):
+                    own.sums.data[index] = own.direct.data[index]
 
-    cdef void by_channels(self, const Run* run, const Block* block,
-                          const Room* room) noexcept nogil:
+    cdef void by_channels(self, const Run* run, const PixelBlock* block,
+                          const BlockScratch* own) noexcept nogil:
         cdef rp_view rows = self.view(run, START)
         cdef rp_rows weights = rows_at(<float*>rows.data, rows.row_stride // 4)
         cdef Py_ssize_t picture
@@ -332,10 +336,11 @@ cdef class Convolution(NativeStep):
         cdef rp_grid to
         for picture in range(block.pictures):
             w = self.windows_in(run, block, picture)
-            to = grid_at(room.sums, picture * block.lines, 0)
+            to = grid_at(own.sums, picture * block.lines, 0)
             graph_kernels(self).depthwise(&to, &w, &weights)
 
-    cdef void finish(self, const Run* run, const Block* block, const Room* room) noexcept nogil:
+    cdef void finish(self, const Run* run, const PixelBlock* block,
+                     const BlockScratch* own) noexcept nogil:
         cdef Py_ssize_t high = self.setting(0, POOL), wide = self.setting(1, POOL), picture, line
         cdef Py_ssize_t[4] index
         cdef bint switches = self.keeps_subnormals and self.mode == FLUSHES
@@ -345,7 +350,7 @@ cdef class Convolution(NativeStep):
             rp_set_float_mode(RP_GRADUAL_MODE)
         for picture in range(block.pictures):
             for line in range(block.lines):
-                sums = grid_at(room.sums, picture * self.padded_lines(block) + line, 0)
+                sums = grid_at(own.sums, picture * self.padded_lines(block) + line, 0)
                 index = [block.picture + picture, block.line + line, block.column, 0]
                 if self.map.length:
                     view = rp_view_of(rows_at(sums.data, sums.inner), block.columns,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -40,7 +41,7 @@ def selective_scan(
     tensors = u, delta, A, B, C, D, z, delta_bias, initial_state
     softplus = checks.flag("delta_softplus", delta_softplus)
     gives_state = checks.flag("return_last_state", return_last_state)
-    results = None
+    results: Sequence[Tensor] | None = None
     if not is_compiling() and is_plain_inference(tensors):
         results = try_forward("scan", tensors, softplus, False)
     if results is None:
@@ -69,7 +70,7 @@ def linear_attention(
     """
     tensors = q, k, v, decay, beta, initial_state
     scale = None if scale is None else checks.number("scale", scale)
-    results = None
+    results: Sequence[Tensor] | None = None
     if not is_compiling() and is_plain_inference(tensors):
         results = try_forward("attention", tensors, scale, False)
     if results is None:
