@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 from .._storage.files import PROTOBUF_LIMIT, check_download
 
 _BLOCK = 1 << 20  # bytes that are read at a time from a pipe
+_OTHER_FORMATS = b"PK\x03\x04", b"\x80\x02\x8a", b"\x89HDF"  # zip, a legacy checkpoint, HDF5
 
 
 def is_model_proto(value: object) -> bool:
@@ -36,6 +37,11 @@ def parse(data: bytes) -> Any:
     check_download(data)
     if data[4:8] == b"ORTM":
         raise ValueError("it is in ONNX Runtime's own .ort format; open the .onnx file instead")
+    if data.startswith(_OTHER_FORMATS):
+        raise ValueError(
+            "it is not ONNX, but a zip, pickle or HDF5 file, as PyTorch and Keras save; "
+            "export the model to ONNX, or open its recurrent layers with rnnprim.load"
+        )
     from ._onnx_schema import MODEL  # a saved model has no need of protobuf
 
     return MODEL.FromString(data)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -180,6 +181,7 @@ def test_the_files_of_attributes_in_subgraphs_are_listed():
     assert rnnprim.Model("m.onnx").run(None, {"flag": False})[0].tolist() == [5, 6]
 
 
+LEGACY_NUMBER = 0x1950A86A20F9469CFC6C  # torch.save's older format starts with its pickle
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5e' * 32}\nsize 2327524\n"
 FAILED_DOWNLOADS = [
     (POINTER, "Git LFS pointer"),
@@ -207,6 +209,14 @@ def test_a_failed_download_is_called_what_it_is(text, message):
     for opener in rnnprim.Model, rnnprim.load:
         with pytest.raises(ValueError, match=f"'m.data': it is a {message}"):
             opener("m.onnx")
+
+
+@each("head", [b"PK\x03\x04", pickle.dumps(LEGACY_NUMBER, 2), b"\x89HDF\r\n\x1a\n"])
+def test_another_frameworks_file_is_not_called_a_damaged_model(head):
+    Path("m.bin").write_bytes(head + bytes(40))
+    for source in "m.bin", head + bytes(40):
+        with pytest.raises(ValueError, match=r"it is not ONNX.*rnnprim\.load"):
+            rnnprim.Model(source)
 
 
 def test_a_file_in_onnx_runtimes_own_format_is_called_that():
