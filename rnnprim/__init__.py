@@ -8,7 +8,15 @@ import typing as _typing
 # read only as they load. So for the launcher nothing loads, and it has this file run again later.
 _argv = getattr(_sys, "argv", [])
 if _argv[:1] != ["-m"] or _sys.orig_argv[-len(_argv) :][:1] != ["rnnprim.onnxruntime"]:
-    from . import isa
+    try:
+        from . import isa
+    except ImportError as _error:
+        if _error.name != "rnnprim._core.base":
+            raise
+        raise ImportError(
+            f"{__path__[0]} is rnnprim's source, which has not been built. To use the installed "
+            "package, start Python in another folder; to use this one, run `pip install -e .`"
+        ) from None
     from ._runtime import threadpoolctl as _threadpoolctl  # noqa: F401
     from ._runtime.threads import get_num_threads, set_num_threads
 

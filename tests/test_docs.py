@@ -6,6 +6,7 @@ They run page by page, in one namespace, in an empty folder.
 import importlib
 import pkgutil
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -133,3 +134,15 @@ def test_the_changelog_starts_with_this_version():
     changelog = (ROOT / "docs" / "changelog.md").read_text("utf-8")
     assert re.search(r"^## (.*)", changelog, re.MULTILINE)[1] == rnnprim.__version__
     assert f'version = "{rnnprim.__version__}"' in (ROOT / "pyproject.toml").read_text("utf-8")
+
+
+def test_importing_from_a_clone_that_is_not_built_says_what_to_do(tmp_path):
+    """The README installs from a clone, so a newcomer's first Python starts there."""
+    built = shutil.ignore_patterns("*.so", "*.pyd", "__pycache__")
+    shutil.copytree(ROOT / "rnnprim", tmp_path / "rnnprim", ignore=built)
+    script = (
+        f"import sys; sys.path += {sys.path}; import rnnprim"
+    )
+    command = [sys.executable, "-S", "-c", script]  # -S leaves out an editable install
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "start Python in another folder" in result.stderr
