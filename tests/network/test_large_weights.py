@@ -89,7 +89,7 @@ def test_the_longest_row_goes_on_alone_between_its_resets(cell, precision):
     ("cell", "precision"), [("lstm", "int16"), ("lbr_augru", "f32"), ("lstm", "bf16")]
 )
 def test_a_second_thread_forms_the_input_product_ahead(cell, precision, direction, steps):
-    case = Case(cell, 90, 208, layers=2, direction=direction)
+    case = Case(cell, 90, 208, direction=direction)
     net = case.net.astype(precision)
     x, given = case.inputs(steps=steps, batch=1)
     given["reset"] = np.arange(steps)[:, None] == 150

@@ -38,17 +38,21 @@ def test_threads_share_a_network():
 
 
 def test_threads_share_a_function_whose_plans_come_and_go(monkeypatch):
-    monkeypatch.setattr(graph.cache, "MAX_BYTES", 0)
-    monkeypatch.setattr(graph.cache, "FEWEST_PLANS", 4)
+    monkeypatch.setattr(graph.function, "MOST_PLANS", 4)
     weights = np.float32(np.arange(600).reshape(20, 30) % 7)
-    call = graph.Function(lambda x: [np.maximum(x @ weights, weights[0])], {"x": np.float32})
+
+    def layer(x):  # `len` gives each count of rows a plan of its own
+        return [np.maximum(x @ weights, len(x) * weights[0])]
+
+    call = graph.Function(layer, {"x": np.float32})
 
     def work(thread):
         for step in range(200):
             x = np.ones((1 + (step + thread) % 5, 20), np.float32)
-            assert same_bits(call([x]), [np.maximum(x @ weights, weights[0])])
+            assert same_bits(call([x]), layer(x))
 
     in_threads(work)
+    assert call.plans_made > 5
 
 
 def test_a_stream_takes_each_step_whole_or_refuses_it():

@@ -6,9 +6,10 @@ from rnnprim._core.base.kernels cimport rp_offset
 from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back, take, take_rows
 from rnnprim._core.base.team cimport BRIEF_WORK, DONE, INTERRUPTED, NO_MEMORY, share_out
 from rnnprim._core.rnn.layer cimport bytes_of
-from rnnprim._core.rnn.scan cimport lay_out_scan, run_frame, run_scan
+from rnnprim._core.rnn.pipeline cimport run_pipeline
+from rnnprim._core.rnn.scan cimport lay_out_scan, load_states, run_frame, run_span, store_states
 from rnnprim._core.rnn.schedule cimport (
-    Schedule, members_for, row_group, schedule_for, threads_of, work_of,
+    Schedule, members_for, piece_steps_for, row_group, schedule_for, threads_of, work_of,
 )
 from rnnprim._core.rnn.sequence cimport (
     LOAD, STORE, Batch, Span, channels, move, next_chunk, packed_sequence, rows_before, span_of,
@@ -122,7 +123,9 @@ cdef void run_task(void* context, Py_ssize_t index, int worker) noexcept nogil:
     if not is_top or call.record.saved.data or (stack.adds_directions and call.y.view.data):
         scan.outputs[1] = packed_sequence(rp_offset(outputs_of(job, scan.top - 1), 0, first), width)
     lay_out_scan(&scan, job.scans + worker * job.scan_bytes)
-    run_scan(&scan, worker)
+    load_states(&scan)
+    if run_span(&scan, worker):
+        store_states(&scan)
 
 
 cdef void add_directions(void* context, Py_ssize_t index, int worker) noexcept nogil:
@@ -177,6 +180,11 @@ cdef Status forward_on(const ForwardCall* call, int threads) noexcept nogil:
     cdef const Stack* stack = call.stack
     if call.batch.rows == 0:
         return DONE
+    cdef Py_ssize_t piece_steps = 0
+    if threads > 1 and call.record.saved.data == NULL:
+        piece_steps = piece_steps_for(stack, &call.batch, threads)
+    if piece_steps:
+        return run_pipeline(call, piece_steps, chunk_rows_for(stack), threads)
     cdef ForwardJob job
     prepare(&job, call, threads)
     cdef double size = lay_out(&job, NULL)

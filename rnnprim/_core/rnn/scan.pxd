@@ -40,5 +40,7 @@ cdef struct Scan:
 
 
 cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil
-cdef void run_scan(Scan* scan, int worker) noexcept nogil
+cdef void load_states(const Scan* scan) noexcept nogil
+cdef bint run_span(Scan* scan, int worker) noexcept nogil
+cdef void store_states(const Scan* scan) noexcept nogil
 cdef void run_frame(void* scan, Py_ssize_t index, int worker) noexcept nogil

@@ -322,17 +322,25 @@ cdef inline void run_chunk(Scan* scan, const Sequence* input, const Span* chunk,
         run_layer(scan, level, chunk, rows)
 
 
-cdef void run_scan(Scan* scan, int worker) noexcept nogil:
+cdef void load_states(const Scan* scan) noexcept nogil:
+    move_states(scan, LOAD, &scan.call.first_h, &scan.call.first_c)
+    requantize_state(scan)
+
+
+cdef void store_states(const Scan* scan) noexcept nogil:
+    move_states(scan, STORE, &scan.call.last_h, &scan.call.last_c)
+
+
+cdef bint run_span(Scan* scan, int worker) noexcept nogil:
+    """Goes on from the scan's states. False if a signal has stopped it."""
     cdef const ForwardCall* call = scan.call
     cdef bint leftwards = runs_leftwards(call.stack, scan.direction)
     cdef Span chunk, ahead = span_of(0, 0, 0, 0)
     cdef Py_ssize_t rows, following, index
-    move_states(scan, LOAD, &call.first_h, &call.first_c)
-    requantize_state(scan)
     following = next_chunk(&call.batch, &scan.span, &ahead, scan.chunk_rows, leftwards)
     while following:
         if interrupted(call.watch, worker):
-            return
+            return False
         chunk, rows = ahead, following
         following = next_chunk(&call.batch, &scan.span, &ahead, scan.chunk_rows, leftwards)
         if rows > 1:
@@ -342,7 +350,7 @@ cdef void run_scan(Scan* scan, int worker) noexcept nogil:
         run_chunk(scan, &scan.input, &chunk, rows)
         for index in range(2):
             move(STORE, call.stack.kernels, &call.batch, &scan.outputs[index], &chunk, scan.hidden)
-    move_states(scan, STORE, &call.last_h, &call.last_c)
+    return True
 
 
 cdef void run_frame(void* context, Py_ssize_t index, int worker) noexcept nogil:

@@ -18,6 +18,7 @@ cdef struct Schedule:
 cdef double work_of(const Stack* stack, const Batch* batch) noexcept nogil
 cdef int threads_of(const Stack* stack, const Batch* batch, int products) noexcept nogil
 cdef int members_for(const Stack* stack, const Batch* batch, int threads) noexcept nogil
+cdef Py_ssize_t piece_steps_for(const Stack* stack, const Batch* batch, int threads) noexcept nogil
 cdef Schedule schedule_for(Py_ssize_t rows, Py_ssize_t directions, int threads,
                            int members) noexcept nogil
 cdef Span row_group(const Batch* batch, Py_ssize_t index, Py_ssize_t groups) noexcept nogil

@@ -1,8 +1,10 @@
 """Cuts the steps of either pass into tasks for threads, by a fixed rule from the sizes.
 
-Directions come first and then rows, since neither has to wait for the others at each step. Only
-when those are too few, and the weights are large, does a team split the units of a forward step.
+Directions come first, and then rows or levels, since none of those waits for the others at each
+step. Only when they are too few, and the weights are large, does a team split a forward step.
 """
+
+from libc.math cimport sqrt
 
 from rnnprim._core.base.kernels cimport divide_up, rp_round_up
 from rnnprim._core.base.team cimport threads_for
@@ -14,6 +16,11 @@ cdef enum:
     MEMBER_BYTES = 128 << 10
     # A task with a row for each this many bytes of recurrent weights beats a team.
     ROW_BYTES = 512 << 10
+    # A pipeline's piece repays fetching its weights, and in f32 operations the threads' meeting.
+    PIECE_STEPS = 8
+    PIECE_WORK = 2_000_000
+    # A team's steps through recurrent weights of this size are long, and its caches hold them best.
+    TEAM_ONLY_BYTES = 2 << 20
 
 cdef Schedule last_shared  # for tests
 
@@ -44,6 +51,27 @@ cdef int members_for(const Stack* stack, const Batch* batch, int threads) noexce
     if batch.steps == 1 and size <= 2 * MEMBER_BYTES:
         return 1  # a small stream's frames would only wake the team and leave it spinning
     return members if 2 * members > 3 * tasks else 1
+
+
+cdef Py_ssize_t piece_steps_for(const Stack* stack, const Batch* batch, int threads) noexcept nogil:
+    """For a pipeline of the levels, or 0 where rows or a team serve better.
+
+    Longer pieces fetch the weights less often, but leave threads idle at the start and the end.
+    """
+    global last_shared
+    cdef Py_ssize_t steps = batch.lengths[0] if batch.lengths else batch.steps
+    cdef Py_ssize_t others = max(batch.rows, <Py_ssize_t>members_for(stack, batch, threads))
+    if (stack.directions > 1 or steps == 0 or batch.rows >= STREAMING_ROWS * threads
+            or stack.levels < max(2, min(others, <Py_ssize_t>threads))
+            or bytes_of(stack.layers[0].weights.recurrent) >= TEAM_ONLY_BYTES):
+        return 0
+    cdef double step_work = work_of(stack, batch) / (stack.levels * steps)
+    cdef double piece = min(sqrt(stack.levels * steps), <double>GROUP_ROWS)
+    piece = max(piece, <double>PIECE_STEPS, PIECE_WORK / step_work)
+    if 3 * piece > steps:
+        return 0
+    last_shared = Schedule(1, 1, stack.levels, <int>min(<Py_ssize_t>threads, stack.levels), 1)
+    return divide_up(steps, divide_up(steps, <Py_ssize_t>piece))
 
 
 cdef Schedule schedule_for(Py_ssize_t rows, Py_ssize_t directions, int threads,
