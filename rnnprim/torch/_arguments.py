@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from .._core.pytorch import private
 from .._core.pytorch.tensors import in_memory
 from ._plan import GATE_ORDERS, PRECISIONS, Form, Plan
 
@@ -173,7 +174,7 @@ def mistake_in(weights: Sequence[Any], form: Form, x: Tensor) -> str | None:
     shapes = form.weight_shapes()
     if [tuple(w.shape) if isinstance(w, Tensor) else None for w in weights] != shapes:
         return "a weight is missing, or has another shape than the options imply"
-    if x.dtype != weights[0].dtype and not torch._C._is_any_autocast_enabled():
+    if x.dtype != weights[0].dtype and not private.in_any_autocast():
         return f"input is {x.dtype}; expected the weights' {weights[0].dtype}"
     return None
 

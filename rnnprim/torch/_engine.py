@@ -3,24 +3,32 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.base import targets, team
+from .._core.base import targets
 from .._core.product.matrix import Matrix
+from .._core.pytorch import private
 from .._core.pytorch.tensors import array_of
 from .._core.rnn.network import Network
 from .._network.rnn import RNN
 from .._runtime.checks import Array
-from . import _tickets, _unfused
+from . import _unfused
+from ._autograd import (
+    blank_ticket,
+    gradients_in_torch,
+    issue_ticket,
+    needs_gradients,
+    needs_torchs_backward,
+    redeem_ticket,
+    within_torchs_threads,
+)
 from ._dynamo import outside_graphs
 from ._plan import PRECISIONS, Plan
-
-_Result = TypeVar("_Result")
 
 
 def run(plan: Plan, net: Network | None, *tensors: Any) -> Sequence[Tensor]:
@@ -28,26 +36,6 @@ def run(plan: Plan, net: Network | None, *tensors: Any) -> Sequence[Tensor]:
     if needs_gradients(tensors):
         return _recur(plan, net, *tensors)  # type: ignore[no-any-return]
     return forward(plan, net, False, *tensors)[0]
-
-
-def needs_gradients(tensors: Iterable[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-
-
-def direct(function: type[torch.autograd.Function]) -> Any:
-    """Its `apply`, without the search for torch.func's transforms, which callers have ruled out."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-def within_torchs_threads(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    def limited(*arguments: Any) -> _Result:
-        before = team.swap_caller_limit(torch.get_num_threads())
-        try:
-            return function(*arguments)
-        finally:
-            team.swap_caller_limit(before)
-
-    return limited
 
 
 def _floats(tensor: Tensor | None) -> Any:
@@ -166,7 +154,7 @@ def forward(
         for matrix in filter(None, matrices):
             matrix.release()
     results = y, *map(_tensor, final if is_lstm else [final], (plan.h_dtype, plan.c_dtype))
-    return results, _tickets.issue((recording, target)) if trains else None
+    return results, issue_ticket((recording, target)) if trains else None
 
 
 def _matrix_gradient(sums: Array, order: Sequence[int]) -> Array:
@@ -195,9 +183,9 @@ def backward(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """The f32 gradient of each of the call's tensors that is wanted."""
-    if (left := _tickets.redeem(ticket)) is None:
+    if (left := redeem_ticket(ticket)) is None:
         again: Any = forward(plan, None, True, *tensors)[1]
-        left = _tickets.redeem(again)
+        left = redeem_ticket(again)
     (recording, target), directions = left, plan.settings.directions
     transposed = [
         _matrices(plan, target, cell, backward=True, with_input=wanted[0] or k >= directions)
@@ -227,17 +215,17 @@ class Recurrence(torch.autograd.Function):
         results, ticket = forward(plan, net, net is None, *tensors)
         ctx.plan = plan
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(_tickets.blank() if ticket is None else ticket, *tensors)
+        ctx.save_for_backward(blank_ticket() if ticket is None else ticket, *tensors)
         return results
 
     @staticmethod
     @outside_graphs
     def backward(ctx: Any, *dresults: Tensor | None) -> tuple[Tensor | None, ...]:
         (ticket, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if _unfused.is_needed_for(dresults):
+        if needs_torchs_backward(dresults):
             call = functools.partial(_unfused.run, ctx.plan)
-            return None, None, *_unfused.gradients(call, tensors, dresults, wanted)
+            return None, None, *gradients_in_torch(call, tensors, dresults, wanted)
         return None, None, *backward(ctx.plan, ticket, tensors, dresults, wanted)
 
 
-_recur = direct(Recurrence)
+_recur = private.apply_directly(Recurrence)

@@ -16,6 +16,7 @@ from .._core.pytorch.tensors import transform_in_force
 from .._network.settings import Settings
 from . import _engine
 from ._arguments import obstacle
+from ._autograd import needs_gradients
 from ._plan import Plan
 from ._runner import Runner
 
@@ -123,7 +124,7 @@ class InnerLoop:
         order, dtypes = tuple(range(settings.gates)), [x.dtype] * 3
         plan = Plan(settings, order, cell.use_bias, False, *dtypes)._replace(lengths=lengths)
         tensors, runner, net = (x, None, *(*first, None)[:2], *weights), self.runner, None
-        if runner.precision is not None or (runner.frozen and not _engine.needs_gradients(tensors)):
+        if runner.precision is not None or (runner.frozen and not needs_gradients(tensors)):
             net = runner.network(plan, weights, sources)
         y, *final = _engine.run(plan, net, *tensors)
         final = [part[0] for part in final]

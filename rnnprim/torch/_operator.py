@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from .._network.settings import Settings
-from . import _engine, _tickets, _unfused
+from . import _engine, _unfused
+from ._autograd import blank_ticket, gradients_in_torch, needs_gradients
 from ._plan import GATE_ORDERS, Plan
 
 # A graph holds only numbers, so the operator finds a module's runner by its key.
@@ -29,7 +30,7 @@ _PLAN_SIZE = _PLAN.count(",") + 1
 
 def run(plan: Plan, key: int, x: Tensor, attention: Any, h: Any, c: Any, *weights: Tensor) -> Any:
     """Gives y, h and, for an LSTM, c. `key` is that of a frozen module's runner, or else 0."""
-    trains, settings = _engine.needs_gradients([x, attention, h, c, *weights]), plan.settings
+    trains, settings = needs_gradients([x, attention, h, c, *weights]), plan.settings
     options = settings.cell, settings.direction, settings.activation, plan.biased, plan.projected
     rest = plan.dtype, plan.h_dtype, plan.c_dtype, plan.lengths, plan.reset
     given = x, attention, h, c, list(weights)
@@ -56,7 +57,7 @@ def _layer(x: Tensor, attention: Any, h: Any, c: Any, weights: list[Tensor], *re
     results, ticket = _engine.forward(
         plan, net, trains and net is None, x, attention, h, c, *weights
     )
-    return [*results, _tickets.blank() if ticket is None else ticket]
+    return [*results, blank_ticket() if ticket is None else ticket]
 
 
 @_layer.register_fake
@@ -104,7 +105,7 @@ def _differentiate(ctx: Any, doutput: Sequence[Tensor | None]) -> tuple[Any, ...
     plan, dresults = (*ctx.options, lengths, reset), list(doutput[:-1])
     if torch.is_grad_enabled():
         call = functools.partial(_unfused.run, _plan(*plan))
-        found = _unfused.gradients(call, tensors, dresults, ctx.wanted)
+        found = gradients_in_torch(call, tensors, dresults, ctx.wanted)
     else:
         given = iter(_layer_backward(ticket, tensors, dresults, ctx.wanted, *plan))
         found = [next(given) if wants else None for wants in ctx.wanted]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._core.pytorch import private
 from .._network.settings import Settings
 
 PRECISIONS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -47,14 +48,15 @@ class Form(NamedTuple):
         if self.is_cell:
             weights = [module.weight_ih, module.weight_hh, module.bias_ih, module.bias_hh]
             return weights[:2] if weights[2] is None and weights[3] is None else weights
-        module._update_flat_weights()
-        return list(module._flat_weights)
+        return private.flat_weights_of(module)
 
 
 def computes_weights(module: Any) -> bool:
     names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
-    names = names if isinstance(module, nn.RNNCellBase) else module._flat_weights_names
-    return not all(name in module._parameters for name in names)
+    names = (
+        names if isinstance(module, nn.RNNCellBase) else getattr(module, private.FLAT_WEIGHT_NAMES)
+    )
+    return not all(name in getattr(module, private.PARAMETERS) for name in names)
 
 
 def form_of(module: Any) -> Form:

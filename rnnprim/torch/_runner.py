@@ -10,16 +10,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 from torch.nn.utils.rnn import PackedSequence
 
 from .._core.base import targets
+from .._core.pytorch import private
 from .._core.pytorch.shortcut import IN_PLACE, IN_TORCH, KEPT, SHORT, Kept, Setup
 from .._core.pytorch.step import Stepper
 from .._core.pytorch.tensors import in_memory, transform_in_force
 from .._core.rnn.network import Network
 from . import _arguments, _engine, _operator, _steps, _unfused, _ways
-from ._dynamo import outside_graphs, while_tracing
+from ._autograd import needs_gradients, within_torchs_threads
+from ._dynamo import is_exporting, outside_graphs
 from ._optimizers import watch_fused_optimizers
 from ._plan import ATTRIBUTES, GATE_ORDERS, Form, Plan, computes_weights, form_of
 
@@ -27,7 +28,7 @@ NOT_CALLED = "no call has reached it"
 # The forward of PyTorch's layers calls these, and ours does not.
 _HELPERS = (
     *("check_input", "check_forward_args", "check_hidden_size", "permute_hidden"),
-    *("get_expected_hidden_size", "get_expected_cell_size", "_update_flat_weights"),
+    *("get_expected_hidden_size", "get_expected_cell_size", private.UPDATE_FLAT_WEIGHTS),
 )
 _keys = itertools.count(1)
 
@@ -68,7 +69,7 @@ class Runner:
     def forget(self) -> None:
         self.kept = None
 
-    @_engine.within_torchs_threads
+    @within_torchs_threads
     def step(
         self, setup: Setup, trains: bool, x: Tensor, h: Any, c: Any, weights: list[Tensor]
     ) -> Any:
@@ -106,11 +107,11 @@ class Runner:
     def compiled_call(self, module: Any, input: Any, hx: Any, **extras: Any) -> Any:
         """The same, as `torch.compile` traces it."""
         tool = None
-        if _unfused.is_exporting():
+        if is_exporting():
             tool = "torch.export"
         elif isinstance(input, PackedSequence):  # its sizes are data, so the graph has to break
             return self.call(module, input, hx, **extras)
-        elif torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        elif private.in_torch_func() or private.forward_mode_level() >= 0:
             tool = "torch.func"
         result, reason = _call(self, None, module, input, hx, tool, **extras)
         _note(self, reason)
@@ -122,7 +123,7 @@ def _new_runner(frozen: bool, precision: Any) -> Runner:
     return Runner(frozen, precision)
 
 
-@while_tracing
+@private.while_tracing
 def _note(runner: Runner, reason: str | None) -> None:
     """Runs while the call is traced, and leaves no side effect in the graph."""
     runner.reason = reason
@@ -146,7 +147,7 @@ def _override(module: Any, form: Form) -> str | None:
     return _overridden_helper(type(module))
 
 
-@while_tracing
+@private.while_tracing
 def _overridden_helper(kind: type) -> str | None:
     for base in kind.__mro__:
         if not base.__module__.startswith(("torch.", "rnnprim.")):
@@ -202,7 +203,7 @@ def _call(
         raise
 
     def way_for(weights: Iterable[Tensor]) -> int:
-        trains = _engine.needs_gradients(itertools.chain([x, attention], given.state, weights))
+        trains = needs_gradients(itertools.chain([x, attention], given.state, weights))
         if setup is None:
             return _ways.compiled(runner, form, given, trains)
         return _ways.eager(runner, setup, given, trains)
@@ -223,8 +224,9 @@ def _call(
     plan, way = _arguments.plan_for(form, given), IN_TORCH if reason else way_for(weights)
     if setup is not None and way == IN_PLACE:
         h, c = hx if len(given.state) == 2 else (hx, None)
-        tensors = [in_memory(each) for each in (x, h, c, *weights)]
-        return runner.step(setup, _engine.needs_gradients(tensors), *tensors[:3], tensors[3:]), None
+        tensors: list[Any] = [in_memory(each) for each in (x, h, c, *weights)]
+        x, h, c, *dense = tensors
+        return runner.step(setup, needs_gradients([x, h, c, *dense]), x, h, c, dense), None
     run: Callable[..., Sequence[Tensor]]
     if way == IN_TORCH:
         if setup is not None and not tool and not given.packed:

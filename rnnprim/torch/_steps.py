@@ -14,19 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.pytorch import private
 from .._core.pytorch.shortcut import Setup, Stamp
 from .._core.pytorch.step import Ledger
 from .._core.pytorch.tensors import in_memory
 from . import _unfused
-from ._dynamo import is_in_compiled_backward, outside_graphs
-from ._engine import direct, within_torchs_threads
+from ._autograd import gradients_in_torch, needs_torchs_backward, within_torchs_threads
+from ._dynamo import outside_graphs
 from ._plan import GATE_ORDERS, Plan
 
 
 def _current_pass() -> int | None:
     """The backward pass's number; None in a compiled one, where every node must give gradients."""
-    number = torch._C._current_graph_task_id()
-    return None if is_in_compiled_backward() or number < 0 else number
+    number = private.current_backward_pass()
+    return None if private.is_in_compiled_backward() or number < 0 else number
 
 
 class Pool:
@@ -81,7 +82,7 @@ class Step(torch.autograd.Function):
     @outside_graphs
     def backward(ctx: Any, *dresults: Tensor | None) -> tuple[Tensor | None, ...]:
         (saved, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[2:]
-        if _unfused.is_needed_for(dresults):
+        if needs_torchs_backward(dresults):
             return None, None, *_unfused_gradients(ctx.pool.form, tensors, dresults, wanted)
         return None, *_gradients(ctx.pool, saved, tensors, dresults, wanted)
 
@@ -99,9 +100,7 @@ def _gradients(
     if node is not None:
         if number is None:
             ledger = Ledger()
-        elif (ledger := pool.ledgers.get(number)) is None and torch._C._will_engine_execute_node(
-            node
-        ):
+        elif (ledger := pool.ledgers.get(number)) is None and private.will_run_node(node):
             ledger = pool.ledgers[number] = Ledger()
     given = [None] * pool.form.is_cell + [in_memory(each) for each in dresults] + [None]
     x, _, _, *weights = tensors
@@ -122,7 +121,7 @@ def _unfused_gradients(
         results = _unfused.run(plan, x.reshape(1, -1, form.inputs), None, h, c, *weights)
         return results[1:] if form.is_cell else results
 
-    return _unfused.gradients(call, tensors, dresults, wanted)
+    return gradients_in_torch(call, tensors, dresults, wanted)
 
 
-step, _settle = direct(Step), direct(Settle)
+step, _settle = private.apply_directly(Step), private.apply_directly(Settle)

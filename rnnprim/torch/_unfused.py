@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.nn.functional import hardsigmoid, linear
 
-from .._core.pytorch.tensors import in_memory, transform_in_force
 from ._plan import GATE_ORDERS, Plan
 
 _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -18,7 +17,6 @@ _FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "logistic": torch.sigmoid,
     "hard_sigmoid_1/6": hardsigmoid,
 }
-is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # older versions lack it
 
 
 def run(plan: Plan, x: Tensor, attention: Any, h: Any, c: Any, *weights: Tensor) -> list[Tensor]:
@@ -114,36 +112,3 @@ def _step(
     candidate = main(ours[2] + (reset * theirs[2] if late is None else late))
     keep = update if attention is None else (1 - attention) * update
     return [keep * h + (1 - keep) * candidate]
-
-
-def is_needed_for(dresults: Sequence[Tensor | None]) -> bool:
-    """Whether a backward pass is itself recorded, traced or batched, which the core cannot be."""
-    return (
-        torch.is_grad_enabled()
-        or transform_in_force() is not None
-        or any(each is not None and in_memory(each) is None for each in dresults)
-    )
-
-
-def gradients(
-    call: Callable[..., Sequence[Tensor]],
-    tensors: Sequence[Tensor | None],
-    dresults: Sequence[Tensor | None],
-    wanted: Sequence[bool],
-) -> list[Tensor | None]:
-    """Makes the call again, in f32, and lets PyTorch differentiate it."""
-    is_recorded = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Fresh views give partial derivatives, although one tensor may be computed from another.
-        views = [None if t is None else t.view_as(t) for t in tensors]
-        results = call(*(None if t is None else t.float() for t in views))
-        pairs = [(r, d) for r, d in zip(results, dresults, strict=True) if d is not None]
-        pairs = [(r.reshape(d.shape), d.float()) for r, d in pairs if r.requires_grad]
-    inputs: Any = [view for view, wants in zip(views, wanted, strict=True) if wants]
-    if not pairs or not inputs:
-        return [None] * len(tensors)
-    outputs, douts = zip(*pairs, strict=True)
-    found = iter(
-        torch.autograd.grad(outputs, inputs, douts, create_graph=is_recorded, allow_unused=True)
-    )
-    return [next(found) if wants else None for wants in wanted]

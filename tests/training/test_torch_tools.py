@@ -4,7 +4,6 @@ import copy
 import gc
 import io
 import pickle
-import weakref
 
 import ptflops
 import pytest
@@ -17,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import rnnprim.torch as drop_in
-from rnnprim.torch import _engine, _tickets
+from rnnprim.torch import _autograd, _engine
 
 
 def assert_alike(ours, theirs):
@@ -171,7 +170,7 @@ def test_the_tape_lives_as_long_as_the_graphs_buffers():
     module, x = drop_in.LSTM(5, 7), torch.randn(4, 3, 5)
     gc.collect()
     loss = module(x)[0].sum()
-    (ticket,) = map(weakref.ref, _tickets._issued.values())
+    (ticket,) = _autograd._tickets.values()
     loss.backward(retain_graph=True)
     once = module.weight_hh_l0.grad.clone()
     assert ticket() is not None

@@ -11,6 +11,8 @@ from cpython.object cimport PyObject
 
 from rnnprim._core.pytorch.watcher cimport Watcher
 
+from rnnprim._core.pytorch import private
+
 
 cpdef enum:
     # What an argument that is a Python number stands for.
@@ -22,16 +24,16 @@ cpdef enum:
     UNTRACKED = 2
 
 cdef object Tensor = torch.Tensor, is_grad_enabled = torch.is_grad_enabled
-cdef object set_grad_enabled = torch._C._set_grad_enabled
-cdef object push_dispatch = torch._C._push_on_torch_dispatch_stack
-cdef object pop_dispatch = torch._C._pop_torch_dispatch_stack
-cdef object push_function = torch._C._push_on_torch_function_stack
-cdef object pop_function = torch._C._pop_torch_function_stack
-cdef object count_dispatch = torch._C._len_torch_dispatch_stack
-cdef object count_function = torch._C._len_torch_function_stack
-cdef object push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
-cdef object pop_hooks = torch._C._autograd._pop_saved_tensors_default_hooks
-cdef object top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+cdef object set_grad_enabled = private.set_grad_enabled
+cdef object push_dispatch = private.push_dispatch_mode
+cdef object pop_dispatch = private.pop_dispatch_mode
+cdef object push_function = private.push_function_mode
+cdef object pop_function = private.pop_function_mode
+cdef object count_dispatch = private.count_dispatch_modes
+cdef object count_function = private.count_function_modes
+cdef object push_hooks = private.push_saved_tensor_hooks
+cdef object pop_hooks = private.pop_saved_tensor_hooks
+cdef object top_hooks = private.top_saved_tensor_hooks
 cdef object ENDLESS = 1 << 62  # the end of a slice that has none
 cdef dict NO_KEYWORDS = {}
 cdef frozenset BUILTIN = frozenset(map(type, [torch.add, Tensor.add, Tensor.__getitem__]))

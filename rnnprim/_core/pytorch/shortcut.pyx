@@ -14,6 +14,7 @@ from rnnprim._core.base.targets cimport active
 from rnnprim._core.pytorch.tensors cimport Strided, array_over, read_tensor, transform_in_force
 
 from rnnprim._core.base import team
+from rnnprim._core.pytorch import private
 from rnnprim._core.pytorch.tensors import array_of
 
 cnp.import_array()
@@ -30,9 +31,12 @@ SHORT = "the call is too short to gain"
 cdef object Tensor = torch.Tensor, from_numpy = torch.from_numpy
 cdef object float32 = torch.float32, float64 = torch.float64
 cdef object is_grad_enabled = torch.is_grad_enabled, get_num_threads = torch.get_num_threads
-cdef object in_any_autocast = torch._C._is_any_autocast_enabled
-cdef object in_function_mode = torch._C._is_torch_function_mode_enabled
+cdef object in_any_autocast = private.in_any_autocast
+cdef object in_function_mode = private.in_function_mode
 cdef object swap_caller_limit = team.swap_caller_limit
+cdef object count_of_writes = private.count_of_writes
+cdef str PARAMETERS = private.PARAMETERS, FLAT_WEIGHTS = private.FLAT_WEIGHTS
+cdef str NAMES = private.FLAT_WEIGHT_NAMES, REFERENCES = private.FLAT_WEIGHT_REFERENCES
 cdef object UNUSUAL = object()
 
 
@@ -47,7 +51,8 @@ cdef class Stamp:
     def __init__(self, weights):
         # Holding on to the memory keeps a later tensor from getting the same address.
         self.marks = [
-            (w.data_ptr(), None if w.is_inference() else w._version, w.detach()) for w in weights
+            (w.data_ptr(), None if w.is_inference() else count_of_writes(w), w.detach())
+            for w in weights
         ]
 
     cpdef bint matches(self, list weights) except -1:
@@ -59,7 +64,7 @@ cdef class Stamp:
             weight, mark = weights[index], self.marks[index]
             if not isinstance(weight, Tensor) or weight.data_ptr() != mark[0]:
                 return False
-            if mark[1] is not None and weight._version != mark[1]:
+            if mark[1] is not None and count_of_writes(weight) != mark[1]:
                 return False
         return True
 
@@ -130,7 +135,7 @@ cdef class Setup:
 
 cdef list parameters_of(Setup setup, dict attributes):
     """The weights that PyTorch would use, or None if it might have to compute some."""
-    parameters = attributes["_parameters"]
+    parameters = attributes[PARAMETERS]
     if type(parameters) is not dict:
         parameters = dict(parameters)
     cdef dict found = parameters
@@ -140,7 +145,7 @@ cdef list parameters_of(Setup setup, dict attributes):
         except KeyError:
             return None
         return weights[:2] if weights[2] is None and weights[3] is None else weights
-    cdef list names = attributes["_flat_weights_names"], seen = attributes["_flat_weight_refs"]
+    cdef list names = attributes[NAMES], seen = attributes[REFERENCES]
     cdef Py_ssize_t index
     if len(seen) != len(names):
         return None
@@ -148,7 +153,7 @@ cdef list parameters_of(Setup setup, dict attributes):
         weight = found.get(names[index])
         if weight is None or seen[index] is None or seen[index]() is not weight:
             return None
-    return list(attributes["_flat_weights"])
+    return list(attributes[FLAT_WEIGHTS])
 
 
 cdef bint can_pack(Setup setup, list weights) except -1:
@@ -283,7 +288,7 @@ def forward(runner, module, input, hx):
     if transform_in_force() is not None:
         result = UNUSUAL
     elif in_function_mode():  # a default device, which would see every look at a tensor
-        with torch._C.DisableTorchFunction():
+        with private.without_function_modes():
             result = run_usual(runner, module, input, hx)
     else:
         result = run_usual(runner, module, input, hx)

@@ -4,8 +4,6 @@
 """
 
 import torch
-from torch.autograd import forward_ad
-from torch.utils._device import DeviceContext
 
 from cpython.object cimport PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
@@ -15,6 +13,7 @@ from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from rnnprim._core.base.kernels cimport RP_BF16, RP_F16, RP_F32
 
 from rnnprim._core.base.arrays import BF16
+from rnnprim._core.pytorch import private
 
 cnp.import_array()
 
@@ -55,11 +54,11 @@ cdef const Exchange* find_exchange() except? NULL:
 
 
 cdef const Exchange* exchange = find_exchange()
-cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, to_dlpack = torch._C._to_dlpack
-cdef object tracing_state = torch._C._get_tracing_state, forward_mode = forward_ad
-cdef object in_torch_func = torch._C._are_functorch_transforms_active
-cdef object dispatch_modes = torch._C._len_torch_dispatch_stack
-cdef object in_function_mode = torch._C._is_torch_function_mode_enabled
+cdef object Tensor = torch.Tensor, Parameter = torch.nn.Parameter, to_dlpack = private.to_dlpack
+cdef object tracing_state = private.tracing_state, forward_mode_level = private.forward_mode_level
+cdef object in_torch_func = private.in_torch_func
+cdef object dispatch_modes = private.count_dispatch_modes
+cdef object in_function_mode = private.in_function_mode
 cdef object is_grad_enabled = torch.is_grad_enabled
 cdef cnp.dtype F32_DTYPE = cnp.dtype("float32"), F16_DTYPE = cnp.dtype("float16")
 
@@ -118,7 +117,7 @@ cpdef object in_memory(object tensor):
     cdef Strided values
     if read_tensor(tensor, &values):
         return tensor
-    if not isinstance(tensor, Tensor) or not (tensor.is_neg() or tensor._is_zerotensor()):
+    if not isinstance(tensor, Tensor) or not (tensor.is_neg() or private.is_zero_tensor(tensor)):
         return None
     tensor = tensor.clone()
     return tensor if read_tensor(tensor, &values) else None
@@ -162,12 +161,12 @@ cpdef str transform_in_force():
         return "torch.jit.trace"
     if in_torch_func():
         return "torch.func"
-    if forward_mode._current_level >= 0:
+    if forward_mode_level() >= 0:
         return "forward-mode differentiation"
     if dispatch_modes():
         return "a dispatch mode, such as that of make_fx or torch.export"
     if in_function_mode():
-        for mode in torch.overrides._get_current_function_mode_stack():
-            if type(mode) is not DeviceContext:
+        for mode in private.function_modes():
+            if type(mode) is not private.DeviceContext:
                 return "a function mode, such as that of make_fx or torch.export"
     return None

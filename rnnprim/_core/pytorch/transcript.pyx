@@ -12,9 +12,11 @@ from cpython.object cimport PyObject
 
 from rnnprim._core.pytorch.watcher cimport Watcher
 
+from rnnprim._core.pytorch import private
+
 
 cdef object Tensor = torch.Tensor, is_grad_enabled = torch.is_grad_enabled
-cdef object set_grad_enabled = torch._C._set_grad_enabled
+cdef object set_grad_enabled = private.set_grad_enabled
 cdef frozenset CONSTANTS = frozenset([
     bool, int, str, type(None), type(...), torch.Size, torch.dtype, torch.device, torch.layout,
     torch.memory_format,
@@ -54,7 +56,7 @@ cdef class Script:
         if kind is dict:
             return kind, [(key, self.encode(item)) for key, item in (<dict>value).items()]
         if kind is torch.Generator:
-            return kind, value._cdata
+            return kind, private.address_of(value)
         if not isinstance(value, Tensor):
             if isinstance(value, tuple) and kind.__module__ == "torch.return_types":
                 return kind, [self.encode(item) for item in value]
@@ -142,9 +144,9 @@ cdef class Reader(Script):
 
     def follow(self, Watcher watcher, function, *arguments):
         """Pushes and pops the mode where no signal is delivered."""
-        count, had_gradients = torch._C._len_torch_function_stack(), is_grad_enabled()
+        count, had_gradients = private.count_function_modes(), is_grad_enabled()
         try:
-            torch._C._push_on_torch_function_stack(self)
+            private.push_function_mode(self)
             result = watcher.watch(function, *arguments)
             if watcher.effect or is_grad_enabled() != had_gradients:
                 raise Mismatch
@@ -154,5 +156,5 @@ cdef class Reader(Script):
             set_grad_enabled(had_gradients)
             raise
         finally:
-            while torch._C._len_torch_function_stack() > count:
-                torch._C._pop_torch_function_stack()
+            while private.count_function_modes() > count:
+                private.pop_function_mode()

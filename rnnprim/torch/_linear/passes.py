@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from ..._core.linear import recurrences as core
+from ..._core.pytorch import private
 from ..._core.pytorch.tensors import arrays_of
 from ..._runtime.checks import Array
-from .._engine import within_torchs_threads
+from .._autograd import within_torchs_threads
 from . import loops
 
 _NO_MEMORY = "a tensor has no memory of its own; expected dense tensors on the CPU"
@@ -73,7 +74,8 @@ def try_forward(
 def _in_memory(tensors: Sequence[Any]) -> Tensors:
     """Copies those that PyTorch has only marked as zero or as negated."""
     return tuple(
-        t.clone() if t is not None and (t.is_neg() or t._is_zerotensor()) else t for t in tensors
+        t.clone() if t is not None and (t.is_neg() or private.is_zero_tensor(t)) else t
+        for t in tensors
     )
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.pytorch import private
 from ..._core.pytorch.tensors import transform_in_force
-from .. import _unfused
-from .._engine import direct, needs_gradients
+from .._autograd import gradients_in_torch, needs_gradients
 from . import passes
 from .passes import RECURRENCES, Tensors
 
@@ -22,7 +22,7 @@ def run(name: str, tensors: Tensors, option: float | None) -> Sequence[Tensor]:
     if any(t.dtype is torch.float64 or t.numel() == 0 for t in given):
         return RECURRENCES[name].loop(tensors, option)
     if torch.compiler.is_compiling():
-        if torch._C._are_functorch_transforms_active() or torch.onnx.is_in_onnx_export():
+        if private.in_torch_func() or torch.onnx.is_in_onnx_export():
             return RECURRENCES[name].loop(tensors, option)
         present = [t is not None for t in tensors]
         return torch.ops.rnnprim.recurrence(given, name, present, option, trains)  # type: ignore[no-any-return]
@@ -40,7 +40,7 @@ def _by_the_loop(ctx: Any, tensors: Tensors, dresults: Sequence[Tensor | None]) 
         return RECURRENCES[ctx.recurrence].loop(arguments, ctx.option)
 
     wanted = [t is not None and t.requires_grad for t in tensors]
-    return _unfused.gradients(loop, tensors, dresults, wanted)
+    return gradients_in_torch(loop, tensors, dresults, wanted)
 
 
 class _Recur(torch.autograd.Function):
@@ -63,11 +63,11 @@ class _Recur(torch.autograd.Function):
         return None, None, *passes.backward(ctx.recurrence, tensors, ctx.option, kept, dresults)
 
 
-_recur = direct(_Recur)
+_recur = private.apply_directly(_Recur)
 
 
 def _is_batched(gradient: Tensor | None) -> bool:
-    return gradient is not None and not torch._C._has_storage(gradient)
+    return gradient is not None and not private.has_storage(gradient)
 
 
 def _spread(given: Iterable[Any], present: Sequence[bool]) -> Tensors:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..._core.pytorch import private
 from ..._core.pytorch.recording import SCALAR, SIZE, Operator
 from .operators import OPERATORS
 
@@ -16,7 +17,6 @@ TYPES = {
     getattr(torch, name): np.dtype(name)
     for name in ("float32", "bool", "uint8", "int8", "int16", "int32", "int64")
 }
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 # Scalars of these names are only computed with. Any other may decide what is computed.
 _OPERANDS = "self", "other", "value", "min", "max", "fill_value", "s", "weight"
 _WAYS = {
@@ -63,7 +63,7 @@ def _key(name: str, overload: str) -> str | None:
 
 def _way(made: Operator, name: str) -> str | None:
     overload = made.overload
-    if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), COMPOSITE):
+    if private.has_kernel_for(overload.name(), private.COMPOSITE):
         return "run_composite"
     if name in _WAYS:
         return _WAYS[name]
@@ -73,22 +73,26 @@ def _way(made: Operator, name: str) -> str | None:
         return "run_read"
     if torch.Tag.inplace_view in overload.tags:
         return "run_reshaping"
-    if overload._schema.is_mutable:
+    if private.schema_of(overload).is_mutable:
         return "run_in_place" if name.endswith("_") else "run_unknown_write"
     return None if made.name else "run_unknown"
 
 
 def describe(overload: Any) -> Operator:
     made = Operator()
-    made.overload, made.call, made.roles = overload, getattr(overload, "_op", overload), {}
+    made.overload, made.call, made.roles = (
+        overload,
+        getattr(overload, private.OVERLOAD_BUILTIN, overload),
+        {},
+    )
     namespace = getattr(overload, "namespace", "")
     if namespace not in ("aten", "prims"):
         made.way = "run_unseen" if namespace == "profiler" else "run_foreign"
         return made
-    schema = overload._schema
+    schema = private.schema_of(overload)
     name = schema.name.partition("::")[2]
     if namespace == "aten":
-        made.name = _key(name.removesuffix("_"), overload._overloadname)
+        made.name = _key(name.removesuffix("_"), private.overload_name_of(overload))
     made.roles, made.detaches = _roles(schema), name == "detach"
     made.mutates = schema.is_mutable
     made.is_view = not made.mutates and any(each.alias_info for each in schema.returns)
@@ -98,11 +102,11 @@ def describe(overload: Any) -> Operator:
 
 def pure_form(op: Operator) -> Any:
     """The overload that gives what an operator in place would write, if there is one."""
-    packet = getattr(torch.ops.aten, op.overload._schema.name[len("aten::") : -1], None)
-    names = (op.overload._overloadname or "default"), "default", "int"
+    packet = getattr(torch.ops.aten, private.schema_of(op.overload).name[len("aten::") : -1], None)
+    names = (private.overload_name_of(op.overload) or "default"), "default", "int"
     return next((getattr(packet, name) for name in names if hasattr(packet, name)), None)
 
 
 def label(op: Operator) -> str:
-    schema = getattr(op.overload, "_schema", None)
+    schema = getattr(op.overload, private.OVERLOAD_SCHEMA, None)
     return str(op.name or op.overload) if schema is None else str(schema.name)

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.pytorch.private import while_tracing
 from ..._core.pytorch.recording import with_gradients
-from .. import _tickets
-from .._dynamo import while_tracing
+from .._autograd import issue_ticket, redeem_ticket
 from . import native
 from .arguments import Arguments, call_of, read_masks
 from .cells import split
@@ -147,7 +147,7 @@ def _merged(own: Sequence[Any], places: Sequence[Any], tensors: Sequence[Tensor]
 def _scan(*call: Any) -> list[Tensor]:
     """Gives a ticket, y and the last state."""
     left, results = _forward(*call)
-    return [_tickets.issue(left), *results]
+    return [issue_ticket(left), *results]
 
 
 @_scan.register_fake
@@ -166,7 +166,7 @@ def _shapes(tensors: list[Tensor], _: Any, __: Any, ___: int, signature: int, *_
 )
 def _scan_backward(ticket: Tensor, slopes: list[Any], tensors: list[Tensor], *rest: Any) -> Any:
     """Gives only the gradients that are wanted."""
-    job, own, places, saved = _tickets.redeem(ticket) or _forward(tensors, *rest)[0]
+    job, own, places, saved = redeem_ticket(ticket) or _forward(tensors, *rest)[0]
     pairs = zip(slopes, job.plans.storage.differentiable, strict=True)
     slopes = [slope if flows else None for slope, flows in pairs]
     found: dict[int, Tensor] = {}

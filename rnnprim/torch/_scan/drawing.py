@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..._core.pytorch import private
 from ..._core.pytorch.recording import VARYING, Operator
 from . import noise
 from .catalog import label
@@ -23,7 +24,7 @@ def _options(name: str, args: Any) -> tuple[Any, ...]:
 
 
 def run_draw(recorder: Recorder, op: Operator, args: Any, keywords: dict[str, Any]) -> Any:
-    name, keywords = op.overload._schema.name.removeprefix("aten::"), dict(keywords)
+    name, keywords = private.schema_of(op.overload).name.removeprefix("aten::"), dict(keywords)
     if "out" in keywords:
         return recorder.run_unknown_write(op, args, keywords)
     generator = keywords.get("generator") or torch.default_generator

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.pytorch import private
 from ..._core.pytorch.recording import with_gradients
 from .loop import Call, Loop, pair_of
 from .masks import masked_step
@@ -29,8 +30,7 @@ def run_for_export(call: Call, state: Any) -> tuple[Any, Any]:
 
 def _run_as_one_operator(loop: Loop) -> tuple[Any, Any]:
     """By PyTorch's own `scan`, which becomes ONNX's."""
-    from torch._higher_order_ops.scan import scan
-
+    scan = private.scan_operator()
     call, masks = loop.call, loop.call.masks
     x = [part.movedim(call.axis, 0) for part in call.x]
     form, state = flatten(loop.state)

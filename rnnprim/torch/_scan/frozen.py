@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._core.pytorch import private
 from .._optimizers import watch_fused_optimizers
 from .known import Known, known_of
 from .launch import Launch, Table, plans_for
@@ -18,11 +19,13 @@ from .loop import Call
 from .plans import Plans
 
 _MOST_LAUNCHES = 256  # one for each batch size
-_PARTS = "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"
 
 
 def _stamps(tensors: list[Tensor]) -> list[tuple[int, int, torch.Size]]:
-    return [(t.data_ptr(), 0 if t.is_inference() else t._version, t.shape) for t in tensors]
+    return [
+        (t.data_ptr(), 0 if t.is_inference() else private.count_of_writes(t), t.shape)
+        for t in tensors
+    ]
 
 
 class Frozen:
@@ -73,7 +76,9 @@ class Frozen:
             )
         if not self._is_current() or [*map(id, read)] != [*map(id, self._read)]:
             modules = [vars(module) for module in self.cell.modules()]
-            self._dicts = modules + [each[name] for each in modules for name in _PARTS]
+            self._dicts = modules + [
+                each[name] for each in modules for name in private.MODULE_PARTS
+            ]
             self._values = [value for each in self._dicts for value in each.values()]
             self._read, self._seen, self._known = read, _stamps(read), {}
         plans, are_new = plans_for(call, launch, self._table, fixed)

@@ -9,8 +9,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
 from ..._runtime.checks import flag
-from .._dynamo import outside_graphs
-from .._unfused import is_exporting
+from .._dynamo import is_exporting, outside_graphs
 from . import running
 from .arguments import Arguments, call_of, packed, unflipped, unpacked
 from .cells import CellStep

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from ..._core.pytorch import private
 from ..._core.pytorch.recording import UNTRACKED, VARYING, Slot, with_gradients
 from .errors import Forbidden
 from .step import FUNCTION, Derivative
@@ -121,7 +122,7 @@ def record_derivatives(recorder: Recorder) -> None:
 
 
 def _derivative(recorder: Recorder, node: Any, outputs: list[Tensor]) -> Derivative:
-    slopes: list[Any] = [None] * len(node._input_metadata)
+    slopes: list[Any] = [None] * len(private.inputs_of_node(node))
     for output in outputs:
         slopes[output.output_nr] = torch.zeros_like(output)
     slots = tuple(recorder.add(slopes[output.output_nr], VARYING) for output in outputs)

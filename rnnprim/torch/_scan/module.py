@@ -10,8 +10,9 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.utils.rnn import PackedSequence
 
+from ..._core.pytorch import private
 from ..._runtime.checks import flag
-from .._unfused import is_exporting
+from .._dynamo import is_exporting
 from . import function
 from .arguments import Arguments, check_state
 from .cells import CellStep
@@ -98,7 +99,9 @@ class Scan(nn.Module):
 
             if (found := compiled.run(self, given, state)) is not None:
                 return found
-        if memory.step.cell is not self._modules["cell"] or self.frozen != bool(memory.frozen):
+        if memory.step.cell is not vars(self)[private.SUBMODULES]["cell"] or self.frozen != bool(
+            memory.frozen
+        ):
             memory = self._memory = Memory(self.cell, self.frozen)
         return function.run(memory.step, given, state, memory.history, self.strict, memory.frozen)
 

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._core.pytorch import private
 from ..._core.pytorch.tensors import array_of, transform_in_force
+from .._autograd import within_torchs_threads
 from .._dynamo import outside_graphs
-from .._engine import within_torchs_threads
 from .backward import Backward
 from .catalog import obstacle
 from .errors import RefusalError
@@ -36,7 +37,7 @@ def array(tensor: Tensor) -> Any:
     if tensor.dtype is torch.float32 and 0 < tensor.ndim <= 3 and tensor.numel():
         return array_of(tensor)
     tensor = tensor.detach()
-    tensor = tensor.clone() if tensor.is_neg() or tensor._is_zerotensor() else tensor
+    tensor = tensor.clone() if tensor.is_neg() or private.is_zero_tensor(tensor) else tensor
     if tensor.dtype is torch.bool:  # NumPy 1.24 takes no booleans through DLPack
         return np.from_dlpack(tensor.view(torch.uint8)).view(np.bool_)
     return np.from_dlpack(tensor)
@@ -86,7 +87,7 @@ def _needs_pytorch(slopes: Sequence[Tensor | None]) -> bool:
     """Whether a backward pass is itself recorded, traced or batched, which the engine cannot be."""
     if torch.is_grad_enabled() or transform_in_force() is not None:
         return True
-    return any(s is not None and (obstacle(s) or not torch._C._has_storage(s)) for s in slopes)
+    return any(s is not None and (obstacle(s) or not private.has_storage(s)) for s in slopes)
 
 
 def run(job: Job, tensors: Sequence[Tensor]) -> Sequence[Tensor]:

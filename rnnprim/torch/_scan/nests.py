@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
+
+from ..._core.pytorch.private import pytree
 
 Form = tuple[Any, ...]  # a kind, a detail, and the form of each item
 TENSOR: Form = "tensor", None

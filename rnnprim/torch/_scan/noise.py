@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._core.pytorch import private
+
 # For each of these operators, the method that fills a tensor with the same numbers.
 _IN_PLACE = "bernoulli_ normal_ uniform_ exponential_ cauchy_ log_normal_ geometric_"
 METHODS = {name: name for name in _IN_PLACE.split()}
@@ -30,7 +32,7 @@ class Draw(NamedTuple):
 
     def address(self) -> int:
         """Of the generator, which many Python objects may stand for."""
-        return self.generator._cdata  # type: ignore[attr-defined, no-any-return]
+        return private.address_of(self.generator)
 
     def is_like(self, other: Draw) -> bool:
         return self[:-1] == other[:-1] and self.address() == other.address()

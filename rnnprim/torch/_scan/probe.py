@@ -13,6 +13,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._core.pytorch import private
 from ..._core.pytorch.recording import VARYING, Slot
 from ..._core.pytorch.transcript import Writer
 from .errors import Forbidden
@@ -207,7 +208,7 @@ def _slots_in(nest: Any) -> Any:
 
 
 def _memory(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata  # type: ignore[no-any-return]
+    return private.address_of(tensor.untyped_storage())
 
 
 def _layout(tensor: Tensor) -> tuple[int, ...] | None:

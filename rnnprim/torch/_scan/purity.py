@@ -13,6 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from ..._core.pytorch import private
+
 IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, tuple, frozenset, range, slice, type(None)),
     *(types.MappingProxyType, re.Pattern, re.Match, np.generic, np.dtype, torch.dtype),
@@ -76,7 +78,7 @@ def is_pure(function: Any) -> bool:
         return False
     if isinstance(function, type):
         return name in _TORCH_CLASSES
-    is_operator = getattr(torch._C._VariableFunctions, name, None) is function
+    is_operator = getattr(private.OPERATOR_FUNCTIONS, name, None) is function
     return is_operator or name.startswith(_TORCH_READERS) or name == "_set_grad_enabled"
 
 

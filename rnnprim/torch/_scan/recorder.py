@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..._core.pytorch import private
 from ..._core.pytorch.recording import UNTRACKED, VARYING, Lookout, Operator, Recording, Slot
 from . import catalog, drawing, functions
-from .catalog import COMPOSITE, label, obstacle
+from .catalog import label, obstacle
 from .effects import Effects
 from .noise import Draw
 from .step import CHECK, GIVEN, Derivative
@@ -51,7 +50,7 @@ def _tensors_in(nest: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-class Recorder(Recording, TorchDispatchMode):  # type: ignore[no-untyped-call]
+class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped-call]
     """It lies below autograd. Its methods are named by the catalog and by `_LOOKOUTS`.
 
     Tensors come from `outside`, by id; are `given`, as the results of unknown operators on what is
@@ -169,7 +168,9 @@ class Recorder(Recording, TorchDispatchMode):  # type: ignore[no-untyped-call]
         return self.run_refused(op, args, keywords)
 
     def run_composite(self, op: Operator, args: Any, keywords: Any) -> Any:
-        return self.within(op.overload._op_dk, (COMPOSITE, *args), keywords)
+        return self.within(
+            private.kernel_caller_of(op.overload), (private.COMPOSITE, *args), keywords
+        )
 
     def run_draw(self, op: Operator, args: Any, keywords: Any) -> Any:
         return drawing.run_draw(self, op, args, keywords)
@@ -249,7 +250,9 @@ class Recorder(Recording, TorchDispatchMode):  # type: ignore[no-untyped-call]
 
     def _decomposed(self, op: Operator, args: Any, keywords: Any) -> Any:
         """An operator of `prims`, in which decompositions end, is in turn written in ATen's."""
-        function = getattr(op.overload, "impl_aten", None) or decomposition_table.get(op.overload)
+        function = getattr(op.overload, "impl_aten", None) or private.decomposition_table.get(
+            op.overload
+        )
         if function is None or op in self._decomposing or self.refusal:
             return None
         if all(arg.dtype is torch.float32 for arg in args if isinstance(arg, Tensor)):
@@ -308,7 +311,7 @@ class Recorder(Recording, TorchDispatchMode):  # type: ignore[no-untyped-call]
         if id(args[0]) in self.outside or self.slots[id(args[0])] in (*self.given, *self.draws):
             return self.run_unknown_write(op, args, keywords)
         overloads = getattr(aten, op.name)
-        names = op.overload._overloadname or "default", "int"
+        names = private.overload_name_of(op.overload) or "default", "int"
         view = self.operator(
             getattr(overloads, next(filter(overloads.overloads().__contains__, names)))
         )

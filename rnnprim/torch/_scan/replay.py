@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._core.pytorch.recording import Slot, with_gradients
-from .. import _unfused
+from .._autograd import gradients_in_torch
 from .masks import masked_step
 from .plans import Plans
 from .step import FUNCTION, GIVEN, NOISE, Derivative, Numbers, Operation, Step
@@ -104,4 +104,4 @@ def gradients_by_replay(
         pairs = zip(floats, tensors, strict=True)
         return _scan(plans, numbers, steps, [a if b.is_floating_point() else b for a, b in pairs])
 
-    return _unfused.gradients(run, tensors, slopes, [each.requires_grad for each in tensors])
+    return gradients_in_torch(run, tensors, slopes, [each.requires_grad for each in tensors])

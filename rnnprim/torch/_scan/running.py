@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from ..._core.pytorch import private
 from ..._core.pytorch.tensors import transform_in_force
 from .effects import can_watch
 from .errors import Forbidden, RefusalError
@@ -29,7 +29,7 @@ def is_exported() -> bool:
     return (
         torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
         or torch.compiler.is_compiling()
-        or isinstance(_get_current_dispatch_mode(), Recorder)
+        or isinstance(private.current_dispatch_mode(), Recorder)
     )
 
 
@@ -46,7 +46,7 @@ def run(call: Call, state: Any, history: History, strict: bool, frozen: Frozen |
     tool = transform_in_force()
     if tool and is_exported():
         history.reason = f"it ran under {tool}"
-        if isinstance(outer := _get_current_dispatch_mode(), Recorder):
+        if isinstance(outer := private.current_dispatch_mode(), Recorder):
             outer.spoil_transcript()
         return run_for_export(call, state)
     if call.is_empty():
