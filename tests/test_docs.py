@@ -140,9 +140,7 @@ def test_importing_from_a_clone_that_is_not_built_says_what_to_do(tmp_path):
     """The README installs from a clone, so a newcomer's first Python starts there."""
     built = shutil.ignore_patterns("*.so", "*.pyd", "__pycache__")
     shutil.copytree(ROOT / "rnnprim", tmp_path / "rnnprim", ignore=built)
-    script = (
-        f"import sys; sys.path += {sys.path}; import rnnprim"
-    )
+    script = f"import sys; sys.path += {sys.path}; import rnnprim"
     command = [sys.executable, "-S", "-c", script]  # -S leaves out an editable install
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "start Python in another folder" in result.stderr

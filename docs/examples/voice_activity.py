@@ -36,7 +36,7 @@ STARTS, ENDS = 0.5, 0.35  # speech starts above one probability, and ends below 
 SHORTEST, PAUSE = 0.25, 0.1  # seconds: shorter speech is dropped, and a shorter pause bridged
 WIDTH, HEIGHT = 900, 160  # of the picture
 TIMED_MINUTES = 5  # the sound is cut or repeated to this length for the comparison
-APP = Path(__file__).with_name("onnxruntime_app.py")
+APP = Path(__file__).resolve().with_name("onnxruntime_app.py")
 LAUNCHER = "-m", "rnnprim.onnxruntime", "--report"
 
 
@@ -112,7 +112,8 @@ class Run(NamedTuple):
 
 def run_app(model: Path, sound: Path, *launcher: str) -> Run:
     command = [sys.executable, *launcher, str(APP), str(model), str(sound)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    # Not in the clone's top folder, where -m would take the source for the installed package.
+    result = subprocess.run(command, cwd=APP.parent, capture_output=True, text=True, check=False)
     if result.returncode:
         raise OSError(f"{APP.name} failed:\n{result.stderr.strip()}")
     return Run(**json.loads(result.stdout), log=result.stderr.strip())
