@@ -23,7 +23,6 @@ typedef struct {
     bool narrows;   /* the left operand has to pass through `narrow` */
     bool scaled;    /* sums are int32, with a scale for each row of a and each column of b */
     bool has_zeros; /* it takes zero points, so that b has `column_sums` and `excess` */
-    bool leaps;     /* a part of a row can meet the weights before the rest of the row is known */
     float overflow; /* the least magnitude that a weight cannot have; 0 if there is none */
     int max_depth;  /* of a product whose sums are to be exact; 0 if there is no limit */
     int max_norm;   /* the L2 norm that a stored column may have; 0 if there is no limit */
@@ -31,13 +30,12 @@ typedef struct {
 
 /* clang-format off */
 #define RP_DOTS(X) \
-    X(F32, f32, .type = RP_F32, .group = 1, .leaps = true) \
-    X(BF16, bf16, .type = RP_BF16, .group = 2, .narrows = true, .leaps = true, \
-      .overflow = 0x1.ffp127f) \
-    X(F16, f16, .type = RP_F16, .group = 1, .leaps = true, .overflow = 65520) \
+    X(F32, f32, .type = RP_F32, .group = 1) \
+    X(BF16, bf16, .type = RP_BF16, .group = 2, .narrows = true, .overflow = 0x1.ffp127f) \
+    X(F16, f16, .type = RP_F16, .group = 1, .overflow = 65520) \
     X(INT8, int8, .type = RP_S8, .group = 4, .narrows = true, .scaled = true, .has_zeros = true, \
       .max_depth = (1 << 17) - 1) \
-    X(INT16, int16, .type = RP_S16, .group = 2, .narrows = true, .scaled = true, .leaps = true, \
+    X(INT16, int16, .type = RP_S16, .group = 2, .narrows = true, .scaled = true, \
       .overflow = 0x1p100f, .max_norm = 46340)
 
 #define RP_DOT_NUMBER(NAME, ...) RP_DOT_##NAME,
@@ -106,7 +104,7 @@ typedef struct {
 typedef struct {
     rp_rows rows;
     rp_row_terms *terms; /* in a scaled precision */
-    bool coarse;    /* int16: `narrow` takes its scales from a grid, so that they seldom move */
+    bool coarse;    /* scaled: `narrow` takes its scales from a grid, so that they seldom move */
     bool has_zeros; /* int8: `narrow` gives each row a zero point, and its sum */
 } rp_operand;
 

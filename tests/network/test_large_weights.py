@@ -19,6 +19,9 @@ LARGE = [
     ("lbr_gru", 144, "bf16", 1),
     ("lstm", 123, "int16", 1),
     ("lbr_gru", 160, "int16", 1),
+    ("lstm", 171, "int8", 1),
+    ("lbr_augru", 208, "int8", 1),
+    ("lstm", 256, "int8", 1),
     ("lbr_gru", 129, "f32", 1),
     ("rnn", 230, "f32", 2),
     ("lstm", 370, "f32", 2),
@@ -54,10 +57,11 @@ def test_whole_sequences_have_the_bits_of_single_steps(isa, cell, hidden, precis
 
 
 @pytest.mark.parametrize("cell", ["lstm", "lbr_gru"])
-def test_int16_keeps_its_bits_whether_or_not_the_scale_of_h_moves(isa, cell):
+@pytest.mark.parametrize("precision", ["int16", "int8"])
+def test_integers_keep_their_bits_whether_or_not_the_scale_of_h_moves(isa, cell, precision):
     rnnprim.set_num_threads(1)
-    case = Case(cell, 3, 144)
-    net = case.net.astype("int16")
+    case = Case(cell, 3, 208)
+    net = case.net.astype(precision)
     x = np.ones((60, 2, 3), np.float32)
     x[20:40] *= 10 * case.uniform(20, 1, 1) ** 3
     x[-3] = np.nan

@@ -103,7 +103,7 @@ INLINE void round_rows(narrowing n, int rows, vec squares, vec largest) {
     /* The floor serves rows of zeros. The root and the quotient are formed side by side. */
     vec reach = (vec)larger((ivec)largest, (ivec)splat(1 / USUAL_RANGE)) * (target / LARGEST_INT16);
     vec square = (vec)larger((ivec)squares, (ivec)(reach * reach));
-    if (n.coarse) square = (vec)(((ivec)square + 0x7fffff) & ~0x7fffff); /* up to a power of two */
+    if (n.coarse) square = power_of_two_above(square);
     vec norm = square_root(square), scale = norm * (1 / target), multipliers[BUNDLE];
     vec multiplier = n.coarse ? 1 / scale : target / square * norm;
     EACH(r, rows) multipliers[r] = of_row(multiplier, r, rows);

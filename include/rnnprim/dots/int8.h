@@ -129,15 +129,17 @@ INLINE int32_t quantize_row(narrowing n, vec multiplier, const rp_format *fixed)
     return row_excess(low_sum, n.depth);
 }
 
-/* Each row's largest magnitude becomes 127, and a NaN reaches the result through the scale. */
+/* Each row's largest magnitude becomes 127 or, if it is `coarse`, the power of two above that does.
+ * A NaN reaches the result through the scale. */
 INLINE void narrow_int8_rows(narrowing n, int rows) {
     vec peaks[BUNDLE];
     EACH(r, rows) peaks[r] = splat(0x1p-100f); /* the floor keeps the reciprocal finite */
     ptrdiff_t i = 0;
     for (; i + 2 * LANES <= n.depth; i += 2 * LANES) raise_peaks(n, rows, i, false, peaks);
     if (i < n.depth) raise_peaks(n, rows, i, true, peaks);
-    const vec largest = across_lanes(false, peaks, rows), multiplier = 127 / largest;
-    const vec scale = largest * (1.0f / 127);
+    vec largest = across_lanes(false, peaks, rows);
+    if (n.coarse) largest = choose(largest < 0x1p126f, power_of_two_above(largest), largest);
+    const vec scale = largest * (1.0f / 127), multiplier = n.coarse ? 1 / scale : 127 / largest;
     EACH(r, rows) {
         int32_t excess = quantize_row(rows_from(n, r), of_row(multiplier, r, rows), NULL);
         n.terms[r] = (rp_row_terms){.scale = scale[r], .excess = excess};
@@ -228,6 +230,11 @@ static void int8_narrow(const rp_operand *to, const rp_view *from, const rp_form
         narrow_int8_rows(rows_from(narrowing_of(to, from), row), 1);
 }
 
+static inline void int8_narrow_by(const rp_operand *to, const rp_view *from, float scale) {
+    for (ptrdiff_t i = 0; i < from->columns; i += 4 * LANES)
+        quantize_columns(narrowing_of(to, from), i, true, splat(1 / scale), NULL);
+}
+
 /* A place in a packed matrix. */
 typedef struct {
     rp_matrix matrix;
@@ -263,4 +270,4 @@ static vec int8_unpack(const char *group, int k) {
 }
 
 static const dot_code int8_code = {int8_weights, int8_add, int8_unpack, .pack = int8_pack,
-                                   .narrow = int8_narrow};
+                                   .narrow = int8_narrow, .narrow_by = int8_narrow_by};

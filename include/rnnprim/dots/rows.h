@@ -66,3 +66,6 @@ INLINE vec across_lanes(bool is_sum, const vec *v, int rows) {
 
 /* One row's share of such a result, in every lane. */
 INLINE vec of_row(vec all, int row, int rows) { return rows == 1 ? all : splat(all[row]); }
+
+/* The least one that is not below x, which is positive. */
+INLINE vec power_of_two_above(vec x) { return (vec)(((uvec)x + 0x7fffff) & ~0x7fffffu); }

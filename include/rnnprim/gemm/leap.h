@@ -1,10 +1,11 @@
 /* Many steps of one row, each of which reads only half of the recurrent weights, as leap.pyx tells.
  *
- * A block is one panel of each gate. It takes a few hundred cycles, so the GEMM's set-up would cost
+ * A block is a panel or a few of each gate. It takes a few hundred cycles, so the GEMM's set-up would cost
  * as much as such small blocks save. Sums of floats keep the GEMM's order.
  *
- * int16 needs the scale of the new h before all of it is known. But that scale is on a coarse grid,
- * and seldom moves. So a step guesses that it stays, and if it did not, sums that triangle again.
+ * A scaled precision needs the scale of the new h before all of it is known. But that scale is on a
+ * coarse grid, and seldom moves. So a step guesses that it stays, and if it did not, sums that
+ * triangle again.
  */
 #pragma once
 
@@ -17,6 +18,7 @@ typedef struct {
     const char *h;       /* as the left operand */
     char *next_h;        /* likewise; the step fills it block by block */
     float scale;         /* of both, in a scaled precision */
+    int32_t excess;      /* of h, in int8 */
     float *start, *sums; /* rows of gates: sums = start + h · U */
     float *next_start, *next_sums;
 } leap_pass;
@@ -55,6 +57,8 @@ INLINE void leap_sums(rp_precision precision, int vectors, bool goes_left, const
         BOTH_STEPS(goes_left ? part.below : 0, goes_left ? part.groups : part.above);
         if (!goes_left) ONE_STEP(p->h);
         EACH(v, vectors) {
+            if (rp_dots[precision].has_zeros)
+                s.integer[v] -= (ivec)load(AT(p->leap->recurrent->excess)) + p->excess;
             vec value = to_float(s.integer[v]) * load(AT(p->leap->recurrent->scales));
             if (p->step)
                 store(AT(p->sums), multiply_add(value, splat(p->scale), load(AT(p->start))));
@@ -93,10 +97,11 @@ INLINE void leap_diagonal(rp_precision precision, int vectors, const leap_pass *
 #undef ONE_STEP
 #undef BOTH_STEPS
 
-/* Narrows a block of the new h, and its neighbour: the narrowest store takes two panels. */
-INLINE void leap_narrow(rp_precision precision, const leap_pass *p, ptrdiff_t top) {
-    const ptrdiff_t first = top & -2 * RP_PANEL, left = p->leap->recurrent->depth - first;
-    const rp_view made = rp_view_of(rp_offset(p->step->out, 0, first), 1, min(2 * RP_PANEL, left));
+/* Narrows a block of the new h. The narrowest store takes two panels, and so perhaps a neighbour. */
+INLINE void leap_narrow(rp_precision precision, const leap_pass *p, ptrdiff_t top, int block) {
+    const ptrdiff_t units = block > RP_PANEL ? block : 2 * RP_PANEL;
+    const ptrdiff_t first = top & -units, left = p->leap->recurrent->depth - first;
+    const rp_view made = rp_view_of(rp_offset(p->step->out, 0, first), 1, min(units, left));
     float *words = (float *)p->next_h + first / rp_dots[precision].group * dot_parts[precision];
     const rp_operand to = {.rows = {words, 0}};
     if (rp_dots[precision].scaled)
@@ -114,18 +119,24 @@ INLINE void leap_step(rp_precision precision, int gates, bool goes_left, const l
     part.gate_bytes = part.width / RP_PANEL * u->panel_stride;
     /* Another core may have made z. Past the last step this is only an address. */
     const float *later = p->step ? rp_offset(p->step->z, 2 * p->leap->onwards, 0).data : NULL;
+    /* The next block waits for this one's stage. Integers, whose products are quick and may be
+     * summed in any order, take larger blocks to wait less often. */
+    const int block = rp_dots[precision].scaled ? group * RP_PANEL : RP_PANEL;
 #define EACH_PART                                                                                  \
-    for (part.column = top, part.weights = u->data + top / RP_PANEL * u->panel_stride;             \
-         part.column < gates * part.width;                                                         \
-         part.column += together * part.width, part.weights += together * part.gate_bytes)
-    for (ptrdiff_t visit = 0; visit < part.width; visit += RP_PANEL) {
-        const size_t top = goes_left ? part.width - RP_PANEL - visit : visit;
-        part.above = top / group, part.below = min(part.above + RP_PANEL / group, part.groups);
+    for (size_t unit = top; unit < end; unit += RP_PANEL)                                          \
+        for (part.column = unit, part.weights = u->data + unit / RP_PANEL * u->panel_stride;       \
+             part.column < gates * part.width;                                                     \
+             part.column += together * part.width, part.weights += together * part.gate_bytes)
+    for (ptrdiff_t visit = 0; visit < part.width; visit += block) {
+        const size_t top = goes_left ? ((part.width - 1) & -block) - visit : visit;
+        const size_t end = block == RP_PANEL ? top + RP_PANEL : (size_t)min(top + block, part.width);
+        part.above = top / group, part.below = min(part.above + block / group, part.groups);
         EACH_PART leap_sums(precision, vectors, goes_left, p, part);
         if (!p->step) continue;
-        EACH(gate, gates) __builtin_prefetch(later + gate * part.width + top, 1);
-        p->leap->stage(p->step, top, top + RP_PANEL);
-        if (rp_dots[precision].narrows) leap_narrow(precision, p, top);
+        for (size_t unit = top; unit < end; unit += RP_PANEL)
+            EACH(gate, gates) __builtin_prefetch(later + gate * part.width + unit, 1);
+        p->leap->stage(p->step, top, end);
+        if (rp_dots[precision].narrows) leap_narrow(precision, p, top, block);
         if (!goes_left && p->next_sums) EACH_PART leap_diagonal(precision, vectors, p, part);
     }
 #undef EACH_PART
@@ -134,6 +145,7 @@ INLINE void leap_step(rp_precision precision, int gates, bool goes_left, const l
 INLINE void leap_steps(rp_precision precision, int gates, const rp_leap *leap) {
     const rp_dot dot = rp_dots[precision];
     const ptrdiff_t depth = leap->recurrent->depth;
+    const size_t narrowed_bytes = divide_up(depth, dot.group) * dot_parts[precision] * 4;
     rp_step step = *leap->step;
     rp_operand room = leap->narrowed; /* its two rows take turns, and `room` is the free one */
     float *h = dot.narrows ? room.rows.data + room.rows.stride : step.h.data;
@@ -145,13 +157,14 @@ INLINE void leap_steps(rp_precision precision, int gates, const rp_leap *leap) {
             const rp_view whole = rp_view_of(step.h, 1, depth);
             float *guess = h;
             dot_codes[precision]->narrow(&room, &whole, NULL);
-            if (!has_begun || memcmp(guess, room.rows.data, depth * rp_size_of(dot.type)))
+            if (!has_begun || memcmp(guess, room.rows.data, narrowed_bytes))
                 h = room.rows.data, room.rows.data = guess, has_begun = false, goes_left = true;
         }
         float *next_z = left > 1 ? step.z.data + leap->onwards * step.z.stride : NULL;
         float *next_h = !has_begun ? h : dot.narrows ? room.rows.data : step.out.data;
         leap_pass p = {.leap = leap, .h = (char *)h, .next_h = (char *)next_h, .next_sums = next_z};
         p.step = has_begun ? &step : NULL, p.scale = dot.scaled ? room.terms->scale : 0;
+        p.excess = dot.has_zeros && WEIGHT_SHIFT ? room.terms->excess : 0;
         p.start = p.sums = step.z.data, p.next_start = next_z ? next_z : step.z.data;
         if (leap->zh_bias)
             p.start = p.next_start = leap->zh_bias, p.sums = p.next_sums = step.zh.data;
@@ -172,7 +185,6 @@ INLINE void leap_steps(rp_precision precision, int gates, const rp_leap *leap) {
 
 #define LEAP_ROW(NAME, name, ...)                                                                  \
     OUTLINE void leap_row_##name(const rp_leap *leap) {                                            \
-        if (!rp_dots[RP_DOT_##NAME].leaps) return;                                                 \
         if (leap->recurrent->columns == 3 * leap->step->gate_stride)                               \
             leap_steps(RP_DOT_##NAME, 3, leap);                                                    \
         else                                                                                       \

@@ -13,7 +13,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         const char* name
         rp_type type
         int group, max_depth, max_norm
-        bint narrows, scaled, has_zeros, leaps
+        bint narrows, scaled, has_zeros
         float overflow
 
     const rp_dot* rp_dots

@@ -44,5 +44,5 @@ cdef inline Py_ssize_t leap_rows(const Layer* layer, int members) noexcept nogil
 
 
 cdef void note_leap() noexcept nogil
-cdef void choose_leaps(Layer* layer) noexcept nogil
+cdef void choose_leaps(Layer* layer, bint requantizes) noexcept nogil
 cdef void leap(Leap* now) noexcept nogil

@@ -38,8 +38,8 @@ cdef void note_leap() noexcept nogil:
         has_leapt = True
 
 
-cdef void choose_leaps(Layer* layer) noexcept nogil:
-    """Sets the layer's `block` and `leaps_alone`.
+cdef void choose_leaps(Layer* layer, bint requantizes) noexcept nogil:
+    """Sets the layer's `block` and `leaps_alone`. A layer that `requantizes` h never leaps.
 
     With floats, the sum of a unit in a block is one chain over h up to the block's end, plus
     another over the rest. That order holds on every path, whether or not its steps leap.
@@ -48,7 +48,7 @@ cdef void choose_leaps(Layer* layer) noexcept nogil:
     cdef bint has_panels = layer.cell.gates > 2 and layer.gate_stride % RP_PANEL == 0
     cdef double size = bytes_of(b)
     layer.block, layer.leaps_alone = 0, False
-    if (size <= (ALONE_BYTES if has_panels else CUT_BYTES) or not rp_dots[<int>b.precision].leaps
+    if (size <= (ALONE_BYTES if has_panels else CUT_BYTES) or requantizes
             or layer.weights.late or layer.weights.projection or layer.state_size != layer.hidden):
         return
     if rp_dots[<int>b.precision].scaled:

@@ -47,7 +47,7 @@ cdef Layer* take_layers(Arena* arena, const Stack* stack, list layers) except? N
         layer.cell, layer.hidden, layer.gate_stride = stack.cell, stack.hidden, width
         layer.inputs, layer.state_size = layer.weights.input.depth, layer.weights.recurrent.depth
         layer.outputs, layer.bias = stack.outputs, vectors
-        choose_leaps(layer)
+        choose_leaps(layer, stack.fixed != NULL)
         if bias is not None:
             copy_gates(vectors, width, bias[:gates])
             copy_gates(vectors + (2 * gates - 1) * width, width, bias[gates:])
