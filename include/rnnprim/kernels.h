@@ -181,6 +181,7 @@ typedef struct {
     rp_rows dh;    /* backward: the gradient of the new h; the GRUs leave that of the old one */
     rp_rows dout;  /* backward: the gradient of the second product's operand */
     rp_rows dattention;
+    bool is_turned; /* the rows are units, and attention is one row: see turned.h */
 } rp_step;
 
 /* The elementwise work between two products, for units first to last, in whole granules. */
@@ -193,6 +194,7 @@ typedef struct {
     rp_rows start, x;         /* z = start + x · input, or just `start` if `input` is NULL */
     const rp_matrix *input, *recurrent, *late;
     float *zh_bias;
+    rp_prefetch *prefetches; /* for the turned loop's products */
 } rp_run;
 
 typedef void (*rp_loop)(const rp_run *);
@@ -259,6 +261,8 @@ typedef struct {
     void (*gemm_again)(const rp_gemm *, rp_tiling *);
     /* leap.h */
     void (*leap_row)(const rp_leap *);
+    /* turned.h; scratch that `has_weights` has served this layer already */
+    void (*run_turned)(const rp_run *, const rp_cell *, float *scratch, bool has_weights);
     /* thin.h */
     rp_thin thin, dots;
     /* epilogue.h */
@@ -271,6 +275,11 @@ typedef struct {
 
 static inline ptrdiff_t rp_round_up(ptrdiff_t n, ptrdiff_t unit) {
     return (n + unit - 1) / unit * unit;
+}
+
+/* Floats for a row of so many unpadded gates, with room for a vector that spills. */
+static inline ptrdiff_t rp_turned_stride(ptrdiff_t columns) {
+    return ((columns / RP_PANEL + 2) | 1) * RP_PANEL;
 }
 
 static inline ptrdiff_t rp_size_of(rp_type type) {

@@ -9,6 +9,7 @@
 #include "gemm/leap.h"
 #include "gemm/tiling.h"
 #include "gemm/thin.h"
+#include "gemm/turned.h"
 #include "dots/pack.h"
 #include "convert/s8_layouts.h"
 
@@ -39,6 +40,7 @@ const rp_kernels NAMED(rp_target_) = {
     .gemm = gemm,
     .gemm_again = gemm_again,
     .leap_row = leap_row,
+    .run_turned = run_turned,
     .thin = thin,
     .dots = dots,
     .combine = combine,

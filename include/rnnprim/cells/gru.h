@@ -15,7 +15,9 @@ static const rp_activations gru_usual = {.gate = {LOGISTIC, LOGISTIC, TANH}};
 /* (1 - a) * value */
 INLINE vec attend(const place *p, vec value) {
     rp_rows attention = p->step.attention;
-    return attention.data ? value * (1 - attention.data[p->row * attention.stride]) : value;
+    if (!attention.data) return value;
+    if (p->step.is_turned) return value * (1 - load(attention.data + p->unit));
+    return value * (1 - attention.data[p->row * attention.stride]);
 }
 
 /* h' from u and n. This form gives exactly h when v is 1. */

@@ -269,5 +269,6 @@ static vec int8_unpack(const char *group, int k) {
     return dequantize(bytes, (rp_format){RP_S8, 1, 0});
 }
 
-static const dot_code int8_code = {int8_weights, int8_add, int8_unpack, .pack = int8_pack,
+static const dot_code int8_code = {int8_weights,          int8_add,
+                                   int8_unpack,           .pack = int8_pack,
                                    .narrow = int8_narrow, .narrow_by = int8_narrow_by};

@@ -1,7 +1,7 @@
 /* Many steps of one row, each of which reads only half of the recurrent weights, as leap.pyx tells.
  *
- * A block is a panel or a few of each gate. It takes a few hundred cycles, so the GEMM's set-up would cost
- * as much as such small blocks save. Sums of floats keep the GEMM's order.
+ * A block is a panel or a few of each gate. It takes a few hundred cycles, so the GEMM's set-up
+ * would cost as much as such small blocks save. Sums of floats keep the GEMM's order.
  *
  * A scaled precision needs the scale of the new h before all of it is known. But that scale is on a
  * coarse grid, and seldom moves. So a step guesses that it stays, and if it did not, sums that
@@ -97,7 +97,8 @@ INLINE void leap_diagonal(rp_precision precision, int vectors, const leap_pass *
 #undef ONE_STEP
 #undef BOTH_STEPS
 
-/* Narrows a block of the new h. The narrowest store takes two panels, and so perhaps a neighbour. */
+/* Narrows a block of the new h. The narrowest store takes two panels, and so perhaps a neighbour.
+ */
 INLINE void leap_narrow(rp_precision precision, const leap_pass *p, ptrdiff_t top, int block) {
     const ptrdiff_t units = block > RP_PANEL ? block : 2 * RP_PANEL;
     const ptrdiff_t first = top & -units, left = p->leap->recurrent->depth - first;
@@ -129,7 +130,8 @@ INLINE void leap_step(rp_precision precision, int gates, bool goes_left, const l
              part.column += together * part.width, part.weights += together * part.gate_bytes)
     for (ptrdiff_t visit = 0; visit < part.width; visit += block) {
         const size_t top = goes_left ? ((part.width - 1) & -block) - visit : visit;
-        const size_t end = block == RP_PANEL ? top + RP_PANEL : (size_t)min(top + block, part.width);
+        const size_t end =
+            block == RP_PANEL ? top + RP_PANEL : (size_t)min(top + block, part.width);
         part.above = top / group, part.below = min(part.above + block / group, part.groups);
         EACH_PART leap_sums(precision, vectors, goes_left, p, part);
         if (!p->step) continue;

@@ -114,6 +114,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         const rp_matrix* recurrent
         const rp_matrix* late
         float* zh_bias
+        rp_prefetch* prefetches
 
     ctypedef void (*rp_loop)(const rp_run*) noexcept nogil
 
@@ -158,6 +159,8 @@ cdef extern from "rnnprim/kernels.h" nogil:
         void (*gemm)(const rp_gemm*) noexcept nogil
         void (*gemm_again)(const rp_gemm*, rp_tiling*) noexcept nogil
         void (*leap_row)(const rp_leap*) noexcept nogil
+        void (*run_turned)(const rp_run*, const rp_cell*, float* scratch,
+                           bint has_weights) noexcept nogil
         rp_thin thin, dots
         void (*combine)(const rp_view* values, rp_operation operation,
                         const rp_view* operand) noexcept nogil
@@ -167,6 +170,7 @@ cdef extern from "rnnprim/kernels.h" nogil:
         const rp_cell** cells
 
     Py_ssize_t rp_round_up(Py_ssize_t n, Py_ssize_t unit)
+    Py_ssize_t rp_turned_stride(Py_ssize_t columns)
     Py_ssize_t rp_size_of(rp_type type)
     Py_ssize_t rp_group_bytes(rp_precision precision)
     char* rp_group_at(const rp_matrix* matrix, size_t row, size_t column)

@@ -15,6 +15,7 @@ from rnnprim._core.rnn.sequence cimport (
     LOAD, STORE, Batch, Span, channels, move, next_chunk, packed_sequence, rows_before, span_of,
     zero_padding,
 )
+from rnnprim._core.rnn.turned cimport TURNED_STEPS, gains_by_turning, may_turn
 
 cdef enum:
     # A chunk's z should stay in L2, yet have enough rows to pay for fetching the input weights.
@@ -55,10 +56,18 @@ cdef void prepare(ForwardJob* job, const ForwardCall* call, int threads) noexcep
     scan.call, scan.top = call, 1 if joins or call.record.saved.data else stack.levels
     scan.span.rows, scan.chunk_rows, scan.stepper.members = rows, rows, members
     if batch.steps > 1:
-        scan.chunk_rows = min(rows * batch.steps, max(rows, chunk_rows_for(stack)))
+        scan.chunk_rows = min(rows * batch.steps,
+                              max(rows * fewest_steps(call, rows), chunk_rows_for(stack)))
     else:
         scan.stepper.retraces = (bytes_of(stack.layers[0].weights.input)
                                  + bytes_of(stack.layers[0].weights.recurrent) > RETRACE_BYTES)
+
+
+cdef Py_ssize_t fewest_steps(const ForwardCall* call, Py_ssize_t rows) noexcept nogil:
+    cdef const Stack* stack = call.stack
+    if call.record.saved.data or not may_turn(stack, rows):
+        return 1
+    return TURNED_STEPS if gains_by_turning(stack, stack.layers, rows, TURNED_STEPS, 1) else 1
 
 
 cdef Py_ssize_t chunk_rows_for(const Stack* stack) noexcept nogil:

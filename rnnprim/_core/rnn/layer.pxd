@@ -19,7 +19,7 @@ cdef struct Layer:
     Py_ssize_t outputs, state_size  # widths of the h that a step gives and takes
     Py_ssize_t block  # units in a block, if the recurrent weights are cut (see leap.pyx); else 0
     bint leaps_alone  # the kernels can take one row through many leaping steps
-    bint fuses  # the cell's fused loops can run it, where they have its size
+    bint is_plain  # as the loops for small layers need: f32 h, the usual activations, no extras
     float* bias  # padded like the gates, then the bias of zh where the cell keeps it
     float* peephole
 

@@ -54,9 +54,9 @@ cdef Layer* take_layers(Arena* arena, const Stack* stack, list layers) except? N
         if peephole is not None:
             layer.peephole = vectors + 2 * gates * width
             copy_gates(layer.peephole, width, peephole)
-        layer.fuses = (layer.cell.loop_for != NULL and stack.activations.standard
-                       and layer.weights.recurrent.precision == RP_DOT_F32 and peephole is None
-                       and layer.weights.projection == NULL and layer.state_size == layer.hidden)
+        layer.is_plain = (stack.activations.standard and layer.state_size == layer.hidden
+                          and layer.weights.recurrent.precision == RP_DOT_F32
+                          and peephole is None and layer.weights.projection == NULL)
     return structs
 
 

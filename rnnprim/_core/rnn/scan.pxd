@@ -37,6 +37,7 @@ cdef struct Scan:
     rp_rows x, attention, z, hidden  # a row for each row of the chunk
     rp_rows zh, lower  # likewise if the scan may leap; else zh has those of the span, and lower one
     rp_rows h, c  # the span's states, layer after layer
+    float* turned  # scratch for gemm/turned.h, or NULL
 
 
 cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil

@@ -6,7 +6,7 @@ adds the recurrent product and runs the cell. `run_layer` chooses among the ways
 """
 
 from rnnprim._core.base.kernels cimport (
-    RP_DOT_F32, copy_rows, rows_at, rp_offset, rp_run, rp_step, rp_view, rp_view_of,
+    RP_DOT_F32, RP_PANEL, copy_rows, rows_at, rp_offset, rp_run, rp_step, rp_view, rp_view_of,
 )
 from rnnprim._core.base.memory cimport Arena, arena_at, take, take_operand, take_rows
 from rnnprim._core.base.team cimport interrupted
@@ -18,6 +18,7 @@ from rnnprim._core.rnn.sequence cimport (
     next_chunk, rows_before, span_of, zero_reset_rows,
 )
 from rnnprim._core.rnn.step cimport multiply_input, run_phase, run_step
+from rnnprim._core.rnn.turned cimport gains_by_turning, may_turn, turned_floats
 
 
 cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
@@ -31,8 +32,8 @@ cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
             if leap_rows(&stack.layers[level * stack.directions], s.members):
                 leaping = chunk
     scan.x = take_rows(&arena, chunk, stack.widest)
-    scan.attention = rows_at(
-        <float*>take(&arena, chunk if stack.cell.attends else 0, sizeof(float)), 1
+    scan.attention = rows_at(  # the turned loop reads it in vectors
+        <float*>take(&arena, chunk + RP_PANEL if stack.cell.attends else 0, sizeof(float)), 1
     )
     scan.z = take_rows(&arena, chunk, stack.gate_columns)
     scan.hidden = take_rows(&arena, chunk, stack.widest)
@@ -46,6 +47,9 @@ cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
     if stack.narrows:  # a few spare rows keep the members' terms off each other's cache lines
         s.room = chunk + rows * (2 if leaping else 1) + (4 if s.members > 1 else 0)
     s.stack, s.narrowed = stack, take_operand(&arena, s.members * s.room, stack.widest)
+    scan.turned = NULL
+    if may_turn(stack, rows) and s.members == 1 and scan.call.record.saved.data == NULL:
+        scan.turned = <float*>take(&arena, turned_floats(stack, rows), sizeof(float))
     return arena.size
 
 
@@ -54,7 +58,19 @@ cdef enum:
     FUSED_INPUTS = 16
 
 
-cdef bint has_fused = False  # for tests
+cdef bint has_fused = False, has_turned = False  # for tests
+
+
+cdef inline void note_way(bint* taken) noexcept nogil:
+    if not taken[0]:  # threads that only read it share its cache line freely
+        taken[0] = True
+
+
+def take_has_turned():
+    """For tests: whether rows have been in the lanes since this was last asked."""
+    global has_turned
+    turned, has_turned = has_turned, False
+    return turned
 
 
 def take_has_fused():
@@ -156,6 +172,11 @@ cdef inline void walk_by_steps(Walk* w) noexcept nogil:
         end_steps(w, 1)
 
 
+cdef inline bint has_fused_loop(const Layer* layer, Py_ssize_t rows) noexcept nogil:
+    return (layer.is_plain and layer.cell.loop_for != NULL
+            and layer.cell.loop_for(rows, layer.hidden) != NULL)
+
+
 cdef void walk_fused(Walk* w) noexcept nogil:
     """A tiny layer: one loop of cells/fused.h for each run of like steps."""
     cdef Stepper* s = &w.scan.stepper
@@ -165,9 +186,7 @@ cdef void walk_fused(Walk* w) noexcept nogil:
     cdef bint fuses_input = layer.weights.input.precision == RP_DOT_F32 and (
         layer.inputs <= FUSED_INPUTS or s.x.rows == 1
     )
-    global has_fused
-    if not has_fused:  # threads that only read it share its cache line freely
-        has_fused = True
+    note_way(&has_fused)
     if not fuses_input:
         run_phase(multiply_input, s, s.members)
     run.step, run.recurrent, run.late = &s.step, layer.weights.recurrent, layer.weights.late
@@ -179,6 +198,26 @@ cdef void walk_fused(Walk* w) noexcept nogil:
         run.x = rp_offset(x, w.offset, 0)
         run.start = rows_at(layer.bias, 0) if fuses_input else s.step.z
         layer.cell.loop_for(s.step.rows, layer.hidden)(&run)
+        end_steps(w, run.steps)
+
+
+cdef void walk_turned(Walk* w) noexcept nogil:
+    """A small layer with many rows: the loop of gemm/turned.h for each run of like steps."""
+    cdef Stepper* s = &w.scan.stepper
+    cdef const Layer* layer = s.layer
+    cdef rp_rows x = rows_at(<float*>s.x.data, s.x.row_stride // 4)
+    cdef bint has_weights = False
+    cdef rp_run run
+    note_way(&has_turned)
+    run.step, run.start, run.prefetches = &s.step, rows_at(layer.bias, 0), s.prefetches
+    run.input, run.recurrent = layer.weights.input, layer.weights.recurrent
+    run.late, run.zh_bias = layer.weights.late, layer.bias + layer.cell.gates * layer.gate_stride
+    while w.left:
+        begin_step(w)
+        run.steps, run.onwards = steps_alike(w), w.onwards * s.step.rows
+        run.x = rp_offset(x, w.offset, 0)
+        s.stack.kernels.run_turned(&run, layer.cell, w.scan.turned, has_weights)
+        has_weights = True
         end_steps(w, run.steps)
 
 
@@ -275,8 +314,11 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     cdef Py_ssize_t most_rows = leap_rows(layer, members) if w.batch.steps > 2 else 0
     if scan.stepper.retraces:
         walk_by_steps(&w)
-    elif layer.fuses and not trains and layer.cell.loop_for(chunk.rows, layer.hidden) != NULL:
+    elif not trains and has_fused_loop(layer, chunk.rows):
         walk_fused(&w)
+    elif scan.turned and gains_by_turning(scan.call.stack, layer, rows // w.left, w.left,
+                                          1 if steps_alike(&w) == w.left else w.left):
+        walk_turned(&w)
     # In training, rows of other groups would lie between the saved steps of a single one.
     elif goes_alone(layer, members) and (w.batch.rows == 1 or not trains):
         if members > 1 and rows == w.left > 2 and steps_alike(&w) == w.left:
