@@ -2,7 +2,7 @@
 
 compare      whole networks beside oneDNN, ONNX Runtime, OpenVINO and PyTorch
 programs     whole PyTorch and Keras programs, with and without `accelerate`
-cells        users' own cells under `Scan`, beside PyTorch's loops
+cells        users' own cells under `Scan`, beside PyTorch's loops, at one size or at varying ones
 linear       selective_scan and linear_attention beside the machine's limit
 models       whole published models beside ONNX Runtime and OpenVINO
 varied       the same on streams of varying sizes, from the first call
@@ -12,5 +12,5 @@ reorders     reorders beside a plain copy
 scaling      cliffs, threads, growth with size, and fixed costs
 neighbours   the default threads beside one thread, on a machine that has other work
 limits       this machine's peak arithmetic and streaming rates
-chart        an SVG of the results that `compare --json` wrote
+chart        an SVG of the leads that the others printed
 """

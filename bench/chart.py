@@ -1,37 +1,37 @@
-"""Draw results of `compare --json` as an SVG: a bar for each suite, a dot for each workload."""
+"""Draw what the benchmarks printed as an SVG: a bar for each table, and a dot for each lead."""
 
 from __future__ import annotations
 
 import argparse
-import json
 import math
+import re
 import statistics
+from collections.abc import Sequence
+from html import escape
 from pathlib import Path
-from typing import Any
 
-TITLES = {
-    "f16": "f16 (against our own f32)",
-    "int16": "int16 (against f32)",
-    "train": "training",
-    "torch": "drop-in torch modules",
-}
-WIDTH, LEFT, RIGHT, TOP, ROW, FOOT = 720, 210, 70, 44, 28, 52  # pixels
+WIDTH, LEFT, RIGHT, TOP, ROW, FOOT = 860, 330, 150, 44, 28, 52  # pixels
 
 
-def label(run: dict[str, Any]) -> str:
-    threads = f", {run['threads']} threads" if run["threads"] > 1 else ""
-    return f"{TITLES.get(run['suite'], run['suite'])}{threads}{', AVX2' if run['avx2'] else ''}"
+def leads_in(printed: str) -> list[float]:
+    """The numbers in each column whose heading is "lead". Columns end where their headings do."""
+    leads, end = [], 0
+    for line in printed.splitlines():
+        if heading := re.search(r"  lead(?=  |$)", line):
+            end = heading.end()
+        elif len(line) >= end > 0 and (cell := re.search(r"  (\d+\.\d+)$", line[:end])):
+            leads.append(float(cell[1]))
+    return leads
 
 
-def draw(runs: list[dict[str, Any]]) -> str:
-    rows = [(label(r), [w["lead"] for w in r["workloads"].values() if w["lead"]]) for r in runs]
+def draw(rows: Sequence[tuple[str, list[float]]]) -> str:
     if empty := [name for name, leads in rows if not leads]:
-        raise ValueError(f"no peer gave a right result to compare with in: {', '.join(empty)}")
+        raise ValueError(f"there is no lead in the table of: {', '.join(empty)}")
     end = math.ceil(max(max(leads) for _, leads in rows))
     unit, bottom = (WIDTH - LEFT - RIGHT) / end, TOP + ROW * len(rows)
 
     def text(x: float, y: float, anchor: str, words: object) -> str:
-        return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{words}</text>'
+        return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(str(words))}</text>'
 
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{bottom + FOOT}" '
@@ -46,7 +46,7 @@ def draw(runs: list[dict[str, Any]]) -> str:
             text(LEFT - 10, y + 4, "end", name),
             f'<rect x="{LEFT}" y="{y - 9}" width="{mean * unit:.1f}" height="18" fill="#8fbce6"/>',
             *(f'<circle cx="{LEFT + v * unit:.1f}" cy="{y}" r="2.5" opacity=".6"/>' for v in leads),
-            text(WIDTH - 14, y + 4, "end", f"{mean:.2f}×"),
+            text(WIDTH - 14, y + 4, "end", f"{mean:.2f}×, lowest {min(leads):.2f}"),
         ]
     for tick in sorted({1, *range(0, end + 1, math.ceil(end / 10))}):
         x, opacity = LEFT + tick * unit, 1 if tick == 1 else 0.15
@@ -57,12 +57,12 @@ def draw(runs: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="+", type=Path, metavar="JSON")
+    parser.add_argument("--bar", nargs=2, action="append", required=True, metavar=("TITLE", "FILE"))
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="SVG")
     args = parser.parse_args()
     try:
-        runs = [run for path in args.results for run in json.loads(path.read_bytes())]
-        args.output.write_text(draw(runs), "utf-8")
+        rows = [(title, leads_in(Path(file).read_text("utf-8"))) for title, file in args.bar]
+        args.output.write_text(draw(rows), "utf-8")
     except (OSError, ValueError) as error:
         parser.error(str(error))
 

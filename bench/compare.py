@@ -9,7 +9,6 @@ counted. The limit is the larger of this machine's arithmetic time and weight-st
 from __future__ import annotations
 
 import argparse
-import json
 import logging
 import multiprocessing
 import os
@@ -20,7 +19,6 @@ import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -158,7 +156,7 @@ def cells(row: dict[str, Any], engines: Iterable[str]) -> list[Any]:
     return [*map(times.get, engines), row["lead"], row["limit"] * 1e6, share, row["error"]]
 
 
-def run_suite(suite: str, args: argparse.Namespace, machine: Machine) -> dict[str, Any]:
+def run_suite(suite: str, args: argparse.Namespace, machine: Machine) -> list[dict[str, Any]]:
     workers, versions, rows = {}, {}, {}
     print(f"\n{suite}, {args.threads} thread(s)")
     with ExitStack() as cleanup:
@@ -181,8 +179,7 @@ def run_suite(suite: str, args: argparse.Namespace, machine: Machine) -> dict[st
         "share of the limit:",
         summary([r["limit"] / r["seconds"]["rnnprim"] for r in rows.values()]),
     )
-    settings = {"suite": suite, "threads": args.threads, "avx2": args.avx2, "versions": versions}
-    return settings | {"workloads": rows}
+    return list(rows.values())
 
 
 def main() -> None:
@@ -193,13 +190,10 @@ def main() -> None:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--only", nargs="+", choices=KNOWN, default=WORKLOADS, metavar="NAME")
     parser.add_argument("--tiny", action="store_const", dest="only", const=TINY, help="tiny cells")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
     args = parser.parse_args()
     for suite in args.suites:
         if not any(offers(name, suite) for name in args.only):
             parser.error(f"suite {suite} has none of these workloads: {', '.join(args.only)}")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"there is no folder {args.json.parent}")
 
     threadpool_limits(1, "blas")  # the float64 check must leave no threads spinning
     os.environ.update(OMP_NUM_THREADS=str(args.threads), ORT_DISABLE_TELEMETRY="1")
@@ -207,10 +201,8 @@ def main() -> None:
         os.environ.update(RNNPRIM_ISA="avx2", ONEDNN_MAX_CPU_ISA="AVX2")
         args.peers = [peer for peer in args.peers if peer in CAPPED_PEERS]
     machine = Machine(args.threads, args.avx2)
-    runs = [run_suite(suite, args, machine) for suite in args.suites]
-    if args.json:
-        args.json.write_text(json.dumps(runs, indent=1))
-    if any("rnnprim" in row["wrong"] for run in runs for row in run["workloads"].values()):
+    rows = [row for suite in args.suites for row in run_suite(suite, args, machine)]
+    if any("rnnprim" in row["wrong"] for row in rows):
         sys.exit("error: rnnprim gave a wrong result")
 
 

@@ -1,8 +1,8 @@
 """Time published packages, unchanged, with and without `python -m rnnprim.onnxruntime`.
 
 Each program calls a package's own functions on inputs of many sizes, with the threads that the
-package chooses. Every run is a new process. `work` is the seconds from opening the model to the
-last result, so loading and planning count; `process` has Python's start and the imports too.
+package chooses. Every run is a new process. The work runs from opening the model to the last
+result, so loading and planning count. The second lead has Python's start and the imports too.
 """
 
 from __future__ import annotations
@@ -190,7 +190,7 @@ def main() -> None:
     if args.here:
         run_here(args.here, args.inputs)
         return
-    titles = "rnnprim", "onnxruntime", "lead, work", "lead, process"
+    titles = "rnnprim", "onnxruntime", "lead", "with imports"
     table = Table("seconds of work", *((title, ".2f") for title in titles))
     leads = [
         measure(name, args.inputs or PROGRAMS[name].inputs, args.rounds, table)

@@ -1,6 +1,5 @@
 """The benchmarks run, check their results and reason rightly. No test here judges a speed."""
 
-import json
 import os
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import pytest
 import rnnprim
 from bench import chart, compare, limits, scaling, varied
 from bench.models import Published
-from bench.table import Table
+from bench.table import Table, summary
 from bench.workloads import TINY, Problem, Workload
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -90,22 +89,23 @@ def test_a_wrong_result_of_ours_has_no_lead(part, machine):
 @pytest.mark.slow
 def test_compare_skips_a_missing_peer_by_name_and_its_results_make_a_chart(tmp_path):
     (tmp_path / "openvino.py").write_text("raise ImportError")
-    results, picture = tmp_path / "results.json", tmp_path / "chart.svg"
+    results, picture = tmp_path / "results.txt", tmp_path / "chart.svg"
     command = "compare f32 f16 --only g2p-step --rounds 1 --peers openvino onnxruntime pytorch"
-    printed = bench(command, "--json", results, PYTHONPATH=str(tmp_path))
-    assert "skipping openvino: not installed" in printed
-    rows = [run["workloads"]["g2p-step"] for run in json.loads(results.read_text())]
-    engines = [list(row["seconds"]) for row in rows]
-    assert engines == [["rnnprim", "onnxruntime", "pytorch"], ["rnnprim", "own-f32"]]
-    assert all(row["lead"] > 0 and row["limit"] > 0 and not row["wrong"] for row in rows)
-    bench("chart", results, "-o", picture)
+    results.write_text(printed := bench(command, PYTHONPATH=str(tmp_path)))
+    assert "skipping openvino: not installed" in printed and "!" not in printed
+    headings = [line.split()[1:-4] for line in printed.splitlines() if line.startswith("micro")]
+    assert headings == [["rnnprim", "onnxruntime", "pytorch"], ["rnnprim", "own-f32"]]
+    bench("chart", "--bar", "Layers", results, "-o", picture)
     assert len(ElementTree.parse(picture).findall("{*}circle")) == 2
 
 
-def test_the_chart_gives_the_geometric_mean():
-    rows = {"a": {"lead": 1.0}, "b": {"lead": 4.0}, "c": {"lead": None}}
-    svg = chart.draw([{"suite": "int8", "threads": 2, "avx2": False, "workloads": rows}])
-    assert {"int8, 2 threads", "2.00×"} <= set(ElementTree.fromstring(svg).itertext())
+def test_the_chart_gives_the_geometric_mean_and_the_lowest(capsys):
+    table = Table("unit", ("time", ".1f"), ("lead", ".2f"), ("error", ".1f"))
+    for name, lead in ("a b", 1.0), ("b", 4.0), ("c", None):
+        table.row(name, 9.0, lead, 7.0)
+    print(summary([1.0, 4.0]))
+    svg = chart.draw([("R&D", chart.leads_in(capsys.readouterr().out))])
+    assert {"R&D", "2.00×, lowest 1.00"} <= set(ElementTree.fromstring(svg).itertext())
 
 
 def test_a_cliff_is_flagged_and_smooth_growth_is_not():
@@ -167,6 +167,12 @@ def test_every_pytorch_program_gives_torchs_results():
 def test_cells_check_their_results_and_give_a_mean_for_each_pass():
     printed = bench("cells --rounds 1 --cells SLSTM Mamba --width 8 --steps 3 --batch 2")
     assert printed.count("geometric mean") == 2
+
+
+@pytest.mark.slow
+def test_cells_train_on_varying_sizes_from_their_first_call():
+    printed = bench("cells --varied --cells SLSTM Mamba --width 8 --steps 5 --batch 4")
+    assert len(chart.leads_in(printed)) == 2
 
 
 @pytest.mark.slow
