@@ -80,7 +80,7 @@ def measure_varied(cell: Cell, steps: int, rows: int) -> list[float]:
             raise SystemExit(f"{type(cell).__name__}: Scan's gradients are wrong")
         with torch.no_grad():
             for parameter, gradient in zip(cell.parameters(), gradients[1], strict=True):
-                parameter -= 1e-3 * gradient
+                parameter.sub_(gradient, alpha=1e-3)
     return seconds
 
 
