@@ -25,10 +25,10 @@ if _typing.TYPE_CHECKING:
     from ._core.product.gemm_int8 import gemm_int8
     from ._core.product.matmul import MatmulLayout, matmul, matmul_layout
     from ._core.rnn.stream import Stream
-    from ._model.model import Model
-    from ._model.stream import ModelStream
-    from ._network.calibrate import CalibrationReport, calibrate
+    from ._model.calibration import calibrate
+    from ._model.model import Model, ModelStream
     from ._network.linear import Linear
+    from ._network.report import CalibrationReport
     from ._network.rnn import RNN
     from ._network.training import Gradients, Tape
     from .formats import from_keras, from_onnx, from_torch, load, read_tensors
@@ -62,16 +62,16 @@ __all__ = [
 
 # Imported on first use, from these modules. A name that maps to itself is the module.
 _LAZY = {
-    "CalibrationReport": "_network.calibrate",
+    "CalibrationReport": "_network.report",
     "Gradients": "_network.training",
     "Linear": "_network.linear",
     "MatmulLayout": "_core.product.matmul",
     "Model": "_model.model",
-    "ModelStream": "_model.stream",
+    "ModelStream": "_model.model",
     "RNN": "_network.rnn",
     "Stream": "_core.rnn.stream",
     "Tape": "_network.training",
-    "calibrate": "_network.calibrate",
+    "calibrate": "_model.calibration",
     "from_keras": "formats",
     "from_onnx": "formats",
     "from_torch": "formats",
@@ -85,6 +85,10 @@ _LAZY = {
     "reorder": "reorder",
     "torch": "torch",  # not in __all__, since it needs PyTorch
 }
+
+# Pickles of version 0.1 look in these modules for classes that the package itself offers.
+for _name in "_calibrate", "_core.stream", "_linear", "_training":
+    _sys.modules[f"{__name__}.{_name}"] = _sys.modules[__name__]
 
 if not _typing.TYPE_CHECKING:
 

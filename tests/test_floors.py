@@ -25,8 +25,7 @@ STANDS_ON = {
     "_runtime": ["_core"],
     "_core": [],
 }
-# Besides the floors, the package has its doors, and the addresses that old pickles name.
-OTHERS = {"__init__", "__main__", "_calibrate", "_linear", "_training"}
+OTHERS = {"__init__", "__main__"}  # the package's doors
 # This function is public although it is compiled, and so words its errors like the others.
 EXCEPTION = "gemm_int8.pyx", "rnnprim._runtime.checks.integer", "rnnprim._runtime.checks.real"
 IMPORT = re.compile(r"^ *(?:from (\S+) )?c?import (\([^)]*|.*)", re.MULTILINE)

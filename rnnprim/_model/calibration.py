@@ -1,23 +1,24 @@
-"""A model as the subject of the search for precisions. Its parts are its products."""
+"""`calibrate`, and a model as the subject of its search. A model's parts are its products."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .._graph import Tensor, ancestors, present
+from .._network.calibration import calibrate_network
 from .._network.packing import STORED_TYPES
 from .._network.report import CalibrationReport
-from .._network.search import Entry, Part, Search, Subject
+from .._network.rnn import RNN
+from .._network.search import Entry, Part, Search, Subject, checked_goal
 from .._runtime.checks import Array, blaming
 from .._runtime.progress import progress
-
-if TYPE_CHECKING:
-    from .model import Model
+from .model import Model
 
 
 class _Sample(NamedTuple):
@@ -30,15 +31,44 @@ class _Matrix(NamedTuple):
     work: int  # multiplications
 
 
+_Calibrated = TypeVar("_Calibrated", RNN, Model)
+
+
 def calibrate(
-    model: Model, feeds: Iterable[Any], tolerance: float, prefer: str
-) -> tuple[Model, CalibrationReport]:
-    subject = _Products(model, feeds)
+    net: _Calibrated,
+    samples: Iterable[ArrayLike] | Iterable[Mapping[str, Any]],
+    *,
+    tolerance: float,
+    prefer: str = "size",
+    attention: Iterable[ArrayLike] | None = None,
+) -> tuple[_Calibrated, CalibrationReport]:
+    """Narrow `net` as far as `tolerance` allows; return the new network and a report.
+
+    The whole network keeps y within `tolerance` of its f32 value, as the relative L2 error over
+    all the samples together. For a `Model` the samples are dicts of feeds, each product gets a
+    precision, and every floating output keeps the tolerance.
+
+    Args:
+        samples: inputs x like those that the network will meet, of any lengths and batch sizes.
+            They are read once and held in memory. For a single input, pass `[x]`.
+        prefer: with "size", each layer from the first up gets the first of int8, bf16, f16 and f32
+            that keeps the tolerance. "speed" also tries int16, and a precision for each matrix,
+            and gives the choice that is fastest on these samples and this CPU, which may be f32.
+        attention: for AUGRU cells, one attention array for each sample.
+    """
+    if not isinstance(net, RNN | Model):
+        raise TypeError(f"net is a {type(net).__name__}; expected an rnnprim.RNN or a Model")
+    tolerance, prefer = checked_goal(tolerance, prefer)
+    if isinstance(net, RNN):
+        return calibrate_network(net, samples, attention, tolerance, prefer)
+    if attention is not None:
+        raise TypeError("attention is for a network; a Model takes all its inputs as feeds")
+    subject = _Products(net, samples)
     best, report = Search(subject, tolerance).result(prefer)
     return best, dataclasses.replace(report, names=tuple(subject.matrices))
 
 
-class _Products(Subject["Model", _Sample]):
+class _Products(Subject[Model, _Sample]):
     """Only those that the samples reach: nothing is known of the others, so they stay in f32."""
 
     def __init__(self, model: Model, feeds: Iterable[Any]) -> None:

@@ -26,13 +26,12 @@ from .graph import DTYPES, Document, Graph, Metadata, Port, fitted
 from .limits import Allowance
 from .scope import Body, Value, ValueScope
 from .sequences import TensorSequence
+from .stream import RunningState
 
 # What opening and running an ONNX file does not need is imported on first use, for a quick start.
 if TYPE_CHECKING:
-    from .._network.report import CalibrationReport
     from .._storage.saved import Contents
     from .profile import Profile
-    from .stream import ModelStream
 
 Feeds = Mapping[str, Any]
 Precision = str | tuple[str, str]
@@ -187,8 +186,6 @@ class Model(NamedRunner):
         `held` gives first states, and inputs that never change. A state that is left out starts
         at its default, or if its shape is fixed at zero.
         """
-        from .stream import ModelStream
-
         if not isinstance(carry, Mapping):
             raise TypeError(f"carry is a {type(carry).__name__}; expected a dict of names")
         model, constants = self._taking([*carry, *held]), self._graph.constants
@@ -234,13 +231,6 @@ class Model(NamedRunner):
         model._check_precisions(precisions)
         return model
 
-    def _calibrate(
-        self, feeds: Iterable[Any], tolerance: float, prefer: str
-    ) -> tuple[Model, CalibrationReport]:
-        from .calibration import calibrate
-
-        return calibrate(self, feeds, tolerance, prefer)
-
     def save(self, path: StrPath) -> None:
         """Writes a safetensors file that `Model` opens on any ISA and byte order."""
         from .._storage import saved
@@ -272,7 +262,27 @@ class Model(NamedRunner):
         )
 
 
-Model.__module__ = "rnnprim"  # so that pickles hold only the public name
+class ModelStream(RunningState):
+    """A model whose state outputs feed its state inputs at the next step; made by `Model.stream`.
+
+    A step that fails leaves the state as it was. A stream belongs to one thread at a time.
+    """
+
+    def __init__(self, model: Model, carry: dict[str, str], held: Mapping[str, Any]) -> None:
+        self.model = model
+        super().__init__(model._graph, model._whole, carry, held)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ModelStream, (self.model, self._carry, self._first), self.state
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.state = state
+
+    def __repr__(self) -> str:
+        return f"ModelStream({self.model!r}, carry={self._carry})"
+
+
+Model.__module__ = ModelStream.__module__ = "rnnprim"  # so that pickles hold only public names
 
 
 def _variant(

@@ -1,20 +1,18 @@
-"""A model with a running state. The compiled base takes the steps."""
+"""The running state of a model's stream. The compiled base takes the steps."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._core.graph.carrier import Carrier
 from .._core.graph.named import fed_array
+from .._graph import Function
 from .._runtime.checks import Array
-from .graph import DTYPES, Port, fitted
+from .graph import DTYPES, Graph, Port, fitted
 from .limits import FREE_BYTES, extent
-
-if TYPE_CHECKING:
-    from .model import Model
 
 
 def _copy(port: Port, given: Mapping[str, Any]) -> Array:
@@ -32,18 +30,17 @@ def _copy(port: Port, given: Mapping[str, Any]) -> Array:
     return np.zeros(sizes, DTYPES[port.type])
 
 
-class ModelStream(Carrier):
-    """A model whose state outputs feed its state inputs at the next step; made by `Model.stream`.
+class RunningState(Carrier):
+    """`function` gives all outputs of the graph. `carry` and `held` are `Model.stream`'s."""
 
-    A step that fails leaves the state as it was. A stream belongs to one thread at a time.
-    """
-
-    def __init__(self, model: Model, carry: dict[str, str], held: Mapping[str, Any]) -> None:
-        self.model, self._carry = model, carry
-        self._ports = {port.name: port for port in model._graph.inputs}
-        outputs = [port.name for port in model._graph.outputs]
+    def __init__(
+        self, graph: Graph, function: Function, carry: dict[str, str], held: Mapping[str, Any]
+    ) -> None:
+        self._carry = carry
+        self._ports = {port.name: port for port in graph.inputs}
+        outputs = [port.name for port in graph.outputs]
         for name, source in carry.items():
-            wanted, given = self._ports[name].type, model._graph.outputs[outputs.index(source)].type
+            wanted, given = self._ports[name].type, graph.outputs[outputs.index(source)].type
             if given in DTYPES and given != wanted:
                 raise ValueError(f"input {name!r} is a {wanted}, but output {source!r} a {given}")
         kept = {*carry, *held}
@@ -51,7 +48,7 @@ class ModelStream(Carrier):
             name: _copy(port, held) for name, port in self._ports.items() if name in kept
         }
         sources = {name: outputs.index(source) for name, source in carry.items()}
-        super().__init__(model._whole, self._first, sources, len(outputs))
+        super().__init__(function, self._first, sources, len(outputs))
 
     @property
     def state(self) -> dict[str, Array]:
@@ -77,15 +74,3 @@ class ModelStream(Carrier):
         """
         fed = [port for name, port in self._ports.items() if name not in self._first]
         self._prepare({port.name: _copy(port, feeds) for port in fed} | feeds)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ModelStream, (self.model, self._carry, self._first), self.state
-
-    def __setstate__(self, state: Mapping[str, Any]) -> None:
-        self.state = state
-
-    def __repr__(self) -> str:
-        return f"ModelStream({self.model!r}, carry={self._carry})"
-
-
-ModelStream.__module__ = "rnnprim"  # so that pickles hold only the public name

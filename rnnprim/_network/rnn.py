@@ -21,7 +21,7 @@ from . import snapshot as _snapshot
 from .packing import PackedCell, pack_layer, repacking, transposed, unpack_layer
 from .quantization import Quantization
 from .settings import LayerPrecision, Settings, checked, layer_precision, precision_entries
-from .training import State, Tape
+from .training import GivenState, State, Tape
 from .weights import AXES, LayerWeights, checked_layers
 
 Weights = Sequence[ArrayLike] | Array
@@ -195,7 +195,7 @@ class RNN(Network):
     def forward_train(
         self,
         x: ArrayLike,
-        state: State | None = None,
+        state: GivenState = None,
         *,
         lengths: ArrayLike | None = None,
         attention: ArrayLike | None = None,

@@ -18,7 +18,7 @@ from .settings import LayerPrecision, precision_entries
 from .timing import Contender, Sample, relative_times
 
 Entry = str | LayerPrecision
-Plan = tuple[str, ...]  # a precision for each matrix of each part, in their order
+Mix = tuple[str, ...]  # a precision for each matrix of each part, in their order
 Misses = list[dict[str, float]]  # for each part, the errors of what it was not given
 
 _BY_SIZE = "int8", "bf16", "f16"
@@ -73,8 +73,8 @@ class Search(Generic[Contender, Sample]):
     def __init__(self, subject: Subject[Contender, Sample], tolerance: float) -> None:
         self.subject, self.tolerance = subject, tolerance
         self.owners = [k for k, part in enumerate(subject.parts) for _ in part.work]
-        self.wide: Plan = ("f32",) * len(self.owners)
-        self.given: Plan = tuple(
+        self.wide: Mix = ("f32",) * len(self.owners)
+        self.given: Mix = tuple(
             entry if isinstance(entry, str) else entry[side]
             for part, entry in zip(subject.parts, subject.given_precisions, strict=True)
             for side in range(len(part.work))
@@ -83,78 +83,78 @@ class Search(Generic[Contender, Sample]):
 
     def result(self, prefer: str) -> tuple[Contender, CalibrationReport]:
         subject = self.subject
-        plan, misses, times = self.smallest() if prefer == "size" else self.fastest()
-        best, parts = self.build(plan), enumerate(subject.parts)
-        if not {self.given, plan} <= times.keys():
-            times = self.time([plan, self.given])
+        mix, misses, times = self.smallest() if prefer == "size" else self.fastest()
+        best, parts = self.build(mix), enumerate(subject.parts)
+        if not {self.given, mix} <= times.keys():
+            times = self.time([mix, self.given])
         return best, CalibrationReport(
-            precisions=self.entries(plan),
-            errors=tuple(self.error(self.up_to(plan, k), part.name) for k, part in parts),
+            precisions=self.entries(mix),
+            errors=tuple(self.error(self.up_to(mix, k), part.name) for k, part in parts),
             rejected=tuple(misses),
             layer_nbytes=subject.nbytes(best),
             f32_nbytes=sum(subject.nbytes(subject.exact)),
-            speedup=1 / times[plan],
+            speedup=1 / times[mix],
             tolerance=self.tolerance,
-            speedup_over_given=times[self.given] / times[plan],
+            speedup_over_given=times[self.given] / times[mix],
         )
 
-    def entries(self, plan: Plan) -> tuple[Entry, ...]:
-        names = iter(plan)
+    def entries(self, mix: Mix) -> tuple[Entry, ...]:
+        names = iter(mix)
         parts = [[next(names) for _ in part.work] for part in self.subject.parts]
         return precision_entries([(own[0], own[-1]) for own in parts])
 
-    def changed(self, plan: Plan, where: Callable[[int], bool], precision: str) -> Plan:
+    def changed(self, mix: Mix, where: Callable[[int], bool], precision: str) -> Mix:
         """With another precision in the matrices that `where` picks by their numbers."""
-        return tuple(precision if where(matrix) else old for matrix, old in enumerate(plan))
+        return tuple(precision if where(matrix) else old for matrix, old in enumerate(mix))
 
-    def up_to(self, plan: Plan, part: int) -> Plan:
-        return self.changed(plan, lambda matrix: self.owners[matrix] > part, "f32")
+    def up_to(self, mix: Mix, part: int) -> Mix:
+        return self.changed(mix, lambda matrix: self.owners[matrix] > part, "f32")
 
-    def build(self, plan: Plan) -> Contender:
-        return self.subject.exact if plan == self.wide else self.subject.build(self.entries(plan))
+    def build(self, mix: Mix) -> Contender:
+        return self.subject.exact if mix == self.wide else self.subject.build(self.entries(mix))
 
-    def error(self, plan: Plan, label: str) -> float:
+    def error(self, mix: Mix, label: str) -> float:
         """Infinite if the weights overflow a precision."""
-        if plan not in self.errors:
+        if mix not in self.errors:
             try:
-                trial = self.build(plan)
+                trial = self.build(mix)
             except ValueError:
-                self.errors[plan] = math.inf
+                self.errors[mix] = math.inf
             else:
-                self.errors[plan] = self.subject.error(trial, f"calibrating {label}")
-        return self.errors[plan]
+                self.errors[mix] = self.subject.error(trial, f"calibrating {label}")
+        return self.errors[mix]
 
-    def time(self, plans: Sequence[Plan]) -> dict[Plan, float]:
+    def time(self, mixes: Sequence[Mix]) -> dict[Mix, float]:
         """Over that of f32."""
-        plans = list(dict.fromkeys([self.wide, *plans]))
-        built = [self.subject.given if plan == self.given else self.build(plan) for plan in plans]
+        mixes = list(dict.fromkeys([self.wide, *mixes]))
+        built = [self.subject.given if mix == self.given else self.build(mix) for mix in mixes]
         times = relative_times(built, self.subject.samples, self.subject.run)
-        return dict(zip(plans, times, strict=True))
+        return dict(zip(mixes, times, strict=True))
 
-    def smallest(self) -> tuple[Plan, Misses, dict[Plan, float]]:
+    def smallest(self) -> tuple[Mix, Misses, dict[Mix, float]]:
         """From the first part on, each gets the narrowest precision that keeps the tolerance."""
-        plan, misses = self.wide, [dict[str, float]() for _ in self.subject.parts]
+        mix, misses = self.wide, [dict[str, float]() for _ in self.subject.parts]
         for k, part in enumerate(self.subject.parts):
             for precision in _BY_SIZE:
-                owned = zip(self.owners, plan, strict=True)
+                owned = zip(self.owners, mix, strict=True)
                 trial = tuple(precision if owner == k else old for owner, old in owned)
                 if (error := self.error(trial, f"{part.name} in {precision}")) <= self.tolerance:
-                    plan = trial
+                    mix = trial
                     break
                 misses[k][precision] = error
-        return plan, misses, {}
+        return mix, misses, {}
 
-    def fastest(self) -> tuple[Plan, Misses, dict[Plan, float]]:
-        """A race of f32, a mixed plan, and any plan of one precision that keeps the tolerance."""
+    def fastest(self) -> tuple[Mix, Misses, dict[Mix, float]]:
+        """A race of f32, a mixed mix, and any mix of one precision that keeps the tolerance."""
         uniform = {name: self.holdable(name) for name in _BY_ACCURACY}
         times = self.time(list(uniform.values()))
         costs: dict[str, float] = {}
-        for name, plan in uniform.items():  # what is level with a more accurate one costs the same
-            level = (cost for cost in costs.values() if 1 / LEVEL < times[plan] / cost < LEVEL)
-            costs[name] = next(level, times[plan])
+        for name, mix in uniform.items():  # what is level with a more accurate one costs the same
+            level = (cost for cost in costs.values() if 1 / LEVEL < times[mix] / cost < LEVEL)
+            costs[name] = next(level, times[mix])
         faster = [name for name in _BY_ACCURACY if costs[name] < 1]
         field = [self.wide, self.mixed(costs), *(uniform[name] for name in faster), self.given]
-        field = [plan for plan in field if self.error(plan, "the fastest") <= self.tolerance]
+        field = [mix for mix in field if self.error(mix, "the fastest") <= self.tolerance]
         times = self.time([*field, self.given])
         best = functools.reduce(lambda a, b: b if times[b] * LEVEL < times[a] else a, field)
 
@@ -167,11 +167,11 @@ class Search(Generic[Contender, Sample]):
                     misses[owner][prefix + name] = self.error_alone(matrix, name)
         return best, misses, times
 
-    def holdable(self, precision: str) -> Plan:
+    def holdable(self, precision: str) -> Mix:
         """The precision in every matrix whose weights it can hold."""
-        plan = (precision,) * len(self.wide)
-        if self.error(plan, f"all in {precision}") < math.inf:
-            return plan
+        mix = (precision,) * len(self.wide)
+        if self.error(mix, f"all in {precision}") < math.inf:
+            return mix
         return self.changed(
             self.wide, lambda k: self.error_alone(k, precision) < math.inf, precision
         )
@@ -180,7 +180,7 @@ class Search(Generic[Contender, Sample]):
         label = f"{self.subject.parts[self.owners[matrix]].name} in {precision}"
         return self.error(self.changed(self.wide, matrix.__eq__, precision), label)
 
-    def mixed(self, costs: dict[str, float]) -> Plan:
+    def mixed(self, costs: dict[str, float]) -> Mix:
         """Spends the tolerance where it buys the most time, one matrix after another.
 
         The errors of the matrices are about independent, so their squares add. That ranks the
@@ -194,18 +194,18 @@ class Search(Generic[Contender, Sample]):
             if costs[name] < 1 and share * len(work) >= _SLIGHT * sum(work)
             if self.error_alone(matrix, name) <= self.tolerance
         ]
-        plan = self.wide
+        mix = self.wide
 
         def worth(move: tuple[int, str]) -> float:
             matrix, new = move
-            old = plan[matrix]
+            old = mix[matrix]
             added = self.error_alone(matrix, new) ** 2 - self.error_alone(matrix, old) ** 2
             return work[matrix] * (costs[old] - costs[new]) / max(added, 1e-30)
 
-        while moves := [(k, name) for k, name in moves if costs[name] < costs[plan[k]]]:
+        while moves := [(k, name) for k, name in moves if costs[name] < costs[mix[k]]]:
             matrix, name = move = max(moves, key=worth)
             moves.remove(move)
-            trial = self.changed(plan, matrix.__eq__, name)
+            trial = self.changed(mix, matrix.__eq__, name)
             if self.error(trial, "a mix") <= self.tolerance:
-                plan = trial
-        return plan
+                mix = trial
+        return mix

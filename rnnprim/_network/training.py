@@ -13,7 +13,8 @@ from .._core.rnn.tape import Recording
 from .._runtime.checks import Array
 from .weights import AXES
 
-State = Any  # h, or the tuple (h, c) for an LSTM
+State = Array | tuple[Array, ...]  # h, or (h, c) for an LSTM
+GivenState = ArrayLike | Sequence[ArrayLike | None] | None
 
 
 class Gradients:
@@ -63,7 +64,7 @@ class Tape:
         return f"Tape(nbytes={self.nbytes})"
 
     def backward(
-        self, dy: ArrayLike | None, dstate: State | None = None, *, into: Gradients | None = None
+        self, dy: ArrayLike | None, dstate: GivenState = None, *, into: Gradients | None = None
     ) -> Gradients:
         """The gradients of sum(y * dy) + sum(state * dstate). It may be called again.
 
@@ -121,5 +122,5 @@ def _stack(cells: list[dict[str, Any]], name: str) -> Array:
     return np.ascontiguousarray(parts[0])[None] if len(parts) == 1 else np.array(parts)
 
 
-def _parts(state: State) -> Sequence[Array]:
+def _parts(state: object) -> Sequence[Any]:
     return state if isinstance(state, tuple | list) else (state,)

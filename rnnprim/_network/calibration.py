@@ -1,10 +1,10 @@
-"""Choose each layer's precision from what it does to the output on real inputs."""
+"""A network as the subject of the search for precisions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,9 +14,7 @@ from .._runtime.checks import Array, blaming
 from .._runtime.progress import progress
 from .report import CalibrationReport
 from .rnn import RNN
-from .search import Entry, Part, Search, Subject, checked_goal
-
-__all__ = ["CalibrationReport", "calibrate"]
+from .search import Entry, Part, Search, Subject
 
 
 class _Sample(NamedTuple):
@@ -25,54 +23,20 @@ class _Sample(NamedTuple):
     y: Array
 
 
-class _Whole(Protocol):
-    """`rnnprim.Model`, which lies on a floor above, and is its own subject."""
-
-    def _calibrate(self, feeds: Iterable[Any], tolerance: float, prefer: str) -> Any: ...
-
-
-_Calibrated = TypeVar("_Calibrated", bound=RNN | _Whole)
-
-
-def calibrate(
-    net: _Calibrated,
-    samples: Iterable[ArrayLike] | Iterable[Mapping[str, Any]],
-    *,
+def calibrate_network(
+    net: RNN,
+    samples: Iterable[Any],
+    attention: Iterable[ArrayLike] | None,
     tolerance: float,
-    prefer: str = "size",
-    attention: Iterable[ArrayLike] | None = None,
-) -> tuple[_Calibrated, CalibrationReport]:
-    """Narrow `net` as far as `tolerance` allows; return the new network and a report.
-
-    The whole network keeps y within `tolerance` of its f32 value, as the relative L2 error over
-    all the samples together. For a `Model` the samples are dicts of feeds, each product gets a
-    precision, and every floating output keeps the tolerance.
-
-    Args:
-        samples: inputs x like those that the network will meet, of any lengths and batch sizes.
-            They are read once and held in memory. For a single input, pass `[x]`.
-        prefer: with "size", each layer from the first up gets the first of int8, bf16, f16 and f32
-            that keeps the tolerance. "speed" also tries int16, and a precision for each matrix,
-            and gives the choice that is fastest on these samples and this CPU, which may be f32.
-        attention: for AUGRU cells, one attention array for each sample.
-    """
-    if not (isinstance(net, RNN) or hasattr(type(net), "_calibrate")):
-        raise TypeError(f"net is a {type(net).__name__}; expected an rnnprim.RNN or a Model")
-    tolerance, prefer = checked_goal(tolerance, prefer)
-    if not isinstance(net, RNN):
-        if attention is not None:
-            raise TypeError("attention is for a network; a Model takes all its inputs as feeds")
-        return cast(
-            tuple[_Calibrated, CalibrationReport], net._calibrate(samples, tolerance, prefer)
-        )
+    prefer: str,
+) -> tuple[RNN, CalibrationReport]:
     inputs = _snapshots("samples", samples)
     if net.precision == "int8" and any(x.dtype in (np.uint8, np.int8) for x in inputs):
         raise TypeError("samples holds 8-bit codes; expected the real values that they stand for")
-    best, report = Search(_Network(net, inputs, attention), tolerance).result(prefer)
-    return cast(_Calibrated, best), report
+    return Search(_Layers(net, inputs, attention), tolerance).result(prefer)
 
 
-class _Network(Subject[RNN, _Sample]):
+class _Layers(Subject[RNN, _Sample]):
     """Its parts are its layers. Every weight is used once a step, so sizes stand for work."""
 
     def __init__(
