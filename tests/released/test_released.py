@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import things
 import torch
 from cases import error
 from torch import nn
@@ -113,9 +114,21 @@ def test_a_pickle_of_version_2(name):
 
 
 @pytest.mark.recent
+@each(
+    ("folder", "name"),
+    [("version1", name) for name in things.FIRST]
+    + [("version2", name) for name in things.FIRST | things.SECOND],
+)
+def test_each_kind_of_object(folder, name):
+    data, expected = unpickled("things", FOLDER.with_name(folder))[name]
+    assert expected
+    np.testing.assert_allclose(things.results(name, pickle.loads(data)), expected, 1e-4, 1e-5)
+
+
+@pytest.mark.recent
 def test_a_pickle_names_no_private_module():
-    things = [unpickled(name, SECOND) for name in CALLS]
-    data = pickle.dumps([*things, unpickled("gradients"), unpickled("report")], 2)
+    objects = [unpickled(name, SECOND) for name in CALLS]
+    data = pickle.dumps([*objects, unpickled("gradients"), unpickled("report")], 2)
     names = {name for code, name, _ in pickletools.genops(data) if code.name == "GLOBAL"}
     modules = {name.split()[0] for name in names if name.startswith("rnnprim")}
     assert modules == {"rnnprim", "rnnprim.torch"}
