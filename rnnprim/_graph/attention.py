@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._core.graph.attention import LinearAttention
 from .layout import Place
 from .planner import NOWHERE, Scope
 from .primitives import full, outputs_of
@@ -35,6 +34,8 @@ def linear_attention(
 
 
 def lower_attention(scope: Scope, tensor: Tensor) -> None:
+    from .._core.graph.attention import LinearAttention  # loaded on first need, for a quick start
+
     (scale, given, trail), args = tensor.params, map(scope.place, tensor.args)
     places = [*(next(args) if is_given else _ABSENT for is_given in given), *[_ABSENT] * 3]
     for output in scope.readers.get(tensor, ()):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,18 +17,22 @@ _FIRST_ROWS, _FIRST_ELEMENTS = 4096, 1 << 18
 Tensors = list[Tensor]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class LoopBody:
     """Each input stands for the loop's argument in that position: the states, then a row of each
     sequence, then what stays the same. The results are the new states, then the outputs."""
 
-    inputs: Tensors
-    results: Tensors
-    states: int
-    sequences: int
-    steps: Integer
-    reverse: bool
-    conditional: bool
+    def __init__(
+        self,
+        inputs: Tensors,
+        results: Tensors,
+        states: int,
+        sequences: int,
+        steps: Integer,
+        reverse: bool,
+        conditional: bool,
+    ) -> None:
+        self.inputs, self.results, self.states, self.sequences = inputs, results, states, sequences
+        self.steps, self.reverse, self.conditional = steps, reverse, conditional
 
 
 def varying_in(inputs: Tensors, results: Tensors) -> Tensors:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -12,17 +11,11 @@ from .tensor import BOOL, F32, Tensor, ancestors, constant, node, placeholder
 from .tracing import UnknownError, undecided
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Sides:
     """Each input stands for the branch's argument in that position; the first is the condition."""
 
-    inputs: list[Tensor]
-    yes: list[Tensor]
-    no: list[Tensor]
-
-    @property
-    def results(self) -> list[Tensor]:
-        return self.yes + self.no
+    def __init__(self, inputs: list[Tensor], yes: list[Tensor], no: list[Tensor]) -> None:
+        self.inputs, self.yes, self.no, self.results = inputs, yes, no, yes + no
 
 
 def branch(

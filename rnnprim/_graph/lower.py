@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 
 from .._core.base.targets import Target
-from .._core.graph import control, elements, layers
+from .._core.graph import control, elements
 from .._core.graph.maps import Lookup, Reduce
 from .._core.graph.program import Program
 from .._core.graph.steps import NativeStep
@@ -208,6 +208,8 @@ def _call(scope: Scope, tensor: Tensor) -> None:
 
 
 def _recurrent(scope: Scope, tensor: Tensor) -> None:
+    from .._core.graph.recurrent import Recurrent  # loaded on first need, for a quick start
+
     net, parts = tensor.params
     if net.isa != scope.planner.target.name:
         raise ValueError(f"a layer is packed for {net.isa}, and its graph for another ISA")
@@ -225,7 +227,7 @@ def _recurrent(scope: Scope, tensor: Tensor) -> None:
         for p, each in zip(places, strides, strict=True)
     ]
     widths, name = [p.shape[-1] for p in places], f"{net.cell} {x.shape} to {net.hidden_size}"
-    scope.emit(layers.Recurrent, x.shape, places, strides, net, numbers=widths, name=name)
+    scope.emit(Recurrent, x.shape, places, strides, net, numbers=widths, name=name)
 
 
 def _loop(scope: Scope, tensor: Tensor) -> None:

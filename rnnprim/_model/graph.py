@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import graphlib
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -140,6 +139,8 @@ def make_graph(
 
 
 def _sorted(sources: dict[int, list[int]], nodes: list[Node]) -> Iterable[int]:
+    import graphlib  # few files need it
+
     try:
         return list(graphlib.TopologicalSorter(sources).static_order())
     except graphlib.CycleError as error:

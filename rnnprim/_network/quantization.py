@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from .._runtime.checks import Array, choice, floats, real
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 # Reciprocals and products of two multipliers stay normal f32 numbers.
 SMALLEST_MULTIPLIER, LARGEST_MULTIPLIER = 1e-18, 1e18

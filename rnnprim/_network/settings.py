@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
-
-from numpy.typing import ArrayLike
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._core.product.matrix import DOTS
 from .._core.rnn.layer import CELLS
 from .._runtime.checks import choice, flag, floats, real
 from .quantization import Quantization
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 GATES = {name: cell.gates for name, cell in CELLS.items()}
 DIRECTIONS = {"left2right": 1, "right2left": 1, "concat": 2, "sum": 2}

@@ -1,0 +1,3 @@
+from .steps import NativeStep
+
+class Recurrent(NativeStep): ...
