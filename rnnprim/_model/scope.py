@@ -18,7 +18,7 @@ from .sequences import Runs, TensorSequence
 
 # An array where the values are known, else a Tensor. A graph's values may also be sequences and
 # doubles. Only a few operators take those, and the others raise.
-Value = Any
+Value = Tensor | Array
 # What NumPy and Python raise when an operator is given values that do not fit it.
 _FAULTS = ValueError, TypeError, LookupError, ArithmeticError, AttributeError
 

@@ -210,7 +210,7 @@ class RNN(Network):
         y, final, recording = self._run(
             x, state, lengths=lengths, attention=attention, reset=reset, trains=True
         )
-        parts = (state or (None, None)) if CELLS[self.cell].has_c else (state,)
+        parts: Any = (state or (None, None)) if CELLS[self.cell].has_c else (state,)
         shapes = [None if part is None else np.shape(part) for part in parts]
         return y, final, Tape(recording, lambda: self._transposed, self._shapes, shapes)
 

@@ -10,6 +10,7 @@ import numpy as np
 from ..._graph import (
     Filtering,
     Taps,
+    Tensor,
     constant,
     convolution,
     depthwise,
@@ -44,7 +45,9 @@ _DEPTHWISE_CHANNELS, _DEPTHWISE_ELEMENTS = 16, 2048
 _MOST_PHASES = 256  # of a transposed convolution that has both a stride and a dilation
 
 
-def _convolve(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
+def _convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, axes: Sequence[Axis], precision: str
+) -> Value:
     """x is (N, *sizes, C), w (groups, filters, C / groups, *taps), and bias (groups, filters).
 
     The result is (N, *outputs, groups * filters).
@@ -60,7 +63,7 @@ def _is_depthwise(w: Value) -> bool:
 
 
 def _native_way(
-    x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str
+    x: Tensor, w: Tensor, bias: Tensor | None, axes: Sequence[Axis], precision: str
 ) -> Way | None:
     """None leaves it to a product over a view of the windows, or to a vector program."""
     if _is_depthwise(w):
@@ -77,7 +80,7 @@ def _native_way(
 
 
 def _natively(
-    x: Value, w: Value, bias: Value, axes: Sequence[Axis], way: Way, precision: str
+    x: Tensor, w: Tensor, bias: Tensor | None, axes: Sequence[Axis], way: Way, precision: str
 ) -> Value:
     """A signal is a picture of one line."""
     kept = [live_taps(axis, size) for axis, size in zip(axes, x.shape[1:], strict=False)]
@@ -99,7 +102,9 @@ def _natively(
     return y.reshape(y.shape[0], *y.shape[2:]) if is_signal else y
 
 
-def _by_views(x: Value, w: Value, bias: Value, axes: Sequence[Axis], precision: str) -> Value:
+def _by_views(
+    x: Tensor, w: Tensor, bias: Tensor | None, axes: Sequence[Axis], precision: str
+) -> Value:
     rank, (groups, filters, channels) = len(axes), w.shape[:3]
     first_bias = None if bias is None else bias[0]
     folds = x.is_constant and w.is_constant  # which a loop would prevent
@@ -139,7 +144,7 @@ def _check_weights(x: Value, w: Value, channels: int, group: int, kernel_shape: 
 def Conv(
     x: Value,
     w: Value,
-    bias: Value = None,
+    bias: Value | None = None,
     /,
     *,
     auto_pad: AutoPad = "NOTSET",
@@ -183,7 +188,7 @@ def _phases(axis: Axis) -> Iterator[tuple[Array, Axis]]:
 
 
 def _spread(
-    x: Value, w: Value, bias: Value, todo: list[Axis], done: list[Axis], precision: str
+    x: Tensor, w: Value, bias: Value | None, todo: list[Axis], done: list[Axis], precision: str
 ) -> Value:
     """(N, strides, phases, strides, phases, ..., groups, filters) of a transposed convolution.
 
@@ -203,7 +208,8 @@ def _spread(
     if all(axis.taps for axis in done):
         w = np.moveaxis(w, range(4, w.ndim, 2), range(1, 1 + rank))
         w = w.reshape(groups, math.prod(phases) * filters, *w.shape[2 + rank :])
-        y = _convolve(x, w, None if bias is None else bias.reshape(w.shape[:2]), done, precision)
+        own_bias = None if bias is None else constant(bias).reshape(w.shape[:2])
+        y = _convolve(x, constant(w), own_bias, done, precision)
     else:
         y = plus(full(lead + inner, 0), bias)
     own = range(2 + rank, 2 + 2 * rank)
@@ -214,7 +220,7 @@ def _spread(
 def ConvTranspose(
     x: Value,
     w: Value,
-    bias: Value = None,
+    bias: Value | None = None,
     /,
     *,
     auto_pad: AutoPad = "NOTSET",

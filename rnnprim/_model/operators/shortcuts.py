@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._graph import known, loop, matmul, roughly, sealed
+from ..._graph import Tensor, constant, known, loop, matmul, roughly, sealed
+from ..._runtime.checks import Array
 from ..scope import Value
 from .windows import Axis
 
@@ -28,7 +29,7 @@ class Mirror(NamedTuple):
     odd: Value
 
 
-def mirror_of(w: Value) -> Mirror | None:
+def mirror_of(w: Tensor) -> Mirror | None:
     """The halves of a bank of filters over one signal, if it has even ones and then odd ones.
 
     Filters of linear phase are such, and so is a Fourier transform, after the zero with which a
@@ -47,11 +48,11 @@ def mirror_of(w: Value) -> Mirror | None:
     shares = np.array([1] * half + [0.5] * middles, np.float32)  # the middle meets itself
     taps = w[0, :, 0, skipped:]
     head, tail = taps[:, : len(shares)], taps[:, ::-1][:, : len(shares)]
-    halves: Value = np.where(tail == 0, 0, head * shares).T  # a tap of zero passes nothing
+    halves = constant(np.where(tail == 0, 0, head * shares)).T  # a tap of zero passes nothing
     return Mirror(skipped, sealed(halves[:, :evens]), sealed(halves[:, evens:]))
 
 
-def _find_mirror(bank: Value) -> tuple[int, int] | None:
+def _find_mirror(bank: Array) -> tuple[int, int] | None:
     """How many taps to skip, and how many filters are even."""
     if not np.isfinite(bank).all():
         return None
@@ -85,7 +86,7 @@ def by_halves(frames: Value, mirror: Mirror, precision: str) -> Value:
     return np.concatenate([np.swapaxes(part, 0, axis) for part in parts], -1)
 
 
-def has_tiles(x: Value, w: Value, axes: Sequence[Axis]) -> bool:
+def has_tiles(x: Tensor, w: Tensor, axes: Sequence[Axis]) -> bool:
     """Whether Winograd's tiles apply, and gain.
 
     A tile's rounding depends on its place, which no stream may see. So each axis must pad its end:

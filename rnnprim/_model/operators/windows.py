@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from ..._graph import (
+    Tensor,
     constant,
     is_fixed,
     largest,
@@ -40,7 +41,7 @@ class Axis(NamedTuple):
         return (self.taps - 1) * self.dilation + 1
 
 
-def channels_last(x: Value) -> Value:
+def channels_last(x: Value) -> Tensor:
     return constant(x).transpose(0, *range(2, x.ndim), 1)
 
 
@@ -103,7 +104,7 @@ def live_taps(axis: Axis, size: Any) -> slice:
     return slice(first, 1 + int(max(first, min(taps - 1, (size - 1 + before) // dilation))))
 
 
-def padded(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[slice]]:
+def padded(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Tensor, list[slice]]:
     """The part of an x (N, *sizes, C) that the windows cover, and which of their taps are kept.
 
     An end whose padding depends on the axis's length gets its margin, so that one plan serves all
@@ -123,15 +124,15 @@ def padded(x: Value, axes: Sequence[Axis], filler: float) -> tuple[Value, list[s
             ahead = max(0, margins[0], -low)
             widths[index] = ahead, max(margins[1], high - size)
             spans[index] = slice(ahead + low, ahead + high)
-    return np.pad(x, widths, constant_values=filler)[tuple(spans)], kept
+    return constant(np.pad(x, widths, constant_values=filler))[tuple(spans)], kept
 
 
-def windows_of(x: Value, kept: Sequence[slice], axes: Sequence[Axis]) -> Value:
+def windows_of(x: Tensor, kept: Sequence[slice], axes: Sequence[Axis]) -> Tensor:
     """(N, *outputs, C, *taps) of what `padded` gave."""
     for index, (axis, live) in enumerate(zip(axes, kept, strict=True), 1):
         x = windows(x, index, axis.outputs, live.stop - live.start, (axis.stride, axis.dilation))
     return x
 
 
-def each_tap(x: Value, rank: int) -> list[Value]:
+def each_tap(x: Tensor, rank: int) -> list[Value]:
     return [x[(..., *tap)] for tap in itertools.product(*map(range, x.shape[-rank:]))]
