@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,6 +22,12 @@ _MOVES = {
     *("ScatterElements", "ScatterND", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
 }
 _KEEPING_HALVES = _MOVES | {"Cast", "CastLike", "If", "IsInf", "IsNaN", "Loop", "Scan"}
+_TYPE_ATTRIBUTES = "to", "dtype", "output_datatype", "output_dtype"
+# The input whose type the outputs have, where that is not the first.
+_TYPED_BY = {
+    **dict.fromkeys(["CastLike", "DequantizeLinear", "SequenceInsert", "Where"], 1),
+    **dict.fromkeys(["EmbedLayerNormalization", "MatMulIntegerToFloat", "OneHot"], 2),
+}
 # NumPy computes these in the type of their operands.
 _IN_DOUBLES = {
     *("Abs", "Add", "Ceil", "Clip", "Concat", "Cos", "Div", "Exp", "Floor", "Gather", "Identity"),
@@ -41,6 +48,35 @@ def nodes_in_f32(graph: Graph) -> list[Node]:
     kept.update(port.name for port in graph.outputs)
     widened = {node.name for node in casts if kept.isdisjoint(node.outputs)}
     return [n._replace(attributes={"to": _FLOAT}) if n.name in widened else n for n in graph.nodes]
+
+
+def halves_in(graph: Graph, given: Collection[str] = ()) -> set[str]:
+    """The values that ONNX types as float16, if they are floats at all. Those `given` are such."""
+    found = {*given, *(port.name for port in graph.inputs if port.type == "tensor(float16)")}
+    found.update(name for name, array in graph.constants.items() if array.dtype == np.float16)
+    for node in graph.nodes:
+        found.update(itertools.compress(node.outputs, _gives_halves(node, found)))
+    return found
+
+
+def _gives_halves(node: Node, halves: set[str]) -> list[bool]:
+    """For each output. Most have the type of one input, unless an attribute names another."""
+    if node.graphs:
+        body = node.graphs[0]
+        pairs = zip(body.inputs, node.inputs, strict=False)
+        given = {port.name for port, name in pairs if name in halves}
+        inner = halves_in(body, given | halves.intersection(body.captured))
+        outputs = body.outputs[1:] if node.operator == "Loop" else body.outputs
+        return [port.name in inner for port in outputs]
+    if codes := [code for key in _TYPE_ATTRIBUTES if (code := node.attributes.get(key))]:
+        return [codes[0] == _HALF]
+    if node.operator in ("Constant", "ConstantOfShape"):
+        return [getattr(value, "dtype", None) == np.float16 for value in node.attributes.values()]
+    name = node.operator.rpartition(".")[2]
+    is_half = not halves.isdisjoint(node.inputs[_TYPED_BY.get(name, 0) :][:1])
+    if name.endswith("LayerNormalization") and name != "EmbedLayerNormalization":
+        return [is_half, False, False, is_half]  # the mean and the deviation are float
+    return [is_half] * len(node.outputs)
 
 
 class Doubles:

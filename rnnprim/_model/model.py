@@ -22,6 +22,7 @@ from ..formats._onnx_parser import is_model_proto
 from ..formats._onnx_reader import read_bytes, read_file, read_proto
 from . import options, reading, support
 from .binding import Binder, Watch, weight_bytes
+from .floats import halves_in
 from .graph import DTYPES, Document, Graph, Metadata, Port, fitted
 from .limits import Allowance
 from .scope import Body, Value, ValueScope
@@ -327,6 +328,7 @@ def _function(
     ports = {port.name: port for port in graph.outputs}
     _check_names(names, list(ports), "output")
     body = whole.giving([ports[name] for name in names])
+    halves = set() if all(ports[name].type in DTYPES for name in names) else halves_in(graph)
 
     def is_open(index: int, axis: int) -> bool:
         declared = graph.inputs[index].shape
@@ -343,7 +345,7 @@ def _function(
                 f"{p.name!r} {x.shape}" for p, x in zip(graph.inputs, inputs, strict=True)
             )
             raise ValueError(f"{error}; the inputs are {shapes}" if inputs else error) from error
-        return [_typed(name, ports[name].type, y) for name, y in zip(names, results, strict=True)]
+        return [_typed(ports[n], y, n in halves) for n, y in zip(names, results, strict=True)]
 
     inputs: dict[str, Any] = {port.name: DTYPES[port.type] for port in graph.inputs}
     function = Function(trace, inputs, target, is_open)
@@ -351,9 +353,12 @@ def _function(
     return function
 
 
-def _typed(name: str, declared: str, y: Value) -> Value:
+def _typed(port: Port, y: Value, is_half: bool) -> Value:
+    """In its declared type. Without one, a float is float16 if it `is_half`."""
+    name, declared = port.name, port.type
     if isinstance(y, TensorSequence):
         raise ValueError(f"the output {name!r} is a sequence; expected a tensor")
-    if declared == "tensor(float16)":
+    is_inferred = declared not in DTYPES and is_half and y.dtype.kind == "f"
+    if declared == "tensor(float16)" or is_inferred:
         return as_half(y)
     return y.astype(DTYPES[declared]) if declared in DTYPES and y.dtype != DTYPES[declared] else y
