@@ -8,7 +8,6 @@ Whatever reads no tensor is plain NumPy, and folds away. docs/architecture.md ha
 
 from .arithmetic import erf, first_true, integer_power, logistic, matmul, truncate_divide
 from .attention import linear_attention
-from .bodies import each_row
 from .branches import branch
 from .convolutions import Filtering, Taps, convolution, depthwise, follows_convolution, pool
 from .counting import FOR_EVER, steps_until_false
@@ -52,7 +51,6 @@ __all__ = [
     "convolution",
     "depthwise",
     "descendants",
-    "each_row",
     "erf",
     "first_true",
     "follows_convolution",

@@ -233,9 +233,8 @@ def _fold(operation: str, rows: Tensor) -> Tensor:
     """In the narrowest type that the kernels have for it."""
     dtype = rows.dtype
     if dtype is F32 or np.can_cast(dtype, _INT32):
-        return _astype(
-            primitives.reduce(operation, rows if dtype is F32 else rows.astype(_INT32)), dtype
-        )
+        rows = rows if dtype is F32 else rows.astype(_INT32)
+        return _astype(primitives.reduce(operation, rows), dtype)
     if operation in ("add", "multiply"):
         return _astype(primitives.reduce(operation, primitives.widened(rows)), dtype)
     result: Tensor = primitives.from_order(

@@ -124,9 +124,7 @@ class Size:
     ) -> None:
         self.sizes, self.terms, self.value, self.stage = sizes, terms, value, stage
         self.low, self.high = low, high  # in every call that meets the conditions so far
-        self._sums: dict[
-            Integer, Integer
-        ] = {}  # with other sizes, as far as they have been asked for
+        self._sums: dict[Integer, Integer] = {}  # with others, as far as they were asked for
         self._products: dict[Integer, Integer] = {}
         self._core: tuple[int, Size, int] | None = None
         self._product: tuple[tuple[int, ...], int] | None = None

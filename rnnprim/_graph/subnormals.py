@@ -65,5 +65,5 @@ def _is_safe(tensor: Tensor) -> bool:
     if tensor.kind == "map" and tensor.params in ("sqrt", "convert"):
         return tensor.params == "convert" or _is_offset(tensor.args[0])
     if tensor.is_constant:
-        return tensor.size > 1 or not 0 < abs(value_of(tensor).item()) < np.finfo(F32).tiny
+        return tensor.size != 1 or not 0 < abs(value_of(tensor).item()) < np.finfo(F32).tiny
     return _is_offset(tensor)

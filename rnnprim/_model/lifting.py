@@ -13,10 +13,8 @@ import numpy as np
 
 from .graph import Graph, Node
 
-_FLOAT_FORMS = {
-    "MatMulInteger": ("MatMul", -1),
-    "ConvInteger": ("Conv", 0),
-}  # the zero point's axis
+# The operator on floats, and the axis of the weights' zero points.
+_FLOAT_FORMS = {"MatMulInteger": ("MatMul", -1), "ConvInteger": ("Conv", 0)}
 _PRODUCTS = "MatMul", "Gemm", "Conv", "ConvTranspose"
 
 
@@ -64,10 +62,8 @@ class _Lifter:
         if node.operator == "com.microsoft.MatMulIntegerToFloat":
             a, b, a_scale, b_scale, a_zero, b_zero, bias = [*node.inputs, "", "", ""][:7]
             if source := self.rounded(a, a_scale, a_zero):
-                operator, inputs = (
-                    "com.microsoft.DynamicQuantizeMatMul",
-                    [source, b, b_scale, b_zero, bias],
-                )
+                operator = "com.microsoft.DynamicQuantizeMatMul"
+                inputs = [source, b, b_scale, b_zero, bias]
                 return [node._replace(operator=operator, inputs=inputs)]
         if node.operator == "Mul" and node.outputs:
             for sums, factor in node.inputs, node.inputs[::-1]:

@@ -75,7 +75,10 @@ def Attention(
     softcap: float = 0.0,
     softmax_precision: Literal[1, 10, 16] = 1,
 ) -> list[Value]:
-    """A query that may see no key gives zeros."""
+    """A query that may see no key gives zeros.
+
+    As in ONNX Runtime, a single query after a past sees all keys, even if it is causal.
+    """
     k, v = _after(past_k, _heads(k, kv_num_heads)), _after(past_v, _heads(v, kv_num_heads))
     scores = _scores(_heads(q, q_num_heads), k, scale)
     capped = softcap * np.tanh(scores / softcap) if softcap > 0 else scores
@@ -90,6 +93,8 @@ def Attention(
         lengths = constant(lengths).reshape(-1, 1, 1, 1)
         hidden.append(positions(k.shape[2]) >= lengths)
         first = lengths - scores.shape[2]
+    if past_k is not None and scores.shape[2] == 1 and past_k.shape[2] > 0:
+        is_causal = 0
     if is_causal or right_window_size >= 0:
         hidden.append(_ahead(scores, first) > (0 if is_causal else right_window_size))
     if left_window_size >= 0:
@@ -117,10 +122,13 @@ def _kept(mask: Value, batch: Any, keys: Any) -> Value:
 
 
 def _masked(scores: Value, mask: Value | None, penalty: float, first: Any) -> Value:
-    """With a `first` that is not None, as for `_ahead`, no query sees a later key."""
+    """With a `first` that is not None, as for `_ahead`, only the last query sees later keys."""
     if mask is not None:
         scores = scores + np.where(_kept(mask, scores.shape[0], scores.shape[3]), 0.0, penalty)
-    return scores if first is None else np.where(_ahead(scores, first) > 0, _LOWEST, scores)
+    if first is None:
+        return scores
+    is_early = positions(scores.shape[2])[:, None] < scores.shape[2] - 1
+    return np.where((_ahead(scores, first) > 0) & is_early, _LOWEST, scores)
 
 
 @define("com.microsoft.Attention", outputs=2)

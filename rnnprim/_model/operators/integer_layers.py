@@ -23,10 +23,8 @@ def integer_lstm(
 
     A network's int8 has no zero points, so a matrix that outgrows a byte without them is int16.
     """
-    precisions, settings = (
-        list(layer_precision(precision)),
-        Settings("lstm", _DIRECTIONS[direction]),
-    )
+    precisions = list(layer_precision(precision))
+    settings = Settings("lstm", _DIRECTIONS[direction])
     if not all(DOTS[name].scaled for name in precisions) or not _fits(weights, settings.directions):
         return None
     layer = {}
@@ -45,9 +43,8 @@ def integer_lstm(
     if "B" in weights:
         layer["bias"] = _by_gate(known(weights["B"]).reshape(settings.directions, 2, -1).sum(1))
     if "P" in weights:
-        layer["weights_peephole"] = known(weights["P"]).reshape(settings.directions, 3, -1)[
-            :, [0, 2, 1]
-        ]
+        peepholes = known(weights["P"]).reshape(settings.directions, 3, -1)
+        layer["weights_peephole"] = peepholes[:, [0, 2, 1]]
     first, second = precisions
     return RNN._blank()._pack(settings, [layer], [(first, second)], targets.active())
 

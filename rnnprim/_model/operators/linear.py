@@ -130,10 +130,8 @@ def _runtimes_attention(
 ) -> list[Value]:
     """The key's width tells how many heads it has, which may be fewer than the value's."""
     lead = query.shape[:2]
-    q, v = (
-        _by_heads("query", query, lead, q_num_heads),
-        _by_heads("value", value, lead, kv_num_heads),
-    )
+    q = _by_heads("query", query, lead, q_num_heads)
+    v = _by_heads("value", value, lead, kv_num_heads)
     keys = q.shape[3]
     k = _by_heads("key", key, lead, key.shape[-1] // keys)
     if kv_num_heads % k.shape[2]:

@@ -159,11 +159,8 @@ def ConvInteger(
     strides: Ints = (),
 ) -> Value:
     """f16 holds such weights exactly, and takes no shortcut that would round."""
-    x, form = (
-        centred(x, x_zero, 1),
-        _window(auto_pad, dilations, group, kernel_shape, pads, strides),
-    )
-    depth = math.prod(w.shape[1:])
+    x, depth = centred(x, x_zero, 1), math.prod(w.shape[1:])
+    form = _window(auto_pad, dilations, group, kernel_shape, pads, strides)
     return _exactly(lambda d: Conv(x, d, **form, precision="f16"), centred(w, w_zero, 0), depth)
 
 
@@ -172,8 +169,13 @@ def _window(*values: Any) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
+def scaled(values: Value, factor: Value) -> Value:
+    """A single factor adds no axis, whatever its rank."""
+    return values * (factor.reshape(()) if factor.size == 1 else factor)
+
+
 def requantized(sums: Value, factor: Value, zero: Value) -> Value:
-    return _saturated(np.rint(sums * factor) + zero.astype(F32).reshape(()), zero.dtype)
+    return _saturated(np.rint(scaled(sums, factor)) + zero.astype(F32).reshape(()), zero.dtype)
 
 
 @define(since=10, precision="int16", weights=3)

@@ -16,6 +16,7 @@ from .quantized import (
     column_zeros,
     requantized,
     row_zeros,
+    scaled,
 )
 from .table import OPERATORS, Flag, Ints, define, plus
 from .windows import AutoPad
@@ -52,7 +53,7 @@ def _product_to_float(
     precision: str,
 ) -> Value:
     sums = matmul(row_zeros(a, a_zero), column_zeros(b, b_zero) * b_scale, precision)
-    return plus(sums * a_scale, bias)
+    return plus(scaled(sums, a_scale), bias)
 
 
 @define("com.microsoft.QGemm", precision="int16", weights=3)

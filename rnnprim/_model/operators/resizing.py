@@ -147,16 +147,16 @@ class _Filter(NamedTuple):
         if not all(shape):
             return full(shape, 0, x.dtype)
         y: Value = constant(x)
-        if all(axis.before == axis.after for axis in axes) and not is_crop:
+        if all(axis.before == axis.after for axis in axes):
             return y
+        # As in ONNX Runtime, an axis with a scale of 1 stays as it is, whatever its region.
+        axes = [axis for axis in axes if axis.before != axis.after or not known(axis.scale == 1)]
         # The last axis is the slowest to gather, so it goes when y is smallest.
         inwards = sorted(axes, key=lambda axis: axis.number)
         shrinking = [axis for axis in inwards if axis.after < axis.before]
         growing = [axis for axis in inwards if axis.after >= axis.before]
         for axis in shrinking + growing[::-1]:
-            is_whole = not is_crop or known((axis.region[0] == 0) & (axis.region[1] == 1))
-            if not (axis.before == axis.after and is_whole and known(axis.scale == 1)):
-                y = self.apply(y, axis)
+            y = self.apply(y, axis)
         for axis in axes if is_crop else ():
             sources = axis.sources(self.coordinates).reshape(-1, *[1] * (x.ndim - axis.number - 1))
             is_outside = (sources < 0) | (sources > as_float(axis.before - 1))

@@ -145,6 +145,8 @@ def MelWeightMatrix(
     for edge in hertz:
         if not 0 <= (points + 1) * edge / _positive("sample_rate", rate) < bins:
             raise ValueError(f"an edge of {edge} Hz is not in a spectrum sampled at {rate} Hz")
+    if hertz[0] > hertz[1]:
+        raise ValueError(f"its lower edge, {hertz[0]} Hz, lies above its upper, {hertz[1]} Hz")
     low, high = (2595 * math.log10(1 + edge / 700) for edge in hertz)
     mels = low + np.arange(count + 2) * ((high - low) / (count + 2))
     corners: Any = constant(np.floor((points + 1) * (700 * (10 ** (mels / 2595) - 1)) / rate))
