@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from cases import same_bits
 from onnx import helper
-from onnx_models import assemble, assert_close, assert_matches, noise, parse, seeds
+from onnx_models import assemble, assert_close, assert_matches, noise, one_node, parse, seeds
 
 import rnnprim
 from rnnprim._graph import finishing
@@ -162,3 +162,16 @@ def test_a_hard_swish_that_is_spelt_out(top, divisor, is_found):
     (y,) = model.run(None, {"x": x})
     assert_close([y[:-1]], [np.float32(expected[:-1])], 1e-6)
     assert (y[-1] == x[-1]) == is_found  # spelt out, it overflows on the way
+
+
+@each("group", [1, 32])
+@each("attributes", [{"strides": [1, 2**61]}, {"strides": [1, 2**60], "pads": [0, 0, 0, 2**62]}])
+def test_positions_that_would_overflow_are_right_or_refused(group, attributes):
+    x, w = noise(1, 32, 70, 40), noise(32, 32 // group, 3, 3)
+    model, feeds = one_node("Conv", x, w, group=group, **attributes)
+    if "pads" in attributes:
+        with pytest.raises(ValueError, match=r"too large|past the limit"):
+            rnnprim.Model(model).run(None, feeds)
+    else:
+        first = rnnprim.Model(one_node("Conv", x, w, group=group)[0]).run(None, feeds)[0][..., :1]
+        assert_close(rnnprim.Model(model).run(None, feeds), [first])

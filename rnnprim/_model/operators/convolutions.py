@@ -66,6 +66,8 @@ def _native_way(
     x: Tensor, w: Tensor, bias: Tensor | None, axes: Sequence[Axis], precision: str
 ) -> Way | None:
     """None leaves it to a product over a view of the windows, or to a vector program."""
+    if any(max(axis.stride, axis.dilation, *axis.margins) > SMALL for axis in axes):
+        return None  # the step's positions could overflow, and padding in memory has a limit
     if _is_depthwise(w):
         elements = len(w) * math.prod(roughly(axis.outputs) for axis in axes)
         is_small = math.prod(w.shape[3:]) <= FUSED_TAPS and elements < _DEPTHWISE_ELEMENTS
