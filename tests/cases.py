@@ -8,6 +8,7 @@ assert error(case.net(x, **given), case.reference(x, **given)) < 5e-6
 import ctypes
 import functools
 import mmap
+import os
 
 import numpy as np
 
@@ -26,7 +27,7 @@ KINDS = {cell: {"cell": cell} for cell in CELLS} | {
     "projection": {"cell": "lstm", "projection": 19},
 }
 
-_LIBC = ctypes.CDLL(None)
+LIBC = ctypes.CDLL("ucrtbase" if os.name == "nt" else None)
 
 
 class Case:
@@ -116,6 +117,16 @@ class Case:
         return self.uniform(*shape, self.input_size), given
 
 
+def forbid(pages):
+    """Any access to this array of whole pages will end the process."""
+    span = ctypes.c_void_p(pages.ctypes.data), ctypes.c_size_t(pages.nbytes)
+    if os.name == "nt":
+        no_access, before = 1, ctypes.c_uint32()
+        assert ctypes.windll.kernel32.VirtualProtect(*span, no_access, ctypes.byref(before))
+    else:
+        assert LIBC.mprotect(*span, 0) == 0
+
+
 def guarded(value):
     """A copy of each array in nested tuples, lists and dicts, that ends at a forbidden page."""
     if isinstance(value, dict):
@@ -124,8 +135,7 @@ def guarded(value):
         return type(value)(map(guarded, value))
     end = -(-value.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE), np.uint8)
-    page = ctypes.c_void_p(memory.ctypes.data + end)
-    assert _LIBC.mprotect(page, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
+    forbid(memory[end:])
     copy = memory[end - value.nbytes : end].view(value.dtype).reshape(value.shape)
     copy[...] = value
     return copy

@@ -1,4 +1,5 @@
 import gc
+import os
 import random
 import sys
 from pathlib import Path
@@ -61,3 +62,5 @@ def pytest_collection_finish():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("linux") and sys.platform != "linux":
         pytest.skip("needs Linux")
+    if item.get_closest_marker("posix") and os.name != "posix":
+        pytest.skip("needs a POSIX system")

@@ -30,12 +30,18 @@ def compile_library(source, target):
     return target
 
 
-@pytest.fixture(scope="session")
-def consumer(tmp_path_factory):
-    source = tmp_path_factory.mktemp("consumer") / "consumer.c"
+def build_consumer(folder):
+    source = folder / "consumer.c"
     cython = [sys.executable, "-m", "cython", "-I", SITE, "-X", "binding=False"]
     subprocess.run([*cython, TESTS / "primitives" / "consumer.pyx", "-o", source], check=True)
-    library = compile_library(source, source.with_suffix(".so"))
+    return compile_library(source, source.with_suffix(".so"))
+
+
+@pytest.fixture(scope="session")
+def consumer(tmp_path_factory):
+    """RNNPRIM_CONSUMER names one that is built already, for a system with no compiler."""
+    library = os.getenv("RNNPRIM_CONSUMER") or build_consumer(tmp_path_factory.mktemp("consumer"))
+    library = os.path.abspath(library)
     spec = importlib.util.spec_from_file_location("consumer", library)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)

@@ -44,6 +44,11 @@ def contents():
     return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+def on_posix(*names):
+    """Cases that need a symbolic link, which on Windows takes a privilege."""
+    return [pytest.param(name, marks=pytest.mark.posix) for name in names]
+
+
 def assert_refused(command, line, cause):
     before = contents()
     status, error = command(line)
@@ -55,19 +60,22 @@ def assert_refused(command, line, cause):
 @pytest.mark.parametrize("whole", ["", "--whole"])
 @pytest.mark.parametrize("start", ["convert model/m.onnx", "run model/m.onnx x.npy"])
 @pytest.mark.parametrize(
-    "output", ["model/w", "model/r", "soft", "hard", "alias/w", "gone/../model/w", "model/w/."]
+    "output",
+    ["model/w", "model/r", "hard", "gone/../model/w", "model/w/.", *on_posix("soft", "alias/w")],
 )
 def test_external_data_is_not_replaced_by_any_name(command, start, whole, output):
     os.mkdir("model")
     options = {"all_tensors_to_one_file": False, "size_threshold": 0}
     onnx.save(network(), "model/m.onnx", save_as_external_data=True, **options)
-    os.symlink("model/w", "soft")
     os.link("model/r", "hard")
-    os.symlink("model", "alias")
+    if os.name == "posix":
+        os.symlink("model/w", "soft")
+        os.symlink("model", "alias")
     assert_refused(command, f"{start} {whole} -o {output}", "also an input")
     assert command(f"{start} {whole} -o model/other")[0] == 0
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("name", ["", "model.weights.h5", "config.json", "metadata.json"])
 def test_a_keras_folder_is_not_replaced_nor_a_file_in_it(command, name):
     os.mkdir("saved")
@@ -97,10 +105,22 @@ def test_no_array_that_is_read_is_replaced(command, line):
     "start", ["run m.onnx x.npy", "run --whole m.onnx x.npy", "convert m.onnx"]
 )
 @pytest.mark.parametrize(
-    "name", ["y.csv", "Y.TXT", "y.npy.gz", "y.pt", "y.7z", ".wav", "'y.json '", "y.mat.", "link"]
+    "name",
+    [
+        "y.csv",
+        "Y.TXT",
+        "y.npy.gz",
+        "y.pt",
+        "y.7z",
+        ".wav",
+        "'y.json '",
+        "y.mat.",
+        *on_posix("link"),
+    ],
 )
 def test_a_name_of_another_format_is_refused(command, start, name):
-    os.symlink("table.csv", "link")
+    if name == "link":
+        os.symlink("table.csv", "link")
     assert_refused(command, f"{start} -o {name}", "so it cannot be named")
 
 
@@ -147,6 +167,7 @@ def test_an_archive_that_unpacks_past_the_limit_is_refused(command):
     assert_refused(command, "run --whole m.onnx huge.npz -o y.npz", "past the limit of 1 GiB")
 
 
+@pytest.mark.posix
 def test_an_input_that_holds_no_numbers_is_named(command):
     np.savez("words.npz", x=["one"])
     os.mkfifo("pipe")

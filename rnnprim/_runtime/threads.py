@@ -56,7 +56,11 @@ def default_threads(root: str = "") -> int:
         return min(int(asked), MAX_THREADS)
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     # Under OMP_PROC_BIND or OMP_PLACES, loading OpenMP has tied this thread to a single place.
-    return min(max(cpus or 1, team.processors()), MAX_THREADS, *_cgroup_quotas(root))
+    return min(
+        max(team.confined_cpus() or cpus or 1, team.processors()),
+        MAX_THREADS,
+        *_cgroup_quotas(root),
+    )
 
 
 def _imported_after_fork() -> bool:

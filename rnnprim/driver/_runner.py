@@ -3,7 +3,6 @@
 import csv
 import io
 import math
-import os
 import sys
 import time
 from collections import Counter
@@ -12,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import rnnprim
+from rnnprim._core.base.memory import physical_memory
 from rnnprim._runtime.progress import progress
 
 from ._case import Case
@@ -67,7 +67,7 @@ def _machine(settings: Settings) -> Iterator[None]:
 
 def _machine_memory() -> int:
     """Physical memory, or the container's limit if that is less."""
-    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    size = physical_memory()
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):  # Control groups v2 and v1.
         with suppress(OSError, ValueError):  # No such file, or "max".
             size = min(size, int(Path("/sys/fs/cgroup", limit).read_bytes()))

@@ -212,6 +212,7 @@ def test_saving_takes_only_a_path(path):
         rnnprim.load(path).save(file)
 
 
+@pytest.mark.posix
 def test_saving_follows_a_link_and_keeps_permissions(path):
     link = path.with_name("latest")
     link.symlink_to(path)

@@ -130,6 +130,7 @@ def test_only_the_branch_that_is_taken_runs():
     assert same_bits(run(function, x, np.array([2, 7, 1, 3])), np.stack([x[2], -x[2], x[1], -x[1]]))
 
 
+@pytest.mark.posix
 def test_ctrl_c_ends_an_endless_loop(request):
     before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGVTALRM, before))

@@ -122,6 +122,7 @@ def test_a_value_cannot_grow_past_the_limit():
         rnnprim.Model(proto).run(None, *loop_feeds(10**10))
 
 
+@pytest.mark.posix
 def test_a_signal_stops_a_loop_that_never_ends(tmp_path):
     text = """(float[4] x) => (float[4] y) {
         y = Loop("", true, x) <body = step (int64 i, bool go, float[4] h)

@@ -55,13 +55,23 @@ def python(*words):
 
 @pytest.mark.parametrize(
     "start",
-    ["app/main.py", "./link", "main.pyc", "app", "app.zip", "-m app", "-m app.main", "-mapp.main"],
+    [
+        "app/main.py",
+        pytest.param("./link", marks=pytest.mark.posix),
+        "main.pyc",
+        "app",
+        "app.zip",
+        "-m app",
+        "-m app.main",
+        "-mapp.main",
+    ],
 )
 def test_a_program_cannot_tell(start):
     Path("app").mkdir()
     for name in "main.py", "__main__.py":
         Path("app", name).write_text(INTROSPECTION)
-    Path("link").symlink_to("app/main.py")
+    if start == "./link":
+        Path("link").symlink_to("app/main.py")
     py_compile.compile("app/main.py", "main.pyc")
     with zipfile.ZipFile("app.zip", "w") as archive:
         archive.writestr("__main__.py", INTROSPECTION)

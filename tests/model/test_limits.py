@@ -70,11 +70,12 @@ def test_nodes_may_come_in_any_order_and_constants_in_other_floats():
     assert_matches(parse(text, half=noise(400).astype("f2")), {"x": noise(400)})
 
 
-@each("location", ["../outside", "link", "absolute"])
+@each("location", ["../outside", pytest.param("link", marks=pytest.mark.posix), "absolute"])
 def test_external_data_must_lie_in_the_models_folder(tmp_path, location):
     (folder := tmp_path / "folder").mkdir()
     (tmp_path / "outside").write_bytes(bytes(4096))
-    (folder / "link").symlink_to(tmp_path / "outside")
+    if location == "link":
+        (folder / "link").symlink_to(tmp_path / "outside")
     proto = detector()
     tensor = proto.graph.initializer[1]
     where = str(tmp_path / "outside") if location == "absolute" else location

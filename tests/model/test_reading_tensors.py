@@ -124,6 +124,7 @@ def assert_opens(path):
     assert np.array_equal(rnnprim.read_tensors(path)["dense"], noise(24, 3))
 
 
+@pytest.mark.posix
 def test_external_data_opens_in_a_cache_of_links():
     save_apart(all_tensors_to_one_file=False)
     path = into_a_cache("m.onnx", *(name for name in os.listdir() if name != "m.onnx"))
@@ -131,6 +132,7 @@ def test_external_data_opens_in_a_cache_of_links():
     assert {file.resolve() for file in files_read(path)} == set(Path.cwd().glob("blobs/*"))
 
 
+@pytest.mark.posix
 def test_external_data_opens_beside_the_target_of_a_link():
     save_apart(location="m.data")
     Path("elsewhere").mkdir()
@@ -156,6 +158,7 @@ def test_external_data_needs_no_length():
     assert_opens("m.onnx")
 
 
+@pytest.mark.posix
 @each("location", ["../../m.data", "link.data"])
 def test_external_data_in_neither_folder_is_refused_but_listed(location):
     save_apart(location="m.data")

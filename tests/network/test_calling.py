@@ -1,6 +1,7 @@
 """The forms that x, state, lengths, attention and out may take."""
 
 import mmap
+import os
 
 import numpy as np
 import pytest
@@ -72,7 +73,8 @@ def test_integers_mean_their_values(isa, dtype):
 def test_strides_may_pass_four_gigabytes(isa):
     case = Case("rnn")
     stride = 2**32 + 64
-    memory = mmap.mmap(-1, stride + 4096, mmap.MAP_PRIVATE)  # only two pages are ever touched
+    private = {"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}
+    memory = mmap.mmap(-1, stride + 4096, **private)  # only two pages are ever touched
     for shape, strides in ((2, 1), (stride, 0, 4)), ((1, 2), (0, stride, 4)):
         x = np.ndarray((*shape, 5), np.float32, memory, 0, strides)
         out = np.ndarray((*shape, 7), np.float32, memory, 1024, strides)

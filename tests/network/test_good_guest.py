@@ -151,6 +151,7 @@ REGION = """
 """
 
 
+@pytest.mark.posix
 def test_a_child_forked_after_threaded_calls_does_not_hang():
     assert run(THREADED, "threaded()", FORK, "print(same_bits(threaded(), serial))") == "True"
 
@@ -192,7 +193,7 @@ def test_ctrl_c_ends_endless_calls_whose_scratch_does_not_grow_with_their_length
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
         def interrupt(function, *shape, **keywords):
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
             try:
                 function(np.broadcast_to(np.float32(1), shape), **keywords)
             except KeyboardInterrupt:

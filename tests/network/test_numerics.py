@@ -1,17 +1,18 @@
 """Activations, rounding, NaN, huge values, subnormals and the floating-point mode."""
 
-import ctypes
 import platform
 
 import numpy as np
 import pytest
-from cases import KINDS, Case, arrays, error, same_bits
+from cases import KINDS, LIBC, Case, arrays, error, same_bits
 
 import rnnprim
 from rnnprim.driver.reference import round_to
 
-FLUSHES = platform.machine() in ("x86_64", "aarch64", "arm64")
-ROUND_UPWARD = {"x86_64": 0x800, "aarch64": 0x400000, "arm64": 0x400000}.get(platform.machine(), 2)
+FLUSHES = platform.machine() in ("x86_64", "AMD64", "aarch64", "arm64")
+ROUND_UPWARD = {"x86_64": 0x800, "AMD64": 0x200, "aarch64": 0x400000, "arm64": 0x400000}.get(
+    platform.machine(), 2
+)
 
 
 def plain_rnn(weights, **options):
@@ -146,12 +147,11 @@ def test_the_rounding_mode_of_the_caller_is_kept_and_has_no_say(isa, precision):
     case = Case("lstm", hidden=21)
     net, (x, given) = case.in_precision(precision), case.inputs()
     expected = net(x, **given)
-    libm = ctypes.CDLL(None)
     one, little = np.float32(1), np.float32(2**-30)
-    assert libm.fesetround(ROUND_UPWARD) == 0
+    assert LIBC.fesetround(ROUND_UPWARD) == 0
     try:
         got = net(x, **given)
         assert one + little > one
     finally:
-        libm.fesetround(0)
+        LIBC.fesetround(0)
     assert same_bits(got, expected)

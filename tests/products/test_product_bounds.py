@@ -1,12 +1,11 @@
 """Operands lie against pages that cannot be touched, so a stray access ends the process."""
 
-import ctypes
 import mmap
 import signal
 
 import numpy as np
 import pytest
-from cases import PRECISIONS
+from cases import PRECISIONS, forbid
 from ml_dtypes import bfloat16
 from shapes import sizes
 
@@ -22,7 +21,7 @@ def fenced(rng, shape, dtype):
     room = -(-size // PAGE) * PAGE
     memory = np.frombuffer(mmap.mmap(-1, room + 2 * PAGE), np.uint8)
     for fence in memory[:PAGE], memory[-PAGE:]:
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence.ctypes.data), PAGE, 0) == 0
+        forbid(fence)
     start = PAGE + rng.choice([0, room - size], p=[0.2, 0.8])
     array = memory[start : start + size].view(dtype).reshape(shape, order=rng.choice(["C", "F"]))
     array[...] = 1
@@ -50,6 +49,7 @@ def test_nothing_beyond_an_array_is_touched(isa):
             assert (np.rint(layer.astype(precision)(x, out=out)) == k).all()
 
 
+@pytest.mark.posix
 @pytest.mark.parametrize("batch", [(), (10**4,)])
 @pytest.mark.parametrize("dtype", [np.float32, np.int8])
 def test_a_signal_stops_an_endless_product(batch, dtype):

@@ -3,9 +3,8 @@
 #pragma once
 
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <time.h>
+
+#include "system.h"
 
 enum {
     RP_MICROSECOND = 1000,
@@ -15,48 +14,40 @@ enum {
     RP_PENALTY = 3,
     /* The most credit that good work earns. It outlasts a hiccup, but not a lasting neighbour. */
     RP_FULL_CREDIT = 30 * RP_MILLISECOND,
-    /* One wait counts for this at most: a process that was suspended is not a crowded one. */
+    /* One wait counts for this at most: a process that was stopped is not a crowded one. */
     RP_LONGEST_WAIT = 4 * RP_MILLISECOND,
-    /* Threads rest once the credit is spent, for twice as long after each trial that fails. */
+    /* Once the credit is spent, calls back off to one thread: twice as long after each failure. */
     RP_TRIAL_CREDIT = 2 * RP_MILLISECOND,
-    RP_SHORTEST_REST = 16 * RP_MILLISECOND,
-    RP_LONGEST_REST = 1024 * RP_MILLISECOND,
+    RP_SHORTEST_BACKOFF = 16 * RP_MILLISECOND,
+    RP_LONGEST_BACKOFF = 1024 * RP_MILLISECOND,
 };
 
 static struct {
-    _Atomic int64_t credit, rest, rest_until;
+    _Atomic int64_t credit, backoff, backoff_until;
     atomic_bool disabled; /* for tests, which must get the threads that they ask for */
-} rp_governor = {RP_FULL_CREDIT / 2, RP_SHORTEST_REST, 0, false};
+} rp_governor = {RP_FULL_CREDIT / 2, RP_SHORTEST_BACKOFF, 0, false};
 
-static inline int64_t rp_clock(clockid_t clock) {
-    struct timespec time;
-    clock_gettime(clock, &time);
-    return time.tv_sec * (int64_t)1000000000 + time.tv_nsec;
-}
+static inline int64_t rp_max(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t rp_min(int64_t a, int64_t b) { return a < b ? a : b; }
 
-static inline int64_t rp_now(void) { return rp_clock(CLOCK_MONOTONIC); }
-static inline int64_t rp_time_run(void) { return rp_clock(CLOCK_THREAD_CPUTIME_ID); }
-static inline int64_t rp_most(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t rp_least(int64_t a, int64_t b) { return a < b ? a : b; }
-
-static inline bool rp_threads_rest(void) {
-    int64_t until = rp_governor.rest_until;
+static inline bool rp_is_backing_off(void) {
+    int64_t until = rp_governor.backoff_until;
     if (!until || rp_governor.disabled) return false;
     if (rp_now() < until) return true;
     rp_governor.credit = RP_TRIAL_CREDIT;
-    rp_governor.rest_until = 0;
+    rp_governor.backoff_until = 0;
     return false;
 }
 
 /* Books the time that a second thread `ran`, and the time that was `lost` for want of a core. */
 static void rp_account(int64_t ran, int64_t lost) {
-    if (rp_governor.rest_until) return;
-    int64_t credit = rp_governor.credit + ran - RP_PENALTY * rp_least(lost, RP_LONGEST_WAIT);
-    rp_governor.credit = rp_least(credit, RP_FULL_CREDIT);
-    if (credit >= RP_FULL_CREDIT) rp_governor.rest = RP_SHORTEST_REST;
+    if (rp_governor.backoff_until) return;
+    int64_t credit = rp_governor.credit + ran - RP_PENALTY * rp_min(lost, RP_LONGEST_WAIT);
+    rp_governor.credit = rp_min(credit, RP_FULL_CREDIT);
+    if (credit >= RP_FULL_CREDIT) rp_governor.backoff = RP_SHORTEST_BACKOFF;
     if (credit < 0) {
-        rp_governor.rest_until = rp_now() + rp_governor.rest;
-        rp_governor.rest = rp_least(2 * rp_governor.rest, RP_LONGEST_REST);
+        rp_governor.backoff_until = rp_now() + rp_governor.backoff;
+        rp_governor.backoff = rp_min(2 * rp_governor.backoff, RP_LONGEST_BACKOFF);
     }
 }
 
@@ -70,7 +61,7 @@ typedef struct {
  * whether it holds the `price`. */
 static bool rp_repays(rp_demand *demand, int64_t work, int64_t price, int leak) {
     int64_t now = rp_now(), left = demand->level - (now - demand->seen) / leak;
-    int64_t level = rp_least(rp_most(left, 0) + work, 2 * price);
+    int64_t level = rp_min(rp_max(left, 0) + work, 2 * price);
     atomic_store_explicit(&demand->level, level, memory_order_relaxed);
     atomic_store_explicit(&demand->seen, now, memory_order_relaxed);
     return level >= price || rp_governor.disabled;

@@ -4,12 +4,6 @@
  * open. An idle thread spins briefly and then sleeps. One caller has the pool at a time. */
 #pragma once
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <stddef.h>
-#include <stdlib.h>
-
 #include "float_mode.h"
 #include "governor.h"
 #include "openmp.h"
@@ -18,7 +12,8 @@ enum {
     RP_MAX_WORKERS = 1024,
     /* Bridges the gap between two calls from Python. Waking a thread takes about as long. */
     RP_SPIN = 100 * RP_MICROSECOND,
-    RP_AUDIT = RP_MILLISECOND, /* between a worker's reports to the governor, each a system call */
+    RP_REPORT_PERIOD =
+        RP_MILLISECOND, /* between a worker's reports to the governor, each a system call */
 };
 
 typedef void (*rp_task)(void *context, ptrdiff_t index, int worker);
@@ -27,12 +22,12 @@ typedef enum { RP_IDLE, RP_OFFERED, RP_TAKEN } rp_state;
 
 /* Where a thread sleeps until a worker's state changes. */
 typedef struct {
-    atomic_bool occupied;
-    _Atomic int64_t woken; /* when it was first asked to get up, or 0 */
-    pthread_t sleeper;
-    pthread_mutex_t mutex;
-    pthread_cond_t condition;
-} rp_bed;
+    atomic_bool has_waiter;
+    _Atomic int64_t woken; /* when it was first notified, or 0 */
+    rp_thread waiter;
+    rp_mutex mutex;
+    rp_condition condition;
+} rp_wait_slot;
 
 typedef struct {
     _Alignas(128) _Atomic rp_state state; /* shares its cache line with the offer alone */
@@ -40,7 +35,7 @@ typedef struct {
     void *context;
     ptrdiff_t count;
     int number, threads;
-    _Alignas(128) rp_bed bed, callers_bed;
+    _Alignas(128) rp_wait_slot slot, caller_slot;
 } rp_worker;
 
 static struct {
@@ -50,7 +45,7 @@ static struct {
     _Alignas(128) _Atomic ptrdiff_t next; /* the first task that nobody has */
 } rp_pool = {.threads = 1};
 
-static inline void rp_relax(void) {
+static inline void rp_spin_pause(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -60,7 +55,7 @@ static inline void rp_relax(void) {
 
 static bool rp_spin_until(rp_worker *worker, rp_state wanted) {
     for (int64_t deadline = 0;;) {
-        for (int look = 0; look < 64; look++, rp_relax())
+        for (int look = 0; look < 64; look++, rp_spin_pause())
             if (atomic_load_explicit(&worker->state, memory_order_acquire) == wanted) return true;
         int64_t now = rp_now();
         if (!deadline) deadline = now + RP_SPIN;
@@ -69,52 +64,31 @@ static bool rp_spin_until(rp_worker *worker, rp_state wanted) {
 }
 
 /* Returns when woken, whatever the state is by then, and gives the time of the first call to wake.
- * The sleeper writes `occupied` and then reads the state, and the waker does the reverse, so at
+ * The waiter writes `has_waiter` and then reads the state, and the waker does the reverse, so at
  * least one of them sees the other. */
-static int64_t rp_sleep(rp_bed *bed, rp_worker *worker, rp_state wanted) {
-    pthread_mutex_lock(&bed->mutex);
-    bed->sleeper = pthread_self();
-    bed->woken = 0;
-    bed->occupied = true;
-    while (worker->state != wanted && bed->occupied)
-        pthread_cond_wait(&bed->condition, &bed->mutex);
-    bed->occupied = false;
-    int64_t woken = bed->woken ? bed->woken : rp_now();
-    pthread_mutex_unlock(&bed->mutex);
+static int64_t rp_sleep(rp_wait_slot *slot, rp_worker *worker, rp_state wanted) {
+    rp_lock(&slot->mutex);
+    slot->waiter = rp_this_thread();
+    slot->woken = 0;
+    slot->has_waiter = true;
+    while (worker->state != wanted && slot->has_waiter) rp_wait(&slot->condition, &slot->mutex);
+    slot->has_waiter = false;
+    int64_t woken = slot->woken ? slot->woken : rp_now();
+    rp_unlock(&slot->mutex);
     return woken;
 }
 
-/* Linux tends to wake a thread on the waker's own CPU, in a virtual machine even beside an idle
- * one, and moves it only milliseconds later. So that CPU is barred for the moment of waking. The
- * caller holds the mutex, which keeps the sleeper from going on before it has its CPUs back. */
-static void rp_wake_elsewhere(rp_bed *bed) {
-#if defined(__linux__) && defined(CPU_SET)
-    cpu_set_t allowed, others;
-    int here = sched_getcpu();
-    if (here >= 0 && pthread_getaffinity_np(bed->sleeper, sizeof allowed, &allowed) == 0) {
-        others = allowed;
-        CPU_CLR(here, &others);
-        if (CPU_COUNT(&others) && !pthread_setaffinity_np(bed->sleeper, sizeof others, &others)) {
-            pthread_cond_signal(&bed->condition);
-            pthread_setaffinity_np(bed->sleeper, sizeof allowed, &allowed);
-            return;
-        }
-    }
-#endif
-    pthread_cond_signal(&bed->condition);
-}
-
-/* The time that this takes is lost, and is long if the sleeper gets the waker's own core. */
-static inline void rp_wake(rp_bed *bed) {
-    if (!bed->occupied) return;
+/* The time that this takes is lost, and is long if the waiter gets the waker's own core. */
+static inline void rp_wake(rp_wait_slot *slot) {
+    if (!slot->has_waiter) return;
     int64_t now = rp_now();
-    pthread_mutex_lock(&bed->mutex);
-    if (bed->occupied) {
-        bed->woken = now;
-        bed->occupied = false;
-        rp_wake_elsewhere(bed);
+    rp_lock(&slot->mutex);
+    if (slot->has_waiter) {
+        slot->woken = now;
+        slot->has_waiter = false;
+        rp_notify(&slot->condition, slot->waiter);
     }
-    pthread_mutex_unlock(&bed->mutex);
+    rp_unlock(&slot->mutex);
     rp_account(0, rp_now() - now);
 }
 
@@ -126,9 +100,9 @@ static inline void rp_run_tasks(rp_task task, void *context, ptrdiff_t count, in
         for (ptrdiff_t index; (index = rp_pool.next++) < count;) task(context, index, number);
 }
 
-static void *rp_serve(void *argument) {
+static RP_THREAD_FUNCTION(rp_worker_loop, argument) {
     rp_worker *self = argument;
-    rp_take_place(self->number);
+    rp_bind_to_place(self->number);
     rp_set_float_mode(RP_FLUSHING_MODE);
     for (int64_t now = rp_now(), since = now, ran = rp_time_run();;) {
         const int64_t idle = now;
@@ -137,45 +111,34 @@ static void *rp_serve(void *argument) {
         if (awake && atomic_compare_exchange_strong(&self->state, &offered, RP_TAKEN)) {
             rp_run_tasks(self->task, self->context, self->count, self->threads, self->number);
             self->state = RP_IDLE;
-            rp_wake(&self->callers_bed);
+            rp_wake(&self->caller_slot);
         }
         now = rp_now();
-        if (awake && now - since < RP_AUDIT) continue;
+        if (awake && now - since < RP_REPORT_PERIOD) continue;
         if (!awake) now = idle + RP_SPIN; /* what it lost while nobody wanted it did no harm */
         int64_t running = rp_time_run() - ran;
-        int64_t lost = rp_most(now - since - running, 0);
+        int64_t lost = rp_max(now - since - running, 0);
         rp_account(running - (awake ? 0 : RP_SPIN), lost);
         ran += running;
         /* One that shares its core may share it with the caller, who will wake it elsewhere. */
-        since = awake && lost < running ? now : rp_sleep(&self->bed, self, RP_OFFERED);
+        since = awake && lost < running ? now : rp_sleep(&self->slot, self, RP_OFFERED);
         now = rp_now();
     }
-    return NULL;
-}
-
-/* A thread that signals pass by, so that they reach Python's. */
-static bool rp_start_thread(pthread_t *thread, void *(*function)(void *), void *argument) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    bool started = pthread_create(thread, NULL, function, argument) == 0;
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return started;
+    return 0;
 }
 
 static bool rp_add_worker(void) {
-    const rp_bed empty = {.mutex = PTHREAD_MUTEX_INITIALIZER,
-                          .condition = PTHREAD_COND_INITIALIZER};
-    pthread_t thread;
-    rp_worker *worker = aligned_alloc(_Alignof(rp_worker), sizeof(rp_worker));
+    const rp_wait_slot empty = {.mutex = RP_NEW_MUTEX, .condition = RP_NEW_CONDITION};
+    rp_thread thread;
+    rp_worker *worker = rp_allocate(_Alignof(rp_worker), sizeof(rp_worker));
     if (worker)
-        *worker = (rp_worker){.number = rp_pool.threads, .bed = empty, .callers_bed = empty};
-    if (!worker || !rp_start_thread(&thread, rp_serve, worker)) {
-        free(worker);
+        *worker = (rp_worker){.number = rp_pool.threads, .slot = empty, .caller_slot = empty};
+    if (!worker || !rp_start_thread(&thread, rp_worker_loop, worker)) {
+        rp_free(worker);
         rp_account(0, RP_LONGEST_WAIT); /* so that it is not tried at every step */
         return false;
     }
-    pthread_detach(thread);
+    rp_detach(thread);
     rp_pool.workers[rp_pool.threads++] = worker;
     return true;
 }
@@ -185,14 +148,14 @@ static bool rp_share_out(rp_task task, void *context, ptrdiff_t count, int threa
     if (atomic_exchange_explicit(&rp_pool.in_use, true, memory_order_acquire)) return false;
     while (rp_pool.threads < threads && rp_add_worker()) {
     }
-    threads = (int)rp_least(threads, rp_pool.threads);
+    threads = (int)rp_min(threads, rp_pool.threads);
     if (count > threads) rp_pool.next = threads;
     for (int number = 1; number < threads; number++) {
         rp_worker *worker = rp_pool.workers[number];
         worker->task = task, worker->context = context;
         worker->count = count, worker->threads = threads;
         worker->state = RP_OFFERED;
-        rp_wake(&worker->bed);
+        rp_wake(&worker->slot);
     }
     rp_run_tasks(task, context, count, threads, 0);
     for (int number = 1; number < threads; number++) {
@@ -204,7 +167,7 @@ static bool rp_share_out(rp_task task, void *context, ptrdiff_t count, int threa
     for (int number = 1; number < threads; number++) {
         rp_worker *worker = rp_pool.workers[number];
         while (!rp_spin_until(worker, RP_IDLE)) {
-            int64_t woken = rp_sleep(&worker->callers_bed, worker, RP_IDLE);
+            int64_t woken = rp_sleep(&worker->caller_slot, worker, RP_IDLE);
             rp_account(0, rp_now() - woken);
         }
     }
@@ -214,24 +177,24 @@ static bool rp_share_out(rp_task task, void *context, ptrdiff_t count, int threa
 
 /* A child of `fork` has none of the workers, and starts its own. */
 static void rp_forget_workers(void) {
-    while (rp_pool.threads > 1) free(rp_pool.workers[--rp_pool.threads]);
+    while (rp_pool.threads > 1) rp_free(rp_pool.workers[--rp_pool.threads]);
     rp_pool.in_use = false;
 }
 
-static void *rp_stand_by(void *mutex) {
-    pthread_mutex_lock(mutex);
-    pthread_mutex_unlock(mutex);
-    return NULL;
+static RP_THREAD_FUNCTION(rp_pass_mutex, mutex) {
+    rp_lock(mutex);
+    rp_unlock(mutex);
+    return 0;
 }
 
 /* Whether the system grants this many more threads. OpenMP ends the process where it does not. */
 static bool rp_can_start(int count) {
-    pthread_t threads[RP_MAX_WORKERS];
-    pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+    rp_thread threads[RP_MAX_WORKERS];
+    rp_mutex mutex = RP_NEW_MUTEX;
     int started = 0;
-    pthread_mutex_lock(&mutex);
-    while (started < count && rp_start_thread(&threads[started], rp_stand_by, &mutex)) started++;
-    pthread_mutex_unlock(&mutex);
-    for (int i = 0; i < started; i++) pthread_join(threads[i], NULL);
+    rp_lock(&mutex);
+    while (started < count && rp_start_thread(&threads[started], rp_pass_mutex, &mutex)) started++;
+    rp_unlock(&mutex);
+    for (int i = 0; i < started; i++) rp_join(threads[i]);
     return started == count;
 }

@@ -30,7 +30,7 @@ cdef int type_of(cnp.dtype dtype) except -2:
         return RP_U8
     if number == cnp.NPY_INT8:
         return RP_S8
-    if number == cnp.NPY_INT32:
+    if number in (cnp.NPY_INT, cnp.NPY_LONG) and dtype.itemsize == 4:  # both are, on Windows
         return RP_S32
     if number == cnp.NPY_VOID:
         return RP_BF16 if dtype == BF16 else -1

@@ -1,10 +1,8 @@
 """Aligned memory, and a small cache of scratch blocks that spares calls their page faults."""
 
 from libc.math cimport ceil, ilogb, ldexp
-from libc.stdlib cimport free
+from libc.stdint cimport uint64_t
 from libc.string cimport memmove
-from posix.mman cimport MAP_ANON, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap
-from posix.stdlib cimport posix_memalign
 
 from rnnprim._core.base.claims cimport release, try_claim
 from rnnprim._core.base.kernels cimport rp_round_up
@@ -12,13 +10,6 @@ from rnnprim._core.base.kernels cimport rp_round_up
 
 cdef extern from * nogil:
     """
-    #include <sys/mman.h>
-    #include <unistd.h>
-    #ifdef MADV_HUGEPAGE
-    #define ask_for_huge_pages(p, size) (void)madvise(p, size, MADV_HUGEPAGE)
-    #else
-    #define ask_for_huge_pages(p, size) (void)0
-    #endif
     #ifdef __SANITIZE_ADDRESS__
     #define BOUNDS_ARE_WATCHED 1
     #else
@@ -26,13 +17,21 @@ cdef extern from * nogil:
     #endif
     """
     const bint BOUNDS_ARE_WATCHED  # by AddressSanitizer, which sees only blocks from `malloc`
-    void ask_for_huge_pages(void* p, size_t size)
-    int getpagesize()
+
+cdef extern from "rnnprim/os/system.h" nogil:
+    const bint RP_HAS_HUGE_PAGES
+    void* rp_allocate(size_t alignment, size_t size)
+    void rp_free(void* block)
+    uint64_t rp_physical_memory()
+    size_t rp_page_size()
+    void* rp_map_pages(size_t size)
+    void rp_unmap_pages(void* pages, size_t size)
+    void rp_advise_huge(void* pages, size_t size)
 
 cdef enum:
     LINE = 64
     HUGE_PAGE = 2 << 20
-    ROOMY_BYTES = 64 << 10  # a smaller block comes from pages that malloc has in use
+    PADDED_BYTES = 64 << 10  # a smaller block comes from pages that malloc has in use
     SLAB_BYTES = 8 * HUGE_PAGE
     SMALLEST_PIECE = 32 << 10  # of a slab; each takes whole pages
     CACHE_BLOCKS = 64
@@ -47,25 +46,29 @@ cdef size_t slab_left = 0
 cdef size_t piece_bytes = 0  # for tests
 
 
+def physical_memory():
+    """The machine's, in bytes."""
+    return rp_physical_memory()
+
+
 def bytes_in_pieces():
     """For tests: what has been cut from slabs and is in use. `malloc` does not count it."""
     return piece_bytes
 
 
 cdef void* allocate(double size) noexcept nogil:
-    """Memory for `free`, or NULL. Huge pages spare streamed weights their TLB misses."""
-    cdef void* block
+    """Memory for `rp_free`, or NULL. Huge pages spare streamed weights their TLB misses."""
     if size > 2.0 ** 52:
         return NULL
-    if posix_memalign(&block, HUGE_PAGE if size >= HUGE_PAGE else LINE, <size_t>max(size, 1.0)):
-        return NULL
-    if size >= HUGE_PAGE:
-        ask_for_huge_pages(block, <size_t>size)
+    cdef bint is_huge = RP_HAS_HUGE_PAGES and size >= HUGE_PAGE
+    cdef void* block = rp_allocate(HUGE_PAGE if is_huge else LINE, <size_t>max(size, 1.0))
+    if block and is_huge:
+        rp_advise_huge(block, <size_t>size)
     return block
 
 
 cdef char* cut_from_slab(size_t size) noexcept nogil:
-    """Whole pages for `munmap`, or NULL. Pieces that are cut in a row share huge pages.
+    """Whole pages for `rp_unmap_pages`, or NULL. Pieces that are cut in a row share huge pages.
 
     L2 places a line by its physical address. Scattered small pages crowd some of its sets, so that
     weights which should fit it do not.
@@ -77,15 +80,15 @@ cdef char* cut_from_slab(size_t size) noexcept nogil:
         return NULL
     if slab_left < size:
         if slab_left:
-            munmap(slab, slab_left)
+            rp_unmap_pages(slab, slab_left)
         slab_left = 0
-        slab = <char*>mmap(NULL, SLAB_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0)
-        if slab != MAP_FAILED:
+        slab = <char*>rp_map_pages(SLAB_BYTES)
+        if slab != NULL:
             skipped = -<size_t>slab % HUGE_PAGE
             if skipped:
-                munmap(slab, skipped)
+                rp_unmap_pages(slab, skipped)
             slab, slab_left = slab + skipped, SLAB_BYTES - skipped
-            ask_for_huge_pages(slab, slab_left)
+            rp_advise_huge(slab, slab_left)
     if slab_left >= size:
         piece, slab, slab_left = slab, slab + size, slab_left - size
         piece_bytes += size
@@ -102,9 +105,9 @@ cdef size_t* remove(int index) noexcept nogil:
     return block
 
 
-cdef double with_room(double size) noexcept nogil:
+cdef double size_class(double size) noexcept nogil:
     """One of four sizes in each doubling, so that a block also serves calls a little larger."""
-    if not ROOMY_BYTES <= size <= CACHE_BYTES:
+    if not PADDED_BYTES <= size <= CACHE_BYTES:
         return size
     cdef double unit = ldexp(0.25, ilogb(size))
     return ceil(size / unit) * unit
@@ -121,7 +124,7 @@ cdef void* borrow(double size) noexcept nogil:
                 break
         release(&cache_busy)
     if block == NULL:
-        size = with_room(size)
+        size = size_class(size)
         block = <size_t*>allocate(size + LINE)
         if block == NULL:
             return NULL
@@ -135,10 +138,10 @@ cdef void give_back(void* data) noexcept nogil:
         return
     cdef size_t* block = <size_t*>(<char*>data - LINE)
     if block[0] > CACHE_BYTES or not try_claim(&cache_busy):
-        free(block)
+        rp_free(block)
         return
     while cached_count == CACHE_BLOCKS or cached_bytes + block[0] > CACHE_BYTES:
-        free(remove(0))
+        rp_free(remove(0))
     cached[cached_count] = block
     cached_count += 1
     cached_bytes += block[0]
@@ -154,9 +157,9 @@ cdef class Block:
             give_back(self.data)
         elif self.mapped:
             piece_bytes -= self.mapped
-            munmap(self.data, self.mapped)
+            rp_unmap_pages(self.data, self.mapped)
         else:
-            free(self.data)
+            rp_free(self.data)
 
 
 cdef Block new_block(double size, bint borrowed):
@@ -172,8 +175,8 @@ cdef Block new_weights(double size):
     """A block that is made once, and then read again and again."""
     cdef Block block = Block.__new__(Block)
     cdef size_t pages
-    if SMALLEST_PIECE <= size < HUGE_PAGE and not BOUNDS_ARE_WATCHED:
-        pages = rp_round_up(<Py_ssize_t>size, getpagesize())
+    if RP_HAS_HUGE_PAGES and SMALLEST_PIECE <= size < HUGE_PAGE and not BOUNDS_ARE_WATCHED:
+        pages = rp_round_up(<Py_ssize_t>size, rp_page_size())
         block.data = cut_from_slab(pages)
         if block.data:
             block.mapped = pages

@@ -13,15 +13,13 @@ cdef extern from "rnnprim/os/openmp.h" nogil:
     int rnnprim_thread_limit
     bint rp_in_parallel()
     int rp_processors()
-    void rp_dismiss_openmp()
+    void rp_end_openmp_team()
 
 cdef extern from "rnnprim/os/governor.h" nogil:
     ctypedef struct rp_demand:
         pass
     bint ungoverned "rp_governor.disabled"
-    int64_t rp_now()
-    int64_t rp_time_run()
-    bint rp_threads_rest()
+    bint rp_is_backing_off()
     void rp_account(int64_t ran, int64_t lost)
     bint rp_repays(rp_demand* demand, int64_t work, int64_t price, int leak)
 
@@ -36,8 +34,11 @@ cdef extern from "rnnprim/os/float_mode.h" nogil:
     uint64_t rp_get_float_mode()
     void rp_set_float_mode(uint64_t mode)
 
-cdef extern from "<pthread.h>":
-    int pthread_atfork(void (*before)() noexcept nogil, void*, void (*child)() noexcept nogil)
+cdef extern from "rnnprim/os/system.h" nogil:
+    int64_t rp_now()
+    int64_t rp_time_run()
+    int rp_confined_cpus()
+    void rp_on_fork(void (*before)() noexcept nogil, void (*in_child)() noexcept nogil)
 
 cdef extern from * nogil:
     """static _Thread_local int caller_limit = INT_MAX, call_limit = INT_MAX, openmp_team = 1;"""
@@ -72,7 +73,7 @@ cdef void before_fork() noexcept nogil:
     """GNU OpenMP's threads do not survive fork, and a child would wait for them for ever."""
     global openmp_team
     if openmp_team > 1:
-        rp_dismiss_openmp()
+        rp_end_openmp_team()
         openmp_team = 1
 
 
@@ -83,7 +84,7 @@ cdef void after_fork() noexcept nogil:
     rp_forget_workers()
 
 
-pthread_atfork(before_fork, NULL, after_fork)
+rp_on_fork(before_fork, after_fork)
 
 
 def mark_forked():
@@ -101,6 +102,11 @@ def insist_on_threads(bint insists):
 def processors():
     """The CPUs that OpenMP may place threads on."""
     return rp_processors()
+
+
+def confined_cpus():
+    """Those in the affinity mask of Windows, which `os` does not show; 0 if there is none."""
+    return rp_confined_cpus()
 
 
 def set_limit(int threads):
@@ -132,7 +138,7 @@ cdef int threads_for(double operations) noexcept nogil:
         return 1
     cdef int limit = min(rnnprim_thread_limit, caller_limit, call_limit)
     cdef int64_t work = <int64_t>min(operations / OPERATIONS_PER_NANOSECOND, <double>POOL_PRICE)
-    if (limit == 1 or rp_in_parallel() or rp_threads_rest()
+    if (limit == 1 or rp_in_parallel() or rp_is_backing_off()
             or not rp_repays(&pool_demand, work, POOL_PRICE, POOL_LEAK)):
         return 1
     return <int>min(<double>limit, operations / THREAD_OPERATIONS)
@@ -185,7 +191,7 @@ cdef bint run_on_openmp(Task task, void* context, Py_ssize_t count, int threads)
 
 
 cdef inline int granted(Py_ssize_t count, int threads) noexcept nogil:
-    if threads < 2 or count < 2 or rp_in_parallel() or rp_threads_rest():
+    if threads < 2 or count < 2 or rp_in_parallel() or rp_is_backing_off():
         return 1
     return <int>min(<Py_ssize_t>threads, count)
 
