@@ -36,8 +36,13 @@ INLINE ivec pair_dot(ivec sum, ivec a, ivec b) {
 
 #define add_low_product add_low_product
 INLINE vec add_low_product(vec sum, vec a, const char *p) {
+#ifdef __clang__ /* whose %t names the wrong register for the upper sixteen, in some releases */
+    return _mm512_zextps256_ps512(_mm256_fmadd_ps(
+        _mm512_castps512_ps256(a), _mm256_loadu_ps((const void *)p), _mm512_castps512_ps256(sum)));
+#else
     __asm__("vfmadd231ps %2, %t1, %t0" : "+v"(sum) : "v"(a), "m"(*(const __m256_u *)p));
     return sum;
+#endif
 }
 
 #define load_f16(p) ((vec)_mm512_cvtph_ps(_mm256_loadu_si256((const void *)(p))))
