@@ -1,5 +1,6 @@
 """The `rnnprim` command."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -185,3 +186,20 @@ def test_an_interrupt_causes_no_traceback(command, monkeypatch):
 
     monkeypatch.setattr(rnnprim.driver, "main", interrupt)
     assert command("bench") == (130, "", "")
+
+
+def test_a_closed_pipe_causes_no_traceback():
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = [sys.executable, "-m", "rnnprim", "bench", "--mode=L", "t1mb1sic8"]
+    done = subprocess.run(words, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_a_name_that_the_output_cannot_encode_is_escaped(tmp_path):
+    tensors = {"\u58f0.weight_ih_l0": np.ones((8, 3)), "\u58f0.weight_hh_l0": np.ones((8, 2))}
+    np.savez(tmp_path / "net.npz", **tensors)
+    words = [sys.executable, "-m", "rnnprim", "inspect", tmp_path / "net.npz"]
+    printed = subprocess.check_output(words, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert b"\\u58f0" in printed

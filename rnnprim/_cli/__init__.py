@@ -1,6 +1,8 @@
 """The `rnnprim` command."""
 
 import argparse
+import errno
+import io
 import os
 import re
 import signal
@@ -25,6 +27,7 @@ _KERAS_OPTIONS = {  # the keywords of `load`, each with its values, or None for 
     "reset_after": None,
     "go_backwards": None,
 }
+_CLOSED_PIPE_STATUS = 141  # what a POSIX shell reports for SIGPIPE
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,15 +37,28 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run one command. Gives 0, or 1 if it failed, or 2 if the arguments are wrong."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # A name in a model may not fit the encoding, such as a pipe's code page on Windows.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
-    except BrokenPipeError:  # as under `| head`; Python flushes once more when it exits
+    except OSError as error:
+        if not _is_closed_pipe(error):
+            raise
+        # Python flushes once more when it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return _CLOSED_PIPE_STATUS
     return status
+
+
+def _is_closed_pipe(error: Exception) -> bool:
+    """As under `| head`. Windows reports it as an invalid argument, which no file has caused."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        return error.filename is None
+    return isinstance(error, BrokenPipeError)
 
 
 def _dispatch(words: list[str]) -> int:
@@ -58,9 +74,9 @@ def _dispatch(words: list[str]) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_: print(f"warning: {text}", file=sys.stderr)
             args.action(args)
-    except BrokenPipeError:
-        raise
     except (ValueError, TypeError, OSError, ImportError, MemoryError) as error:
+        if _is_closed_pipe(error):
+            raise
         print(f"rnnprim {args.command}: {_one_line(error)}", file=sys.stderr)
         return 1
     return 0

@@ -91,6 +91,8 @@ def replace_atomically(path: StrPath) -> Iterator[BinaryIO]:
         raise OSError(error.errno, error.strerror or str(error), os.fspath(path)) from error
     finally:
         with suppress(OSError):
+            scratch.chmod(0o600)  # Windows does not delete a read-only file
+        with suppress(OSError):
             scratch.unlink()
 
 

@@ -122,6 +122,8 @@ class Storage:
 
     def locate(self, location: str) -> Path:
         """The file of this name beside the model, or else beside its target. It may not exist."""
+        if Path(location).drive:  # on Windows, even a look at a share would log in to its host
+            raise ValueError(f"external data {location!r} lies outside the model's folder")
         places = [folder / location for folder in self._folders]
         return Path(os.path.realpath(next(filter(os.path.lexists, places), places[0])))
 

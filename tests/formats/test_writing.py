@@ -9,10 +9,12 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import rnnprim
 from rnnprim._storage import saved
+from rnnprim._storage.files import replace_atomically
 
 PRELUDE = """
-import os, pickle, resource, signal, sys
+import os, pickle, signal, sys
 import numpy as np, rnnprim
 def network(width):
     return rnnprim.RNN("rnn", *np.ones((2, 1, 1, width, 1, width), "f4"))
@@ -39,6 +41,25 @@ def test_the_safetensors_library_reads_what_is_written():
         assert found["scalar"].shape == ()
 
 
+def test_a_file_that_was_opened_can_be_replaced(tmp_path):
+    """Windows replaces no file that is still open or mapped."""
+    path = tmp_path / "net"
+    rnnprim.RNN("rnn", *np.ones((2, 1, 1, 3, 1, 3), "f4")).save(path)
+    net, tensors = rnnprim.load(path), rnnprim.read_tensors(path)
+    net.astype("bf16").save(path)
+    assert rnnprim.load(path).precision == "bf16"
+    assert tensors and os.listdir(tmp_path) == ["net"]
+
+
+def test_a_failed_save_over_a_read_only_file_leaves_only_that(tmp_path):
+    (path := tmp_path / "old").write_bytes(b"old")
+    path.chmod(0o444)
+    with pytest.raises(KeyboardInterrupt), replace_atomically(path):
+        raise KeyboardInterrupt
+    assert (os.listdir(tmp_path), path.read_bytes()) == (["old"], b"old")
+
+
+@pytest.mark.posix
 @pytest.mark.parametrize("system", ["", "vars(os).pop('O_TMPFILE', 0)"], ids=["this", "plain"])
 def test_sigterm_while_saving_leaves_only_the_old_file(tmp_path, system):
     script = f"""{system}
@@ -55,6 +76,7 @@ network(2).save("net")
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on the address space")
 def test_a_shortage_of_memory_is_a_memory_error(tmp_path):
     script = """
+import resource
 rnnprim.set_num_threads(1)
 net = network(1024)
 actions = lambda: net.save("net"), lambda: pickle.dumps(net), lambda: rnnprim.load("net")
