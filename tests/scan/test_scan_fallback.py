@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import io
 import itertools
 import logging
 import math
@@ -15,7 +16,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from scanning import CELLS, H, Lambda, X, agrees, assert_close, check, like_the_loop, plain
+from scanning import CELLS, H, Lambda, X, agrees, assert_close, like_the_loop, loop, plain
 from torch import nn
 from torch.nn import functional as F
 
@@ -33,10 +34,6 @@ def _counts(m, x, h):
 def _logs(m, x, h):
     m.log.append(h)
     return x + h
-
-
-def _accumulates(m, x, h):
-    return x + h * m.total.add_(1).clone()
 
 
 def _clips_gradients(m, x, h):
@@ -76,6 +73,30 @@ class Logged(torch.autograd.Function):
     def backward(ctx, slope):
         KEPT.append(1)
         return slope
+
+
+class Printing(torch.autograd.Function):
+    forward = staticmethod(functools.partial(print, file=io.StringIO()))
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.count = 0
+
+    def forward(self, h):
+        self.count += 1
+        return h / self.count
+
+
+class Listing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.items = [1]
+
+    def forward(self, h):
+        self.items.append(1)
+        return h / len(self.items)
 
 
 def _counts_deep(m, x, h):
@@ -137,7 +158,6 @@ LOOPS = {
     "bits": (lambda m, x, h: h + (x.detach().view(torch.int32) < 0), "viewed as another type"),
     "caught": (_catches, "has raised an error"),
     "swallowed": (_swallows, READS),
-    "batch norm": (lambda m, x, h: m.norm(x * h), "side effect"),
     "attribute": (_counts, "side effect: it changes Lambda.count"),
     "deep counter": (_counts_deep, "side effect: it changes the item 'count'"),
     "global": (_counts_globally, "side effect: it changes COUNT"),
@@ -151,7 +171,13 @@ LOOPS = {
     "partial": (lambda m, x, h: x + h / m.tick(), "uses an iterator"),
     "escape": (lambda m, x, h: m.queue.put(h.detach()) or x + h, "calls SimpleQueue.put"),
     "print": (lambda m, x, h: print(end="") or x + h, "calls print"),
-    "buffer": (_accumulates, "side effect: it changes a tensor that the step reads in place"),
+    "x in place": (lambda m, x, h: x.detach().relu_() + h, "side effect: it changes x in place"),
+    "compiled forward": (lambda m, x, h: x + h / m.compiled(), "uses an iterator"),
+    "compiled hook": (lambda m, x, h: m.hooked(x + h), "calls SimpleQueue.put"),
+    "compiled function": (lambda m, x, h: Printing.apply(1) or x + h, "calls print"),
+    "scripted counter": (lambda m, x, h: m.scripted[0](x + h), "side effect: it calls"),
+    "scripted list": (lambda m, x, h: m.scripted[1](x + h), "side effect: it calls"),
+    "autocast": (lambda m, x, h: torch.autocast("cpu")(torch.add)(x, h), "side effect"),
     "data": (_clamps_data, "behind the back of autograd"),
     "tensor hook": (_clips_gradients, "side effect: it uses a tensor's register_hook"),
     "sample": (lambda m, x, h: x + torch.poisson(h.detach().abs()), "numbers, in aten::poisson"),
@@ -173,11 +199,15 @@ def loop_cell(step):
     torch.manual_seed(1)
     for generator in random, np.random, *GENERATORS:
         generator.seed(1)
-    cell = Lambda(step, w=(3,), norm=nn.BatchNorm1d(3), count=0, log=[], total=torch.zeros(3))
+    cell = Lambda(step, w=(3,), count=0, log=[])
     globals().update(COUNT=0, KEPT=[])
     cell.queue, cell.ticks = queue.SimpleQueue(), itertools.count(2)
     cell.tick = functools.partial(next, cell.ticks)
     cell.options = types.SimpleNamespace(n=0, inner=types.SimpleNamespace(table={"count": 0}))
+    cell.compiled, cell.hooked = nn.Identity(), nn.Identity()
+    cell.compiled.forward = cell.tick
+    cell.hooked.register_forward_pre_hook(cell.queue.put)
+    cell.scripted = [torch.jit.script(Counting()), torch.jit.script(Listing())]
     cell.coin, cell.array = np.random.default_rng(1), np.zeros(1)
     return cell
 
@@ -194,13 +224,7 @@ def test_any_other_cell_runs_as_the_loop_with_one_warning(name):
         sum(results).sum().backward() if results[0].requires_grad else None
         counts = cell.count, len(cell.log), next(cell.ticks), cell.queue.qsize(), cell.options.n
         sizes = torch.tensor([*counts, COUNT, len(KEPT), random.random(), torch.rand(())])
-        return (
-            results,
-            sizes,
-            cell.total,
-            cell.w.grad if cell.w.grad is not None else H,
-            [*cell.buffers()],
-        )
+        return results, sizes, cell.w.grad if cell.w.grad is not None else H
 
     cell = loop_cell(step)
     expected = outcome(cell, lambda x, h: plain(cell, x, h))
@@ -228,12 +252,12 @@ def test_a_cell_that_counts_in_a_closure_runs_as_the_loop():
     assert_close(y, plain(Lambda(step), X, H)[0])
 
 
-def test_batch_normalization_is_native_in_evaluation():
-    layer = Scan(Lambda(lambda m, x, h: torch.tanh(x + m.norm(h)), norm=nn.BatchNorm1d(3)))
+def test_the_report_follows_the_latest_call():
+    layer = Scan(Lambda(lambda m, x, h: x + (h.lgamma() if m.training else h)))
     assert report(layer)[0].reason == "it has not been called yet"
-    with pytest.warns(UserWarning, match="side effect"):
+    with pytest.warns(UserWarning, match="lgamma"):
         layer(X, H)
-    check(layer.cell, X, H, layer=layer.eval())
+    agrees(layer.eval())
     assert report(nn.Sequential(layer))[0][:3] == ("0", "Scan", True)
 
 
@@ -310,6 +334,10 @@ PURE = {
     "numbers": lambda x, h: x + h / math.sqrt(3) / np.sqrt(h.shape[1]) / int(np.prod(h.shape)),
     "a weight's value": lambda x, h: x + h * H[0, 0].item() * (0.5 if H.sum() < 1 else 2),
     "text": lambda x, h: x + h * len(f"{h.shape}".split(",")) / 4,
+    "a legacy variable": lambda x, h: x + h + torch.autograd.Variable(h.data.new(3).zero_()),
+    "autocast that is off": lambda x, h: torch.autocast("cpu", enabled=False)(torch.add)(x, h),
+    "a profiler's label": lambda x, h: torch.profiler.record_function("sum")(torch.add)(x, h),
+    "a device in an attribute": lambda x, h: setattr(SETTINGS, "device", h.device) or x + h,
     "logging that is off": lambda x, h: logging.getLogger().debug("step") or x + h / 2,
 }
 
@@ -321,6 +349,78 @@ def test_python_without_a_lasting_effect_runs_natively(name):
     step = lambda x, h: (h, PURE[name](x, h))  # noqa: E731
     first = scan(step, x, H, strict=True)
     assert_close(first, like_the_loop(lambda scan: scan(step, x, H), [x]))
+
+
+def test_a_step_that_is_itself_compiled_is_judged_too():
+    @torch.jit.script
+    def step(x, h):
+        values: list[float] = h.flatten().tolist()
+        return h, x + values[0]
+
+    with pytest.warns(UserWarning, match="side effect: it calls"):
+        like_the_loop(lambda scan: scan(step, X, H), strict=False)
+
+
+@pytest.mark.parametrize("kind", ["module", "function", "trace"])
+def test_torchscript_without_an_effect_runs_natively_before_and_after_it_is_optimized(kind):
+    net = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.Tanh())
+    inner = {
+        "module": lambda: torch.jit.script(net),
+        "function": lambda: torch.jit.script(_gated),
+        "trace": lambda: torch.jit.trace(net, H),
+    }[kind]()
+    step = lambda x, h: (h, inner(x + h))  # noqa: E731
+    x = X.clone().requires_grad_()
+    for _ in range(4):
+        like_the_loop(lambda scan: scan(step, x, H), [x, *net.parameters()])
+
+
+def _gated(h):
+    return h.sigmoid() * h.tanh() + h / 2
+
+
+def _asserts(x, h):
+    h = x + h
+    if (h > 5).any():
+        raise OverflowError("too large")
+    return h, h
+
+
+def test_a_check_of_the_steps_own_is_made_at_every_step():
+    for _ in range(3):
+        like_the_loop(lambda scan: scan(_asserts, torch.ones(4, 2, 3), H))
+    with pytest.raises(OverflowError, match="too large"):
+        scan(_asserts, torch.ones(9, 2, 3), H, strict=True)
+
+
+def test_a_check_whose_error_is_caught_chooses_the_path_as_in_the_loop():
+    def step(x, h):
+        try:
+            return _asserts(x, h)
+        except OverflowError:
+            return h, h * 0
+
+    with pytest.warns(UserWarning, match="a failed check"):
+        like_the_loop(lambda scan: scan(step, torch.ones(9, 2, 3), H), strict=False)
+
+
+def test_a_check_that_the_seed_fails_is_not_passed_with_other_random_numbers():
+    def step(_, h):
+        h = torch.rand(())
+        if h > 0.9:
+            raise OverflowError
+        return h, h
+
+    def fails(run, seed):
+        torch.manual_seed(seed)
+        try:
+            run(step, None, torch.zeros(()), steps=6)
+        except (OverflowError, ValueError):
+            return True
+        return False
+
+    expected = [fails(loop, seed) for seed in range(20)]
+    assert [fails(scan, seed) for seed in range(20)] == expected and 3 < sum(expected) < 17
 
 
 def test_a_debugger_goes_on_getting_its_events():

@@ -173,6 +173,26 @@ SMOOTH = {
     "cholesky": lambda m, a, b: torch.linalg.solve_triangular(
         torch.linalg.cholesky(system(a).flip(1)), squares(b).mT, upper=False
     ).flatten(1),
+    "cholesky solve": lambda m, a, b: torch.cholesky_solve(
+        squares(b).mT, torch.linalg.cholesky(system(a).flip(1), upper=True), upper=True
+    ).flatten(1),
+    "determinants": lambda m, a, b: (
+        a * system(b).det()[:, None]
+        + b * system(a).flip(2).logdet()[:, None]
+        + torch.mul(*torch.linalg.slogdet(system(b)))[:, None]
+    ),
+    "arcs": lambda m, a, b: (0.9 * a.tanh()).asin() + (0.9 * b.tanh()).acos(),
+    "distances": lambda m, a, b: torch.cdist(a, m.w) - torch.cdist(b, m.w + 9, p=1) / 50,
+    "average pool": lambda m, a, b: (
+        F.avg_pool2d(squares(a), 3, 1, 1, count_include_pad=False).flatten(1)
+        + F.avg_pool1d(b, 2).repeat(1, 2)
+    ),
+    "transposed": lambda m, a, b: (
+        F.conv_transpose1d(squares(a), m.w[0].view(2, 1, 3), m.v[:1], 2, 1, 1)[:, 0]
+        + F.conv_transpose2d(
+            b.view(-1, 2, 1, 3), m.w[:2].view(2, 3, 1, 2), padding=(0, 2), groups=2, dilation=2
+        ).flatten(1)
+    ),
     "padding": lambda m, a, b: (
         (F.pad(a[:, None, :3], (2, 1), "reflect") + F.pad(b[:, None, :3], (1, 2), "replicate"))[
             :, 0

@@ -9,7 +9,7 @@
 #include <Python.h>
 #include <frameobject.h>
 
-#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030F0000
+#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x03100000
 #ifndef Py_BUILD_CORE
 #define Py_BUILD_CORE 1
 #endif
@@ -41,7 +41,7 @@ static inline PyObject *rp_frame_entry(PyFrameObject *frame, int index) {
 }
 static inline int rp_frame_offset(PyFrameObject *frame) { return PyFrame_GetLasti(frame); }
 
-#elif PY_VERSION_HEX < 0x030F0000
+#elif PY_VERSION_HEX < 0x03100000
 
 static inline int rp_frame_height(PyFrameObject *frame) {
     _PyInterpreterFrame *inner = frame->f_frame;

@@ -36,6 +36,7 @@ pytree = _pytree
 tracing_state = _native._get_tracing_state
 in_torch_func: Callable[[], bool] = _native._are_functorch_transforms_active
 in_any_autocast: Callable[[], bool] = _native._is_any_autocast_enabled
+is_autocast_on: Callable[[Any], bool] = attrgetter("_enabled")  # within that context manager
 forward_mode_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
 
 # The stacks of modes
@@ -54,6 +55,7 @@ pop_dispatch_mode = _native._pop_torch_dispatch_stack
 set_grad_enabled = _native._set_grad_enabled
 current_backward_pass: Callable[[], int] = _native._current_graph_task_id  # -1 outside any
 will_run_node: Callable[[Any], bool] = _native._will_engine_execute_node
+function_of_node = attrgetter("_forward_cls")  # a custom one
 inputs_of_node = attrgetter("_input_metadata")
 push_saved_tensor_hooks = _native._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = _native._autograd._pop_saved_tensors_default_hooks

@@ -101,7 +101,7 @@ cdef class Recording:
     """An operation is (operator, arguments, keywords, results, their types, gradients are on).
 
     Tensors, sizes and scalars are slots in it, whose values are in `tensors` and `numbers`. The
-    root of a view is the slot whose memory it shows, and holds the flags for both.
+    root of a view is the slot whose memory it shows. Its flags hold for the view too.
     """
 
     cdef public list operations
@@ -172,8 +172,11 @@ cdef class Recording:
             found = self.on_new_tensor(tensor)
         elif tracks and (<int>self.flags[found.index] & UNTRACKED or self.watcher.runs_script):
             found = self.on_own_gradient(tensor, found) if tensor.requires_grad else found
-        self.seen = seen | <int>self.flags[self.roots[found.index]]
+        self.seen = seen | self.flags_of(found)
         return found
+
+    cpdef int flags_of(self, Slot tensor):
+        return <int>self.flags[tensor.index] | <int>self.flags[self.roots[tensor.index]]
 
     cdef object number(self, str kind, value):
         cdef list known = self.numbers[kind]

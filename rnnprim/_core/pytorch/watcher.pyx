@@ -108,6 +108,8 @@ cdef class Watcher:
 
     def watch(self, function, *arguments):
         cdef ThreadState* thread = PyThreadState_Get()
+        if not PyFunction_Check(<PyObject*>function):
+            self.on_call("plain", function, *arguments)
         self.outer, self.silent = thread.c_tracefunc, NULL
         self.outer_argument = None if thread.c_traceobj == NULL else <object>thread.c_traceobj
         cdef PyObject* outer_argument = thread.c_traceobj

@@ -21,6 +21,7 @@ TYPES = {
 _OPERANDS = "self", "other", "value", "min", "max", "fill_value", "s", "weight"
 _WAYS = {
     "native_batch_norm": "run_batch_norm",
+    "select": "run_select",
     "lift_fresh": "run_literal",
     "sym_size": "run_unseen",
     "is_same_size": "run_unseen",
@@ -38,10 +39,10 @@ def obstacle(tensor: Tensor) -> str | None:
     return None if tensor.dtype in TYPES else f"{tensor.dtype}, not float32"
 
 
-def invented(name: str, call: Callable[..., Any] | None = None) -> Operator:
+def invented(name: str, call: Callable[..., Any] | None = None, is_view: bool = False) -> Operator:
     """An operator that PyTorch does not have."""
     made = Operator()
-    made.name, made.call, made.roles = name, call, {}
+    made.name, made.call, made.roles, made.is_view = name, call, {}, is_view
     return made
 
 

@@ -44,7 +44,7 @@ def _draw(recorder: Recorder, op: Operator, name: str, args: Any, keywords: Any,
     options, method = _options(name, args), METHODS[name]
     keywords.pop("generator", None)
     if op.mutates:
-        root = recorder.roots[recorder.before_change(args[0]).index]
+        recorder.before_change(args[0])
         result = args[0]
     elif isinstance(args[0], Tensor):
         result = torch.empty_like(args[0], **keywords)
@@ -62,9 +62,7 @@ def _draw(recorder: Recorder, op: Operator, name: str, args: Any, keywords: Any,
     strides = None if result.is_contiguous() else result.stride()
     recorder.draws[slot] = Draw(method, options, result.shape, strides, result.dtype, own)
     if op.mutates:
-        copy = recorder.operator(torch.ops.aten.copy_.default)
-        recorder.write(copy, recorder.encoded(copy, (result, values), {}), [])
-        recorder.flags[root] |= VARYING
+        recorder.write_copy(result, values)
     return result
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import importlib._bootstrap
+import inspect
 import operator
 import types
 from collections.abc import Container, Hashable, Sequence
@@ -16,22 +17,24 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import FunctionCtx
+from torch.autograd.function import BackwardCFunction, FunctionCtx
 
+from ..._core.pytorch import private
+from ..._core.pytorch.bytecode import routine_of
 from ..._core.pytorch.watcher import Routine, Watcher
 from . import purity
-from .bytecode import routine_of
 from .errors import Forbidden
 from .places import Item, Place, Variable
 
-# These modules change nothing that a later step could notice. What they call is still watched.
+# These modules change nothing that a later step could notice. The Python that they call is still
+# watched. Where they call a function of the user's, which may be compiled, `_ON_ENTRY` judges it.
 _TRUSTED_MODULES = {
     *("abc", "typing", "torch._tensor", "torch._ops", "torch._VF", "torch._jit_internal"),
     *("torch._functorch.utils", "torch.functional", "torch.overrides", "torch.nn.functional"),
     *("torch.autograd.function", "torch.autograd.grad_mode"),
 }
 _TRUSTED_FUNCTIONS = {
-    "torch.nn.modules.module": ("_call_impl", "_wrapped_call_impl", "inner", "__getattr__"),
+    "torch.nn.modules.module": ("_wrapped_call_impl", "__getattr__"),
     "weakref": ("remove",),  # the garbage collector calls these, at any moment
     "_weakrefset": ("_remove",),
 }
@@ -39,6 +42,12 @@ _ON_ENTRY = {
     nn.Module.__setattr__.__code__: "on_module_attribute",
     torch.overrides.handle_torch_function.__code__: "on_torch_function",
     Tensor.__hash__.__code__: "on_hash",
+    vars(torch.autograd.Function)["apply"].__func__.__code__: "on_custom_forward",
+    BackwardCFunction.apply.__code__: "on_custom_backward",
+    inspect.unwrap(torch.autocast.__enter__).__code__: "on_autocast",
+    inspect.unwrap(torch.autocast.__exit__).__code__: "on_autocast",
+    torch.profiler.record_function.__enter__.__code__: "",
+    torch.profiler.record_function.__exit__.__code__: "",
     # A module or an operator is set up when it is first used, whoever uses it.
     vars(importlib._bootstrap)["_find_and_load"].__code__: "",
     type(torch.ops.aten).__getattr__.__code__: "",
@@ -121,6 +130,18 @@ class Effects(Watcher):
 
     def on_torch_function(self, function: Any, *_: Any) -> bool:
         return getattr(function, "__module__", None) in _TRUSTED_MODULES
+
+    def on_custom_forward(self, kind: Any, *_: Any) -> bool:
+        self._judge(kind.forward, ())
+        return False
+
+    def on_custom_backward(self, node: Any, *_: Any) -> bool:
+        self._judge(private.function_of_node(node).backward, ())
+        return False
+
+    def on_autocast(self, manager: Any, *_: Any) -> bool:
+        """Autocast is off when a step starts, so only turning it on for the CPU matters."""
+        return not private.is_autocast_on(manager) or manager.device != "cpu"
 
     def on_identity(self, _: None, first: Any, second: Any) -> None:
         if isinstance(first, Tensor):

@@ -97,6 +97,22 @@ def _backward(node: Any, slopes: list[Any]) -> list[Any]:
     return [found[place] for place, need in enumerate(needs) if need]
 
 
+def _feeds_unknown_operator(recorder: Recorder) -> bool:
+    """Whether a custom function does. Its backward would get one sum of all the steps' slopes."""
+    pending = [recorder.tensors[slot.index].grad_fn for slot in recorder.given]
+    if not any(pending):
+        return False
+    seen = {None, *[tensor.grad_fn for tensor in recorder.read_by_unknown]}
+    seen.update(recorder.tensors[slot.index].grad_fn for slot in recorder.outside.values())
+    while pending:
+        if (node := pending.pop()) not in seen:
+            if _is_custom(node):
+                return True
+            seen.add(node)
+            pending += [edge[0] for edge in node.next_functions]
+    return False
+
+
 def record_derivatives(recorder: Recorder) -> None:
     """Call it when the step has ended."""
     adopted = [each.node for each in recorder.nodes]
@@ -105,8 +121,8 @@ def record_derivatives(recorder: Recorder) -> None:
             is_seen = recorder.flags[index] & UNTRACKED or id(tensor) in recorder.outside
             if not is_seen and node not in adopted:
                 recorder.refuse(f"the gradient through {_name(node)} cannot be followed")
-    if adopted and any(recorder.tensors[slot.index].requires_grad for slot in recorder.given):
-        recorder.refuse("a gradient passes both a custom function and an unknown operator")
+    if _feeds_unknown_operator(recorder):
+        recorder.refuse("a gradient passes an unknown operator and then a custom function")
     watcher, forward = recorder.watcher, recorder.operations
     rehearsed, effect = watcher.rehearses, watcher.effect
     for node, outputs in recorder.nodes:

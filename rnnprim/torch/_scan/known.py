@@ -43,15 +43,11 @@ class Known(NamedTuple):
     y_form: Form
     state_form: Form
 
-    def run(self, call: Call, state: list[Tensor], held: list[Tensor]) -> tuple[Any, Any] | None:
-        """None if a value is wrong. Real steps will say how."""
+    def run(self, call: Call, state: list[Tensor], held: list[Tensor]) -> tuple[Any, Any]:
         masks = call.masks
         spares = masks.spare_frame(call.x, call.axis) + masks.spare_state(state) if masks else []
         launch = self.launch._replace(state=state, held=held, spares=spares)
-        try:
-            last = (native := Run(call, launch, self.plans, call.steps)).finish()
-        except ValueError:
-            return None
+        last = (native := Run(call, launch, self.plans, call.steps)).finish()
         return build(self.y_form, join(native.ys, call.axis)), build(self.state_form, last)[0]
 
 

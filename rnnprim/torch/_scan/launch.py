@@ -13,7 +13,7 @@ from ..._core.base import targets
 from . import native
 from .body import Inputs, Options
 from .catalog import TYPES
-from .errors import RefusalError
+from .errors import FailedCheckError, RefusalError
 from .loop import Call
 from .native import Job
 from .noise import Draw, copies_of, draw_steps
@@ -92,7 +92,7 @@ class Run:
     def __init__(self, call: Call, launch: Launch, plans: Plans, stop: int) -> None:
         self.call, self.launch, self.plans, self.stop = call, launch, plans, stop
         self.ys: list[Sequence[Tensor]] = []
-        self.done, self.has_stopped = launch.start, False
+        self.done, self.has_stopped, self.has_drawn = launch.start, False, False
 
     def _try(self, noise: list[Tensor], count: int) -> tuple[Sequence[Tensor], int]:
         """The results of so many more steps, and how many of them were taken."""
@@ -100,7 +100,12 @@ class Run:
         noise = [each.flip(0) for each in noise] if call.reverse else noise
         inputs = inputs_of(call, self.launch, noise, call.span(self.done, self.done + count))
         job = Job(self.plans, self.launch.numbers, count)
-        found = native.run(job, inputs.flat())
+        try:
+            found = native.run(job, inputs.flat())
+        except RefusalError:
+            raise
+        except ValueError as error:
+            raise FailedCheckError(str(error), self.has_drawn) from error
         return found, count if self.plans.step.stop is None else len(found[-1])
 
     def _accept(self, found: Sequence[Tensor], taken: int) -> None:
@@ -109,6 +114,10 @@ class Run:
         self.launch = self.launch._replace(state=[*found[len(step.y) :][: len(step.new)]], drawn=[])
         self.done += taken
         self.has_stopped = step.stop is not None and not found[-1][-1]
+
+    def _draw(self, count: int) -> list[Tensor]:
+        self.has_drawn = True
+        return draw_steps(self.launch.draws, count)
 
     def _noise(self, later: list[Tensor]) -> list[Tensor]:
         if not (drawn := self.launch.drawn):
@@ -120,7 +129,7 @@ class Run:
         draws, known = self.launch.draws, len(self.launch.drawn)
         guess = draw_steps(draws, count - known, copies_of(draws))
         found, taken = self._try(self._noise(guess), count)
-        real = draw_steps(draws, used := max(taken - known, 0))
+        real = self._draw(used := max(taken - known, 0))
         if not all(torch.equal(a[:used], b) for a, b in zip(guess, real, strict=True)):
             found, taken = self._try(self._noise(real), known + used)  # another thread has drawn
         self._accept(found, taken)
@@ -136,6 +145,6 @@ class Run:
             elif not self.plans.forward.plans_made:  # planning may yet fail
                 self._ahead(left)
             else:
-                noise = draw_steps(draws, left - len(self.launch.drawn))
+                noise = self._draw(left - len(self.launch.drawn))
                 self._accept(*self._try(self._noise(noise), left))
         return self.launch.state

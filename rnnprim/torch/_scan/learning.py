@@ -33,6 +33,8 @@ def _own_noise(probe: Probe) -> list[Tensor]:
 
 
 def _only_step(loop: Loop, probe: Probe) -> Lesson:
+    if probe.recorder.changed:
+        return Lesson([probe], None, 1, [], [], probe.trouble())
     probe.find_entry()
     if not probe.drift():
         return Lesson([probe], probe, 0, probe.unmasked, [_own_noise(probe)], probe.trouble())
@@ -84,9 +86,12 @@ def learn(loop: Loop, rehearses: bool = True, writes: bool = False) -> Lesson:
     if not start:
         return _only_step(loop, steady)
     if steady.drift():
-        return Lesson(probes, None, len(probes), [], [], doubt)
+        is_early = loop.has_ended() and len(probes) == 2  # a third step might have been steady
+        return Lesson(probes, None, len(probes), [], [], steady.trouble() if is_early else doubt)
     if loop.has_ended():  # nothing follows that could differ
         doubt = steady.trouble()
+    if any(probe.recorder.changed for probe in probes):  # what they started from is overwritten
+        return Lesson(probes, steady, len(probes), [*map(Tensor.clone, steady.exit)], [], doubt)
     state, drawn = steady.unmasked, [_own_noise(steady)]
     entry: list[Tensor | None] = [*steady.entry]
     while start and (match := Match(probes[start - 1], steady)).holds:

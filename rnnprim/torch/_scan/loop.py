@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -109,7 +110,11 @@ class Loop:
         self._first_state = state
         self._firsts: dict[Hashable, Any] = {}  # what each place held before the call
         self._unmasked: dict[Hashable, Any] = {}  # and before this step
-        self._spares = call.masks.spare_frame(call.x, call.axis) if call.masks else []
+
+    @functools.cached_property
+    def _spares(self) -> list[Tensor]:
+        call = self.call
+        return call.masks.spare_frame(call.x, call.axis) if call.masks else []
 
     def has_ended(self) -> bool:
         return self.has_stopped or self.count == self.call.steps

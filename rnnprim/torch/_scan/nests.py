@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._core.pytorch.private import pytree
@@ -15,7 +16,7 @@ from ..._core.pytorch.private import pytree
 Form = tuple[Any, ...]  # a kind, a detail, and the form of each item
 TENSOR: Form = "tensor", None
 NONE: Form = "value", None
-_PLAIN = bool, int, float, str, bytes, type(None)
+_PLAIN = bool, int, float, str, bytes, torch.device, torch.Size
 
 
 class _Opaque:

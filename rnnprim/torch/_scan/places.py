@@ -1,10 +1,10 @@
-"""Where a step can leave a value for the next one: an attribute, an item or a variable."""
+"""Where a step leaves a value for the next one: an attribute, an item, a variable or a tensor."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 MISSING = object()
 
@@ -55,3 +55,22 @@ class Variable(Place):
 
     def set(self, value: Any) -> None:
         self.owner.cell_contents = value
+
+
+class Contents(Place):
+    """Of a tensor that the step changes in place, which is the owner.
+
+    `version` is what it had before, if autograd has to learn of the change.
+    """
+
+    def __init__(self, tensor: Tensor, name: str, version: int | None) -> None:
+        super().__init__(tensor, "", f"{name} in place")
+        self.version = version
+
+    def get(self) -> Any:
+        return self.owner
+
+    def set(self, value: Any) -> None:
+        """Where no gradient flows it adds no version, since the first steps may have saved it."""
+        if value is not self.owner:
+            (self.owner if value.requires_grad else self.owner.data).copy_(value)

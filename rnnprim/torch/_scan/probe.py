@@ -20,8 +20,8 @@ from .errors import Forbidden
 from .functions import record_derivatives
 from .loop import Loop, changes, pair_of
 from .nests import build, flatten, tensors_of
-from .places import Item
-from .recorder import Recorder
+from .places import Contents, Item
+from .recorder import BEHIND_AUTOGRAD, Recorder
 from .step import Step
 
 _MOST_PROBES = 5
@@ -59,12 +59,16 @@ class Probe:
             recorder.add_outside(part, "the state", True)
         self.state = state
 
+        recorder.may_change = not rehearses and call.masks is None
         y, new = pair_of(recorder.record(call.step, build(call.x_form, frame), state))
+        recorder.may_change = False
         self.places, effect = changes([*recorder.watcher.places.values()])
+        self.places += recorder.changed.values()
         self.exit_form, self.exit = flatten([new, *[place.get() for place in self.places]])
         self.y_form, self.outputs = flatten(y)
         recorder.note_results((self.outputs, self.exit))
         self.y, self.new = self._slots(self.outputs), self._slots(self.exit)
+        self._check_changed()
         self.operations, recorder.operations = tuple(recorder.operations), []
         self.ends: tuple[Slot, ...] = ()
         self.stop: Slot | None = None
@@ -76,6 +80,23 @@ class Probe:
 
     def _slots(self, tensors: Sequence[Tensor]) -> tuple[Slot, ...]:
         return tuple([self.recorder.slot_of(each, self.recorder.trains) for each in tensors])
+
+    def _check_changed(self) -> None:
+        """A tensor that is changed in place can be state only if nothing else shows its memory."""
+        recorder = self.recorder
+        if recorder.refusal or not recorder.changed:
+            return
+        inputs = [recorder.tensors[slot.index] for slot in recorder.outside.values()]
+        inputs += recorder.read_by_unknown
+        for place in recorder.changed.values():
+            tensor = place.owner
+            others = [each for each in inputs + self.exit if each is not tensor] + self.outputs
+            # Memory that cannot be resized is also NumPy's, or another library's.
+            is_shared = not tensor.untyped_storage().resizable()
+            if is_shared or _memory(tensor) in map(_memory, others):
+                recorder.refuse(f"the step changes {place.name}, and something shares its memory")
+            if place.version is not None and place.version == private.count_of_writes(tensor):
+                recorder.refuse(BEHIND_AUTOGRAD)
 
     def _ask(self, loop: Loop, y: Any, state: Any) -> str | None:
         """Records `until`, and gives its side effect."""
@@ -219,8 +240,8 @@ def _separate(loop: Loop, probe: Probe) -> None:
     """Gives tensors that only move along in the state, as in a delay line, new identities."""
     if loop.call.masks is not None or all(map(probe.has_made, probe.exit)):
         return
-    if any(isinstance(place, Item) for place in probe.places):  # its container must stay the same
-        return
+    if any(isinstance(place, Item | Contents) for place in probe.places):
+        return  # a container, or a tensor that is changed in place, must stay the one it is
     parts = [part if probe.has_made(part) else part[...] for part in probe.exit]
     loop.carry(build(probe.exit_form, parts))
     for old, part in zip(probe.exit, parts, strict=True):

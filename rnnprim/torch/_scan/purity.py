@@ -63,7 +63,8 @@ _IMPURE = _names(
 _PURE_IN_SYS = _names("getsizeof exc_info exception intern getrecursionlimit _getframe")
 _TORCH_READERS = "is_", "_is_", "get_", "_get_", "_has_", "_are_", "_len_", "_log_api_usage"
 _TORCH_CLASSES = _names(
-    "Size finfo iinfo device Tensor FloatTensor LongTensor IntTensor BoolTensor ByteTensor"
+    "Size finfo iinfo device Tensor FloatTensor LongTensor IntTensor BoolTensor ByteTensor "
+    "_LegacyVariableBase"
 )
 
 
@@ -95,14 +96,18 @@ def is_numpys(function: Any) -> bool:
     return isinstance(function, np.ufunc) or (module.startswith("numpy") and "random" not in module)
 
 
-@functools.lru_cache(256)
-def _is_pure_graph(text: str) -> bool:
-    hidden = "prim::(tolist|Print|PythonOp|SetAttr|Call)|aten::(as_tensor|tensor|manual_seed|save)"
-    return re.search(hidden, text) is None
+# What TorchScript does past the recorder. A module's own list or dict may be changed in place.
+_HIDDEN_IN_SCRIPT = re.compile(
+    r"prim::(tolist|Print|PythonOp|SetAttr|Call)|aten::(as_tensor|tensor|manual_seed|save)"
+    r"|(\[\]|Dict\(.*\))\?? = prim::GetAttr"
+)
+_pure_scripts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
 
 def is_pure_script(function: Any) -> bool:
-    """Whether it is a function in TorchScript that does nothing but run operators."""
-    return type(function) is torch.jit.ScriptFunction and _is_pure_graph(
-        str(function.inlined_graph)
-    )
+    """Whether it is a function or a method in TorchScript that does nothing but run operators."""
+    if not isinstance(function, torch.ScriptFunction | torch.ScriptMethod):
+        return False
+    if function not in _pure_scripts:
+        _pure_scripts[function] = not _HIDDEN_IN_SCRIPT.search(str(function.inlined_graph))  # type: ignore[union-attr]
+    return _pure_scripts[function]

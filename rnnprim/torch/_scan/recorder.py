@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -11,14 +10,24 @@ import torch
 from torch import Tensor
 
 from ..._core.pytorch import private
-from ..._core.pytorch.recording import UNTRACKED, VARYING, Lookout, Operator, Recording, Slot
-from . import catalog, drawing, functions
+from ..._core.pytorch.recording import (
+    UNTRACKED,
+    VARYING,
+    Lookout,
+    Operator,
+    Recording,
+    Slot,
+    with_gradients,
+)
+from . import catalog, drawing, functions, reading
 from .catalog import label, obstacle
 from .effects import Effects
 from .noise import Draw
-from .step import CHECK, GIVEN, Derivative
+from .places import Contents
+from .reading import READS_VALUES
+from .step import CHECK, GIVEN, PICK, Derivative
 
-READS_VALUES = "the step reads a tensor's values in Python, as a branch on data does"
+BEHIND_AUTOGRAD = "the step changes a tensor in place, behind the back of autograd"
 _LOOKOUTS = {
     name: method
     for method, names in {
@@ -67,6 +76,10 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         self.given: list[Slot] = []
         self.draws: dict[Slot, Draw] = {}
         self.originals: dict[int, Tensor | None] = {}  # by root, for all that have been changed
+        self.may_change = False  # tensors from outside, which then are state
+        self.changed: dict[int, Contents] = {}  # those, by root
+        self.read_by_unknown: list[Tensor] = []  # from outside too, but by no recorded operator
+        self.index: Tensor | None = None  # whose value the next `select` gets
         self.nodes: list[functions.Node] = []
         self.derivatives: list[Derivative] = []
         self.reads_details = False  # of tensors, such as strides, that later steps may not share
@@ -101,7 +114,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
 
     def varies(self, tensors: Iterable[Tensor]) -> bool:
         slots = filter(None, (self.slots.get(id(tensor)) for tensor in tensors))
-        return any(self.flags[self.roots[slot.index]] & VARYING for slot in slots)
+        return any(self.flags_of(slot) & VARYING for slot in slots)
 
     def operator(self, overload: Any) -> Operator:
         return _operators.get(id(overload)) or self.on_new_operator(overload)
@@ -180,31 +193,41 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         self.write(CHECK, self.encoded(CHECK, [self.within(condition, (), {})], {}), [])
 
     def run_batch_norm(self, op: Operator, args: Any, keywords: Any) -> Any:
-        if args[5] and args[3] is not None:
-            self.refuse("the step has a side effect: it changes running statistics")
-            self.before_change(args[3])
-        return self.run_plain(op, args, keywords)
+        x, weight, bias, mean, variance, trains, momentum, epsilon = args
+        if not trains or mean is None:
+            return self.run_plain(op, args, keywords)
+        for each in mean, variance:
+            self.before_change(each, is_versioned=False)
+
+        def updated() -> tuple[Tensor, Tensor]:
+            own_variance, own_mean = torch.var_mean(x, [0, *range(2, x.ndim)])
+            return mean.lerp(own_mean, momentum), variance.lerp(own_variance, momentum)
+
+        new = with_gradients(False, self.within, updated, (), {})
+        for target, values in zip((mean, variance), new, strict=True):
+            self.write_copy(target, values)
+        encoded = self.encoded(op, (x, weight, bias, None, None, trains, momentum, epsilon), {})
+        result = op.call(*args)
+        self.write(op, encoded, result)
+        return result
 
     def run_read(self, op: Operator, args: Any, keywords: Any) -> Any:
-        """A value that is the same at every step is read anew in each call, so it may be used."""
-        result = op.call(*args, **keywords)
-        if not self.varies(_tensors_in(args)):
-            self.spoil_transcript()
-            return result
-        if result is True and len(args) == 1 and _is_validation():
-            self.write(CHECK, self.encoded(CHECK, args, {}), [])
-        elif self.function != "one_hot":
-            self.refuse(READS_VALUES)
-        elif [*self.arguments[0][1:], self.arguments[1].get("num_classes", -1)][0] < 0:
-            self.refuse("the engine has no operator for one_hot without num_classes")
+        return reading.run_read(self, op, args, keywords)
+
+    def run_select(self, op: Operator, args: Any, keywords: Any) -> Any:
+        if self.index is None:
+            return self.run_plain(op, args, keywords)
+        encoded, self.index = self.encoded(PICK, (*args[:2], self.index), {}), None
+        result = op.call(*args)
+        self.write(PICK, encoded, result)
         return result
 
     def run_literal(self, op: Operator, args: Any, keywords: Any) -> Any:
         """PyTorch has copied Python's numbers, and any tensors among them, without an operator."""
         given, named = self.arguments or ((), {})
         items = [*given, *named.values()]
-        if self.function in ("__getitem__", "__setitem__") and type(items[1]) is tuple:
-            items[1:2] = items[1]
+        if index := reading.index_items(self):
+            items[1:2] = index
         if self.varies(_tensors_in(item for item in items if not isinstance(item, Tensor))):
             self.refuse(READS_VALUES)
         is_shared = self.function not in ("tensor", "new_tensor")  # perhaps with an array
@@ -227,6 +250,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         # Within an operator autograd is off, so what is given there would lose its gradient.
         is_hidden = self._decomposing and self.trains and tensors
         if not (self.varies(tensors) or is_changed or is_hidden):
+            self.read_by_unknown += [each for each in tensors if id(each) not in self.slots]
             result = op.call(*args, **keywords)
             if isinstance(result, Tensor | tuple | list):
                 return self._give(result, torch.is_grad_enabled(), op.is_view)
@@ -265,37 +289,49 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         self._decomposing.pop()
         return None if made is NotImplemented else made
 
-    def before_change(self, target: Tensor) -> Slot:
+    def before_change(self, target: Tensor, is_versioned: bool = True) -> int:
+        """Gives the root. `is_versioned` is false for a change of which autograd need not know."""
         slot = self.slot_of(target, self.trains and torch.is_grad_enabled())
         root = self.roots[slot.index]
+        base = self.tensors[root]
         if root in self._names or root < self.first_own:
             what = f"changes {self._names.get(root, 'a saved tensor')} in place"
-            self.refuse(f"the step has a side effect: it {what}")
-            self.watcher.note_effect(what)
-        base = self.tensors[root]
+            if self.may_change and id(base) in self.outside and self._names[root] != "x":
+                version = private.count_of_writes(base) if self.trains and is_versioned else None
+                self.changed.setdefault(root, Contents(base, self._names[root], version))
+            else:
+                self.refuse(f"the step has a side effect: it {what}")
+                self.watcher.note_effect(what)
         is_input = any(each.index == root for each in (*self.given, *self.draws))
         has_gradient = self.trains and base.requires_grad and not self.flags[root] & UNTRACKED
-        if has_gradient and (is_input or not target.requires_grad):
-            self.refuse("the step changes a tensor in place, behind the back of autograd")
+        is_tracked = target.requires_grad and (root not in self.changed or torch.is_grad_enabled())
+        if has_gradient and (is_input or not is_tracked):
+            self.refuse(BEHIND_AUTOGRAD)
         if root not in self.originals:
             self.originals[root] = base.clone() if is_input else None
-        return slot
+        return root
+
+    def write_change(self, op: Operator, args: Any, keywords: Any) -> None:
+        encoded = self.encoded(op, args, keywords)
+        self.write(op, encoded, [])
+        self.flags[self.roots[self.slot_of(args[0]).index]] |= encoded[3]
+
+    def write_copy(self, target: Tensor, values: Tensor) -> None:
+        self.write_change(self.operator(aten.copy_.default), (target, values), {})
 
     def run_in_place(self, op: Operator, args: Any, keywords: Any) -> Any:
         if not isinstance(target := args[0], Tensor):
             return self.run_unknown_write(op, args, keywords)
-        root = self.roots[self.before_change(target).index]
-        written, given, named = op, args, keywords
-        if op.name is None:
-            pure = catalog.pure_form(op)
-            new = None if pure is None else self._decomposed(self.operator(pure), args, keywords)
-            if new is None:
-                self.refuse(f"the engine has no operator for {label(op)}")
-            else:
-                written, given, named = self.operator(aten.copy_.default), (target, new), {}
-        encoded = self.encoded(written, given, named)
-        self.write(written, encoded, [])
-        self.flags[root] |= encoded[3]
+        self.before_change(target)
+        if op.name is not None:
+            self.write_change(op, args, keywords)
+            return op.call(*args, **keywords)
+        pure = catalog.pure_form(op)
+        new = None if pure is None else self._decomposed(self.operator(pure), args, keywords)
+        if new is None:
+            self.refuse(f"the engine has no operator for {label(op)}")
+        else:
+            self.write_copy(target, new)
         return op.call(*args, **keywords)
 
     def run_unknown_write(self, op: Operator, args: Any, keywords: Any) -> Any:
@@ -318,15 +354,3 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         encoded, result = self.encoded(view, args, keywords), op.call(*args, **keywords)
         self.write(view, encoded, args[0])
         return result
-
-
-def _is_validation() -> bool:
-    """Whether the caller is a distribution that raises an error unless what it reads is true."""
-    frame: Any = sys._getframe()
-    while frame.f_globals.get("__name__") == __name__:
-        frame = frame.f_back
-    while str(frame.f_globals.get("__name__")).startswith("torch.distributions."):
-        if frame.f_code.co_name in ("__init__", "_validate_sample"):
-            return True
-        frame = frame.f_back
-    return False

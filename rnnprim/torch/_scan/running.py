@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._core.pytorch import private
 from ..._core.pytorch.tensors import transform_in_force
 from .effects import can_watch
-from .errors import Forbidden, RefusalError
+from .errors import FailedCheckError, Forbidden, RefusalError
 from .export import run_for_export
 from .frozen import Frozen
 from .known import key_of, shapes_for
@@ -19,7 +19,7 @@ from .launch import SHARED, Run, plans_for
 from .learning import Lesson, check_masks, launch_of, learn
 from .loop import Call, Loop, pair_of
 from .nests import NONE, build, flatten
-from .probe import rehearse_call
+from .probe import Probe, rehearse_call
 from .recorder import Recorder
 from .reports import History
 
@@ -52,39 +52,36 @@ def run(call: Call, state: Any, history: History, strict: bool, frozen: Frozen |
     if call.is_empty():
         history.reason = "no row had a step"
         return _run_no_step(call, state)
-    reason, lesson, cause = _hindrance(tool), None, None
+    reason, loop, lesson, failure = _hindrance(tool), Loop(call, state), None, None
     if not reason:
-        form, parts = flatten(state)
-        key = key_of(call, form, parts)
-        shapes = shapes_for(history.shapes, key)
-        if found := (frozen and frozen.run(call, key, parts)) or shapes.run(call, form, parts):
-            history.count_plans(False)
-            history.reason = None
-            return found
-    loop = Loop(call, state)
-    if not reason:
-        rehearses = bool(parts) and history.rehearsals.is_due()
-        lesson = learn(loop, rehearses, rehearses and shapes.writing.is_due())
-        if rehearses:
-            history.rehearsals.count(has_worked=not loop.count)
         try:
+            form, parts = flatten(state)
+            key = key_of(call, form, parts)
+            shapes = shapes_for(history.shapes, key)
+            if found := (frozen and frozen.run(call, key, parts)) or shapes.run(call, form, parts):
+                history.count_plans(False)
+                history.reason = None
+                return found
+            rehearses = bool(parts) and history.rehearsals.is_due()
+            lesson = learn(loop, rehearses, rehearses and shapes.writing.is_due())
+            if rehearses:
+                history.rehearsals.count(has_worked=not loop.count)
             return _run_natively(loop, lesson, history, frozen, key)
         except RefusalError as error:
             reason = str(error)
-        except _FailureError as failure:  # the loop raises PyTorch's own error, if there is any
-            loop.run(watches=call.masks is not None)
-            reason, cause = f"the engine failed: {failure.__cause__}", failure.__cause__
+        except FailedCheckError as error:
+            reason, failure = f"the engine failed: {error}", error
+    if failure:
+        loop.run(watches=call.masks is not None)  # it raises the step's own error, if there is any
+        if failure.has_drawn:
+            raise ValueError(f"with this seed's random numbers, {history.name} fails: {failure}")
     history.reason = reason
     if strict:
-        raise history.refusal(reason) from cause
+        raise history.refusal(reason) from failure
     loop.run(watches=call.masks is not None and can_watch())
     check_masks(loop, lesson, False)
     history.warn_of_loop(reason)
     return loop.stacked(loop.count), loop.state
-
-
-class _FailureError(Exception):
-    """A native run has met a value that an operator does not take, such as a wrong index."""
 
 
 def _run_natively(
@@ -95,7 +92,7 @@ def _run_natively(
         raise RefusalError(lesson.doubt)
     check_masks(loop, lesson, True)
     if steady is None:
-        history.reason = "its only step made its own state"
+        history.reason = "it ended before any step stood for the others"
         return loop.stacked(loop.count), loop.state
     launch = launch_of(loop, lesson)
     if frozen is not None and frozen.admits(call, launch):
@@ -105,15 +102,10 @@ def _run_natively(
         shapes_for(history.shapes, key).keep(launch, plans, steady)
     history.count_plans(are_new)
     native = Run(call, launch, plans, loop.count if loop.has_ended() else call.steps)
-    try:
-        last = native.finish()
-    except RefusalError:
-        raise
-    except ValueError as error:
-        raise _FailureError from error
+    last = native.finish()
     history.reason = None
-    given, carried = loop.state, build(steady.exit_form, last)
-    loop.carry(carried)
+    given = loop.state
+    loop.carry(build(steady.exit_form, _written_back(steady, last)))
     # A container that the step changes in place and gives back has been filled as a place.
     is_refilled = (
         loop.count and given is steady.state and any(place.owner is given for place in loop.places)
@@ -121,6 +113,15 @@ def _run_natively(
     if steady.y_form != loop.y_form:  # a dict has its keys in another order
         native.ys = [loop.conform(build(steady.y_form, run)) for run in native.ys]
     return loop.stacked(launch.start, native.ys), given if is_refilled else loop.state
+
+
+def _written_back(steady: Probe, last: list[Tensor]) -> list[Tensor]:
+    """A tensor that the step changes in place gets its last values, and stays the one it is."""
+    places = {id(place.owner): place for place in steady.recorder.changed.values()}
+    values = dict(zip(map(id, steady.exit), last, strict=True))
+    for key, place in places.items():
+        place.set(values[key])
+    return [old if id(old) in places else new for old, new in zip(steady.exit, last, strict=True)]
 
 
 def _run_no_step(call: Call, state: Any) -> Any:

@@ -18,6 +18,7 @@ GIVEN, NOISE = invented("given"), invented("noise")
 # Its results are its first arguments, as functions of the second, with the backward in the third.
 FUNCTION = invented("function")
 CHECK = invented("check", lambda _: [])
+PICK = invented("pick", lambda x, dim, index: x.select(dim, int(index)), is_view=True)
 RACE = invented("race", race)
 FLAT = invented("flat", lambda x: x.detach() + 0 * x.sign())  # its slope is zero
 

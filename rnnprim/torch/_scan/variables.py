@@ -248,6 +248,12 @@ def _spread(slope: Any, axis: int, start: Any, step: Any) -> Part:
     return Part(axis, start, slope)
 
 
+def spaced(x: Variable, axis: int, step: Any) -> Variable:
+    """With zeros between its elements along an axis, so that they lie `step` apart."""
+    value = _spread(x.value, axis, 0, step).slope
+    return derive(value, (x, lambda g: along(g, axis, slice(None, None, step))))
+
+
 def part(x: Variable, axis: int, start: Any, count: Any, step: Any = 1) -> Variable:
     """`count` elements along an axis, which all lie within it."""
     axis %= x.ndim

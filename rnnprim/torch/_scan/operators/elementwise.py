@@ -194,6 +194,11 @@ def _atan2(y: Any, x: Any) -> Any:
     return np.where((y < 0) | (1 / y < 0), -angle, angle)
 
 
+def _other_leg(x: Any) -> Any:
+    """sqrt(1 - x²), in a form that does not cancel near 1."""
+    return np.sqrt((1 - x) * (1 + x))
+
+
 def _nan_to_num(x: Variable, nan: Any = None, high: Any = None, low: Any = None) -> Variable:
     def function(x: Any) -> Any:
         most = np.finfo(F32).max
@@ -277,6 +282,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
         lambda g, _, y, x: g * x / (x * x + y * y),
         lambda g, _, y, x: -g * y / (x * x + y * y),
     ),
+    "asin": _with(lambda x: _atan2(x, _other_leg(x)), lambda g, _, x: g / _other_leg(x)),
+    "acos": _with(lambda x: _atan2(_other_leg(x), x), lambda g, _, x: -g / _other_leg(x)),
     "sinh": _with(_sinh, lambda g, _, x: g * _cosh(x)),
     "cosh": _with(_cosh, lambda g, _, x: g * _sinh(x)),
     "tanh": tanh,

@@ -76,7 +76,12 @@ def _index_select(x: Variable, dim: int, index: Variable) -> Variable:
     return v.moveaxis(v.take(table, _checked(v.reshape(index, [-1]), x.shape[dim])), 0, dim)
 
 
-def _put_rows(x: Variable, dim: int, index: Variable, new: Variable, adds: bool) -> Variable:
+def _pick(x: Variable, dim: int, index: Variable) -> Variable:
+    """`select`, by a tensor of no axes."""
+    return v.take(v.moveaxis(x, dim, 0), _checked(index, x.shape[dim], wraps=True))
+
+
+def put_rows(x: Variable, dim: int, index: Variable, new: Variable, adds: bool) -> Variable:
     index = _checked(v.reshape(index, [-1]), x.shape[dim], not adds)
     shape = [*x.shape]
     shape[dim] = index.shape[0]
@@ -132,8 +137,9 @@ TABLE: dict[str, Callable[..., Any]] = {
     "scatter_add": lambda x, dim, index, new: _scatter(x, dim, index, new, "add"),
     "embedding": _embedding,
     "index_select": _index_select,
-    "index_add": lambda x, dim, at, new, alpha=1: _put_rows(x, dim, at, v.scaled(new, alpha), True),
-    "index_copy index_fill": lambda x, dim, index, new: _put_rows(x, dim, index, new, False),
+    "pick": _pick,
+    "index_add": lambda x, dim, at, new, alpha=1: put_rows(x, dim, at, v.scaled(new, alpha), True),
+    "index_copy index_fill": lambda x, dim, index, new: put_rows(x, dim, index, new, False),
     "index _unsafe_index": lambda x, indices: _Indexed(x, indices).read(),
     "index_put _unsafe_index_put": _index_put,
 }

@@ -101,16 +101,62 @@ def _by_channels(x: Variable, weight: Variable, groups: int, axes: list[Any]) ->
     return v.moveaxis(v.reshape(y, [*sizes, outputs]), -1, 1)
 
 
+def _mirrored(weight: Variable, groups: int) -> Variable:
+    """Filters that are turned round, and whose inputs and outputs have changed places."""
+    inputs, outputs, *taps = weight.shape
+    grouped = swap(v.reshape(weight, [groups, inputs // groups, outputs, *taps]), 1, 2)
+    return v.flip(v.reshape(grouped, [groups * outputs, -1, *taps]), range(2, weight.ndim))
+
+
 def _convolution(x: Variable, weight: Variable, bias: Any, *options: Any) -> Variable:
     """A product of the windows by the filters."""
-    is_transposed, groups, count = options[3], int(options[5]), x.ndim - 2
-    if is_transposed:
-        raise ValueError("a convolution is transposed")
-    stride, padding, dilation = (_for_each_axis(each, count) for each in options[:3])
-    x = pad(x, [*itertools.chain(*[(width, width) for width in padding[::-1]])])
+    stride, padding, dilation, is_transposed, extra, groups = options
+    groups, count = int(groups), x.ndim - 2
+    stride, padding, dilation = (_for_each_axis(e, count) for e in (stride, padding, dilation))
+    widths = [(width, width) for width in padding]
+    if is_transposed:  # the plain one by mirrored filters, over x with zeros between its elements
+        for axis, step in enumerate(stride, 2):
+            x = v.spaced(x, axis, step)
+        axes = zip(weight.shape[2:], dilation, padding, strict=True)
+        margins = [gap * (taps - 1) - width for taps, gap, width in axes]
+        widths = [(m, m + e) for m, e in zip(margins, _for_each_axis(extra, count), strict=True)]
+        weight, stride = _mirrored(weight, groups), [1] * count
+    x = pad(x, [*itertools.chain(*widths[::-1])])
     way = _by_planes if weight.shape[1] * groups < _FEW_CHANNELS else _by_channels
     y = way(x, weight, groups, [*zip(weight.shape[2:], stride, dilation, strict=True)])
     return y if bias is None else v.add(y, v.reshape(bias, [-1, *[1] * count]))
+
+
+def _average_pool(
+    x: Variable,
+    taps: Shape,
+    stride: Shape = (),
+    padding: Shape = (0,),
+    ceil_mode: bool = False,
+    counts_padding: bool = True,
+    divisor: int | None = None,
+) -> Variable:
+    """Over the last two axes."""
+    if ceil_mode:
+        raise ValueError("a pool has ceil_mode")
+    taps, stride, (top, left) = (_for_each_axis(e, 2) for e in (taps, stride or taps, padding))
+
+    def sums(x: Variable) -> Variable:
+        x = pad(x, (left, left, top, top))
+        for axis, count, step in zip((-2, -1), taps, stride, strict=True):
+            windows = v.windows(x, axis, count, step)
+            x = v.reshape(v.total(windows, [x.ndim]), windows.shape[:-1])
+        return x
+
+    counts = F32.type(math.prod(taps)) if counts_padding else sums(v.full(x.shape[-2:], 1))
+    return v.divide(sums(x), divisor or counts)
+
+
+def _distances(a: Variable, b: Variable, order: float, *_: Any) -> Variable:
+    """Between each row of a and each row of b."""
+    differences = v.subtract(v.expand_dims(a, -2), v.expand_dims(b, -3))
+    lengths = keep(norm(differences, order, (differences.ndim - 1,)))
+    return v.reshape(lengths, differences.shape[:-1])
 
 
 def _attention(
@@ -158,6 +204,8 @@ TABLE: dict[str, Callable[..., Any]] = {
     "native_batch_norm": _batch_norm,
     "_weight_norm_interface": _weight_norm,
     "convolution": _convolution,
+    "avg_pool2d": _average_pool,
+    "_cdist_forward": _distances,
     "_scaled_dot_product_flash_attention_for_cpu": _attention,
     "mkldnn_rnn_layer": _lstm,
 }

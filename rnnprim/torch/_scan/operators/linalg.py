@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,25 +41,35 @@ def _trilinear(a: Variable, weight: Variable, b: Variable, *axes: Any) -> Variab
     return v.reshape(v.total(terms, [2]), [-1, outputs])
 
 
-def _eliminated(a: Any, b: Any) -> tuple[Any, Any]:
-    """x with a x = b, by Gauss and Jordan with partial pivoting; and whether a is singular."""
+class _Elimination(NamedTuple):
+    solution: Any
+    pivots: list[Any]  # with the signs that make their product the determinant
+
+    def is_singular(self) -> Any:
+        return functools.reduce(np.logical_or, [pivot == 0 for pivot in self.pivots], np.False_)
+
+
+def _eliminated(a: Any, b: Any) -> _Elimination:
+    """x with a x = b, by Gauss and Jordan with partial pivoting."""
     if (count := int(a.shape[-1])) > MOST_UNKNOWNS:
         raise ValueError(f"a system has more than {MOST_UNKNOWNS} unknowns")
     rest, zero = np.concatenate([a, b], -1), np.float32(0)
-    rows, is_singular = np.arange(count)[:, None], np.False_
+    rows, pivots = np.arange(count)[:, None], []
     for done in range(count):
         is_next = rows == done
         if done < count - 1:  # the row with the largest first element changes places with the next
             sizes = np.where(rows < done, np.float32(-1), np.abs(rest[..., :1]))
-            is_best = rows == np.argmax(sizes, -2, keepdims=True)
+            best = np.argmax(sizes, -2, keepdims=True)
+            is_best = rows == best
             pivot = np.sum(np.where(is_best, rest, zero), -2, keepdims=True)
             rest = np.where(is_best, rest[..., done : done + 1, :], rest)
+            pivots.append(np.where(best == done, pivot[..., :1], -pivot[..., :1])[..., 0, 0])
         else:
             pivot = rest[..., done:, :]
-        is_singular = is_singular | (pivot[..., 0, 0] == 0)
+            pivots.append(pivot[..., 0, 0])
         pivot = pivot[..., 1:] / pivot[..., :1]
         rest = np.where(is_next, pivot, rest[..., 1:] - rest[..., :1] * pivot)
-    return rest, is_singular
+    return _Elimination(rest, pivots)
 
 
 def _identity(a: Variable) -> Any:
@@ -70,8 +81,9 @@ def _inverse(a: Variable, check_errors: bool = False) -> Any:
         turned = made.value.swapaxes(-1, -2)
         return -(turned @ g @ turned)
 
-    value, is_singular = _eliminated(a.value, _identity(a))
-    made: Variable = v.derive(value, (a, rule))
+    found = _eliminated(a.value, _identity(a))
+    made: Variable = v.derive(found.solution, (a, rule))
+    is_singular = found.is_singular()
     if check_errors:
         require(~is_singular)
     return made, v.derive(is_singular, (a, None))
@@ -83,7 +95,8 @@ def _solved(a: Variable, b: Variable, left: bool) -> tuple[Variable, Any]:
     a, b = (v.broadcast_to(each, outer + each.shape[-2:]) for each in (a, b))
     columns, trains = b.shape[-1], a.wants or b.wants
     sides = np.concatenate([b.value, _identity(a)], -1) if trains else b.value
-    solved, is_singular = _eliminated(a.value, sides)
+    found = _eliminated(a.value, sides)
+    solved, is_singular = found.solution, found.is_singular()
     inverse = keep(v.derive(solved[..., columns:], (a, None), (b, None)))
 
     def of_b(g: Any) -> Any:
@@ -118,7 +131,7 @@ def _cholesky(a: Variable, upper: bool = False, check_errors: bool = False) -> A
         rest = rest[..., 1:] - column * column[..., done + 1 :, :].swapaxes(-1, -2)
 
     def rule(g: Any) -> Any:
-        inverse = _eliminated(lower.value, _identity(a))[0]
+        inverse = _eliminated(lower.value, _identity(a)).solution
         inner = np.where(np.tri(count, dtype=bool), lower.value.swapaxes(-1, -2) @ g, zero)
         inner = 0.5 * (inner + np.where(np.eye(count, dtype=bool), zero, inner.swapaxes(-1, -2)))
         return inverse.swapaxes(-1, -2) @ inner @ inverse
@@ -139,12 +152,53 @@ def _solve_triangular(
     return _solved(a, b, left)[0]
 
 
+def _cholesky_solve(b: Variable, factor: Variable, upper: bool = False) -> Variable:
+    """As in PyTorch, it reads one triangle, and both get a slope."""
+    below = np.tri(int(factor.shape[-1]), dtype=bool)
+    is_read = graph.constant(below.T if upper else below)
+    factor = v.derive(np.where(is_read, factor.value, np.float32(0)), (factor, lambda g: g))
+    lower = swap(factor, -1, -2) if upper else factor
+    return _solved(swap(lower, -1, -2), _solved(lower, b, True)[0], True)[0]
+
+
+def _log_determinant(a: Variable) -> Any:
+    """The sign, and the logarithm of the size."""
+    found, zero = _eliminated(a.value, _identity(a)), np.float32(0)
+    inverse = keep(v.derive(found.solution, (a, None)))
+    sign = functools.reduce(np.multiply, map(np.sign, found.pivots))
+    size = functools.reduce(np.add, [np.log(np.abs(pivot)) for pivot in found.pivots])
+    is_singular = found.is_singular()
+    rule = lambda g: g[..., None, None] * inverse.value.swapaxes(-1, -2)  # noqa: E731
+    return (
+        v.derive(np.where(is_singular, zero, sign), (a, lambda _: graph.full(a.shape, 0))),
+        v.derive(np.where(is_singular, np.float32(-np.inf), size), (a, rule)),
+        None,
+        None,
+    )
+
+
+def _determinant(a: Variable) -> Any:
+    def rule(g: Any) -> Any:
+        return (g * made.value)[..., None, None] * inverse.value.swapaxes(-1, -2)
+
+    found = _eliminated(a.value, _identity(a))
+    inverse = keep(v.derive(found.solution, (a, None)))
+    if a.wants:  # the slope of a singular matrix needs another formula, which the loop has
+        require(~found.is_singular())
+    product = functools.reduce(np.multiply, found.pivots)
+    made: Variable = v.derive(np.where(found.is_singular(), np.float32(0), product), (a, rule))
+    return made, None, None
+
+
 TABLE: dict[str, Callable[..., Any]] = {
     "mm bmm mv dot": _product,
     "addmm baddbmm addmv": _add_product,
     "_trilinear": _trilinear,
     "linalg_inv_ex": _inverse,
     "_linalg_solve_ex": _solve,
+    "cholesky_solve": _cholesky_solve,
+    "_linalg_det": _determinant,
+    "_linalg_slogdet": _log_determinant,
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,
     "_linalg_check_errors": lambda info, *_, **__: require(info.value == 0),

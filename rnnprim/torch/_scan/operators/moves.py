@@ -11,6 +11,7 @@ import numpy as np
 from .... import _graph as graph
 from .. import variables as v
 from ..variables import Variable
+from .indexing import put_rows
 
 Shape = Sequence[Any]
 
@@ -214,6 +215,7 @@ INVERSES: dict[str, Callable[..., Variable]] = {
     "permute": _unpermute,
     "slice": lambda x, new, _, *where: put_slice(x, new, *where),
     "select": lambda x, new, _, dim, index: _put_index(x, new, dim, index),
+    "pick": lambda x, new, _, dim, at: put_rows(x, dim, at, v.expand_dims(new, dim), adds=False),
     "unbind": lambda x, new, which, dim=0: _put_index(x, new, dim, which),
     "split": _put_piece,
     "split_with_sizes": _put_piece,

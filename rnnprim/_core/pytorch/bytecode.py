@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dis
+import functools
 import inspect
 import sys
 from types import CodeType
 from typing import Any
 
-from ..._core.pytorch.watcher import Routine
+from .watcher import Routine
 
 Action = tuple[str, int, Any]  # see Routine
 _ENDS = {  # the next instruction does not follow these
@@ -81,6 +82,23 @@ def _depths(code: CodeType) -> tuple[int, ...] | None:
         elif each.opname not in _ENDS:
             pending.append((place + 1, depth + dis.stack_effect(each.opcode, each.arg, jump=False)))
     return tuple(found.get(offset, 0) for offset in range(0, len(code.co_code), 2))
+
+
+@functools.lru_cache(256)
+def guards_a_raise(code: CodeType, offset: int) -> bool:
+    """Whether the next branch from this instruction on has a side that does nothing but raise."""
+    instructions = [*dis.get_instructions(code)]
+
+    def end_of_block(start: int) -> dis.Instruction:
+        later = (each for each in instructions if each.offset >= start)
+        return next(e for e in later if e.opname in _ENDS or e.opcode in dis.hasjrel + dis.hasjabs)
+
+    # While an instruction runs, a frame may point at the inline cache that follows it.
+    branch = end_of_block(max(each.offset for each in instructions if each.offset <= offset))
+    if not branch.opname.startswith("POP_JUMP"):
+        return False
+    sides = end_of_block(branch.offset + 1), end_of_block(branch.argval)
+    return any(side.opname == "RAISE_VARARGS" for side in sides)
 
 
 def routine_of(code: CodeType, is_trusted: bool, on_entry: str | None = None) -> Routine:
