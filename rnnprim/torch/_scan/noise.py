@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ METHODS = {name: name for name in _IN_PLACE.split()}
 METHODS |= dict.fromkeys(["rand", "rand_like"], "uniform_")
 METHODS |= dict.fromkeys(["randn", "randn_like"], "normal_")
 METHODS |= dict.fromkeys(["random_", "randint", "randint_like"], "random_")
+
+_NORMAL_BLOCK = 16  # PyTorch makes normal numbers in blocks, and a ragged end in another way
 
 Generators = dict[int, torch.Generator]  # by the address of the one that each stands in for
 
@@ -51,12 +54,41 @@ def copies_of(draws: Sequence[Draw]) -> Generators:
     return {key: torch.Generator().set_state(each.get_state()) for key, each in originals.items()}
 
 
+@functools.cache
+def _draws_in_order(method: str, dtype: torch.dtype) -> bool:
+    """Whether a draw gives the numbers of its two halves. Some builds seed MKL for each draw."""
+    given = {"bernoulli_": (0.5,), "geometric_": (0.5,), "random_": (2,)}.get(method, ())
+    whole, halves = (torch.empty(2, 2 * _NORMAL_BLOCK, dtype=dtype, device="cpu") for _ in range(2))
+    first, second = torch.Generator(), torch.Generator()
+    getattr(whole, method)(*given, generator=first)
+    for half in halves:
+        getattr(half, method)(*given, generator=second)
+    return torch.equal(whole, halves) and torch.equal(first.get_state(), second.get_state())
+
+
+def _can_join(draws: Sequence[Draw]) -> bool:
+    """Whether one draw gives the numbers of all these, at all steps."""
+    first = draws[0]
+    for draw in draws:
+        if not draw._replace(shape=first.shape).is_like(first) or draw.strides is not None:
+            return False
+        if draw.method == "normal_" and draw.shape.numel() % _NORMAL_BLOCK:
+            return False
+    return _draws_in_order(first.method, first.dtype)
+
+
 def draw_steps(draws: Sequence[Draw], steps: int, copies: Generators | None = None) -> list[Tensor]:
-    """A sequence for each draw. Drawing step by step gives the loop's numbers for its seed."""
-    noise = [torch.empty(steps, *draw.shape, dtype=draw.dtype, device="cpu") for draw in draws]
+    """A sequence for each draw, with the loop's numbers for its seed."""
     fillers = [
         draw.filler(draw.generator if copies is None else copies[draw.address()]) for draw in draws
     ]
+    if _can_join(draws):
+        counts = [draw.shape.numel() for draw in draws]
+        joined = torch.empty(steps, sum(counts), dtype=draws[0].dtype, device="cpu")
+        fillers[0](joined)
+        pairs = zip(joined.split(counts, 1), draws, strict=True)
+        return [part.reshape(steps, *draw.shape) for part, draw in pairs]
+    noise = [torch.empty(steps, *draw.shape, dtype=draw.dtype, device="cpu") for draw in draws]
     for parts in zip(*(sequence.unbind() for sequence in noise), strict=True):
         for fill, part in zip(fillers, parts, strict=True):
             fill(part)
