@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import gc
+import random
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.nn.utils import rnn
 from torch.utils import _pytree as pytree
 
 from rnnprim.torch import Scan, report, scan
+from rnnprim.torch._scan import known, launch
 
 
 class Decoder(nn.Module):
@@ -46,6 +49,39 @@ def test_new_lengths_batches_and_memories_need_no_new_plan(plans):
     for sizes in (12, 7, 3), (9, 2, 13), (4, 4, 4), (6, 6, 6), (17, 5, 10):
         model.agrees(*sizes)
     assert len(plans) == count
+
+
+def test_a_new_size_gives_the_bits_of_a_first_call():
+    model, choose = Decoder(), random.Random(0)
+    calls = [
+        (torch.randn(steps, rows, 4), torch.randn(rows, length, 6), torch.rand(rows, length) < 0.3)
+        for steps, rows, length in [choose.sample([1, 2, 5, 16, 17, 40, 90], 3) for _ in range(8)]
+    ]
+
+    def outcome(given):
+        (y, weights), last = model(scan, *given, strict=True)
+        return y, weights, last, torch.autograd.grad(y.sum() + last.sum(), [*model.parameters()])
+
+    for given, found in zip(calls, [*map(outcome, calls)], strict=True):
+        launch.SHARED.clear()
+        torch.testing.assert_close(found, outcome(given), rtol=0, atol=0)
+
+
+def test_memory_does_not_grow_with_the_sizes_seen(monkeypatch):
+    monkeypatch.setattr(known, "_MOST_SHAPES", 4)
+    cell = nn.RNNCell(3, 3)
+
+    def objects_after(sizes):
+        for rows in sizes:
+            memory = torch.randn(rows, rows + 3, 3)
+            step = lambda x, h, memory=memory: (h, cell(x, h + memory.mean(1)))  # noqa: E731
+            for _ in range(2):  # the second call writes a transcript
+                scan(step, torch.randn(5, rows, 3), memory[:, 0], strict=True)
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(range(10, 30))
+    assert objects_after(range(30, 70)) < before + 40
 
 
 @pytest.mark.parametrize("sizes", [(1, 1, 1), (2, 1, 5), (3, 6, 1), (6, 6, 6), (70, 33, 17)])

@@ -146,3 +146,14 @@ def test_a_check_that_fails_at_a_late_step_raises_pytorchs_error(draw, error, me
     x[7, 1, 0] = -1
     with pytest.raises(error, match=message):
         scan(step, x, torch.zeros(2), strict=True)
+
+
+@pytest.mark.parametrize("width", [3, 16, 20])
+@pytest.mark.parametrize("method", ["normal_", "uniform_", "exponential_", "bernoulli_"])
+def test_draws_of_one_kind_have_the_loops_numbers_at_any_width(method, width):
+    def step(_, h):
+        first, second = (getattr(torch.empty(rows, width), method)(0.5) for rows in (1, 3))
+        return first + second, h + 1
+
+    for _ in range(2):
+        like_the_loop(lambda scan: scan(step, None, torch.zeros(1), steps=9))

@@ -18,7 +18,7 @@ from .nests import Form, build, flatten
 from .plans import Plans
 from .probe import Probe
 
-_MOST_SHAPES = 256
+_MOST_SHAPES = 64  # of one step, which bounds the memory of its transcripts
 _LONGEST_PAUSE = 64
 
 
