@@ -64,7 +64,7 @@ def _depths(code: CodeType) -> tuple[int, ...] | None:
     instructions = [*bytecode]
     places = {each.offset: place for place, each in enumerate(instructions)}
     handlers = bytecode.exception_entries  # type: ignore[attr-defined]
-    pending = [(0, 0), *[(places[h.target], h.depth + int(h.lasti) + 1) for h in handlers]]
+    pending = [(0, 0), *[(places[h.target], h.depth + (2 if h.lasti else 1)) for h in handlers]]
     found: dict[int, int] = {}
     while pending:
         place, depth = pending.pop()
@@ -102,8 +102,8 @@ def guards_a_raise(code: CodeType, offset: int) -> bool:
 
 
 def routine_of(code: CodeType, is_trusted: bool, on_entry: str | None = None) -> Routine:
-    starred = [code.co_flags & flag for flag in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS)]
-    arguments = code.co_argcount + code.co_kwonlyargcount + sum(map(bool, starred))
+    starred = [f for f in (inspect.CO_VARARGS, inspect.CO_VARKEYWORDS) if code.co_flags & f]
+    arguments = code.co_argcount + code.co_kwonlyargcount + len(starred)
     cells = [name for name in code.co_cellvars if name not in code.co_varnames]
     own_cells = cells if sys.version_info >= (3, 11) else code.co_cellvars
     variables = code.co_nlocals + len(own_cells) + len(code.co_freevars)

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .transcript import Writer
+from .transcript import TranscriptWriter
 from .watcher import Watcher
 
 _Result = TypeVar("_Result")
@@ -19,11 +19,11 @@ class Slot:
     kind: str
     index: int
 
-class Operator:
+class TorchOperator:
     overload: Any
     call: Any
     name: Any
-    way: str | None
+    handler: str | None
     roles: dict[int | str, int]
     is_view: bool
     detaches: bool
@@ -31,7 +31,7 @@ class Operator:
 
 def with_gradients(enabled: bool, function: Callable[..., _Result], *arguments: Any) -> _Result: ...
 
-class Recording:
+class RecorderCore:
     operations: list[Any]
     tensors: list[Any]
     roots: list[int]
@@ -43,12 +43,12 @@ class Recording:
     has_untracked: bool
     function: str | None
     arguments: Any
-    writer: Writer | None
+    writer: TranscriptWriter | None
     def __init__(
         self,
         watcher: Watcher,
-        operators: dict[int, Operator],
-        lookouts: dict[str, str],
+        operators: dict[int, TorchOperator],
+        monitored: dict[str, str],
         dtypes: frozenset[torch.dtype],
     ) -> None: ...
     def record(self, function: Any, *arguments: Any) -> Any: ...
@@ -57,10 +57,10 @@ class Recording:
     def flags_of(self, tensor: Slot) -> int: ...
     def slot_of(self, tensor: Any, tracks: bool = False) -> Slot: ...
     def encoded(
-        self, op: Operator, args: Sequence[Any], keywords: dict[str, Any]
+        self, op: TorchOperator, args: Sequence[Any], keywords: dict[str, Any]
     ) -> tuple[Any, Any, bool, int]: ...
     def write(
-        self, op: Operator, encoded: tuple[Any, Any, bool, int], result: Any
+        self, op: TorchOperator, encoded: tuple[Any, Any, bool, int], result: Any
     ) -> tuple[Slot, ...]: ...
 
-class Lookout: ...
+class FunctionMonitor: ...

@@ -1,7 +1,7 @@
 """Writes down the operators that a step runs. This is the part that every operator passes.
 
-It is both a dispatch mode and, through `Lookout`, a function mode. Both are pushed and popped here,
-where no signal is delivered, so that Ctrl-C cannot leave one behind.
+It is both a dispatch mode and, through `FunctionMonitor`, a function mode. Both are pushed and
+popped here, where no signal is delivered, so that Ctrl-C cannot leave one behind.
 """
 
 import torch
@@ -63,20 +63,20 @@ cpdef Slot slot(str kind, Py_ssize_t index):
     return found
 
 
-cdef class Operator:
+cdef class TorchOperator:
     """One overload of PyTorch's, with its `roles` for numbers, by position and by keyword.
 
-    `name` is its key in the table of operators, if it has one. `way` names the recorder's method
-    that runs it, if it is not simply run and written down.
+    `name` is its key in the table of operators, if it has one. `handler` names the recorder's
+    method that runs it, if it is not simply run and written down.
     """
 
     cdef public object overload, call
-    cdef public str name, way
+    cdef public str name, handler
     cdef public dict roles
     cdef public bint is_view, detaches, mutates
 
     def __repr__(self):
-        return f"Operator({self.name})"
+        return f"TorchOperator({self.name})"
 
 
 def unchanged(tensor):
@@ -97,7 +97,7 @@ def with_gradients(bint enabled, function, *arguments):
         set_grad_enabled(before)
 
 
-cdef class Recording:
+cdef class RecorderCore:
     """An operation is (operator, arguments, keywords, results, their types, gradients are on).
 
     Tensors, sizes and scalars are slots in it, whose values are in `tensors` and `numbers`. The
@@ -111,26 +111,26 @@ cdef class Recording:
     cdef readonly bint trains, has_untracked
     cdef public object function, arguments  # the call of PyTorch's that the step is in
     cdef public object writer  # of a transcript, if one is wanted
-    cdef dict operators, lookouts
+    cdef dict operators, monitored
     cdef frozenset dtypes
     cdef int seen  # the flags of the arguments that have been encoded
 
-    def __init__(self, Watcher watcher, dict operators, dict lookouts, frozenset dtypes):
-        self.watcher, self.operators, self.lookouts = watcher, operators, lookouts
+    def __init__(self, Watcher watcher, dict operators, dict monitored, frozenset dtypes):
+        self.watcher, self.operators, self.monitored = watcher, operators, monitored
         self.operations, self.tensors, self.roots, self.flags, self.slots = [], [], [], [], {}
         self.numbers, self.dtypes = {"size": [], "float": [], "int": []}, dtypes
         self.trains = is_grad_enabled()
 
     def record(self, function, *arguments):
         """The caller's hooks for saved tensors, such as a checkpoint's, do not see this call."""
-        cdef Lookout lookout = self.lookout_type()
-        lookout.recording = self
+        cdef FunctionMonitor monitor = self.monitor_type()
+        monitor.recording = self
         cdef bint hides = self.trains and (top_hooks is None or top_hooks(False) is not None)
         functions, dispatches, had_gradients = count_function(), count_dispatch(), is_grad_enabled()
         if hides:
             push_hooks(detached, unchanged)
         try:
-            push_function(lookout)
+            push_function(monitor)
             push_dispatch(self)
             result = self.watcher.watch(function, *arguments)
             if is_grad_enabled() != had_gradients:
@@ -199,7 +199,7 @@ cdef class Recording:
             self.refuse("the step computes with complex numbers")
         return value
 
-    cpdef tuple encoded(self, Operator op, args, dict keywords):
+    cpdef tuple encoded(self, TorchOperator op, args, dict keywords):
         """The arguments, the keywords, whether gradients are on, and whether any of it varies."""
         cdef bint tracks = self.trains and is_grad_enabled() and not op.detaches
         cdef dict roles = op.roles
@@ -213,7 +213,7 @@ cdef class Recording:
             ])
         return first, second, tracks, self.seen & VARYING
 
-    cpdef tuple write(self, Operator op, tuple encoded, result):
+    cpdef tuple write(self, TorchOperator op, tuple encoded, result):
         """Adds an operation, and gives the slots of its results."""
         args, keywords, tracks, varying = encoded
         cdef int flags = varying
@@ -234,15 +234,15 @@ cdef class Recording:
 
     def __torch_dispatch__(self, overload, types, args=(), kwargs=None):
         cdef dict keywords = kwargs or NO_KEYWORDS
-        cdef Operator op = self.operators.get(<size_t><PyObject*>overload)
+        cdef TorchOperator op = self.operators.get(<size_t><PyObject*>overload)
         self.watcher.paused += 1
         try:
             if op is None:
                 op = self.on_new_operator(overload)
             if self.writer is not None and self.function is None:
                 self.writer.lines = None  # no function has led to this operator
-            if op.way is not None:
-                return getattr(self, op.way)(op, args, keywords)
+            if op.handler is not None:
+                return getattr(self, op.handler)(op, args, keywords)
             encoded = self.encoded(op, args, keywords)
             result = op.call(*args, **keywords)
             self.write(op, encoded, result)
@@ -255,20 +255,20 @@ cdef class Recording:
             self.watcher.paused -= 1
 
 
-cdef class Lookout:
-    """Sees the functions that pass through no operator. `lookouts` names a method for each."""
+cdef class FunctionMonitor:
+    """Sees the functions that pass through no operator. `monitored` names a method for each."""
 
-    cdef Recording recording
+    cdef RecorderCore recording
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        cdef Recording recording = self.recording
+        cdef RecorderCore recording = self.recording
         cdef dict keywords = kwargs or NO_KEYWORDS
         if recording.watcher.paused:
             return function(*args, **keywords)
         name = getattr(function, "__name__", "")
         if name == "__get__":
             name = getattr(function.__self__, "__name__", "")
-        method = recording.lookouts.get(name)
+        method = recording.monitored.get(name)
         if method is not None:
             recording.watcher.paused += 1
             try:

@@ -33,7 +33,7 @@ def kind_of(tensor):
     return kind, tensor.shape, tensor.stride() if kind[3] is torch.strided else None
 
 
-cdef class Script:
+cdef class Encoder:
     """Puts values in a form that can be compared. `own` has the place of each tensor that the step
     was given or has made, by id. `outside` has the others, in the order of their first use."""
 
@@ -72,7 +72,7 @@ cdef class Script:
 
 
 @cython.final
-cdef class Writer(Script):
+cdef class TranscriptWriter(Encoder):
     """`lines` is None once the step has done what a transcript cannot show."""
 
     cdef public list lines
@@ -106,7 +106,7 @@ cdef class Writer(Script):
             self.lines = None
 
 
-cdef class Reader(Script):
+cdef class TranscriptReader(Encoder):
     """A function mode that follows the lines of a transcript."""
 
     cdef list lines, tokens

@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn.utils import rnn
 
 from .._arguments import check_lengths, read_lengths, read_reset
-from .loop import Call
+from .loop import ScanCall
 from .masks import masks_of
 from .nests import build, check_tensors, flatten, tensors_of
 
 
-class Arguments(NamedTuple):
+class ScanArguments(NamedTuple):
     """As the caller gave them."""
 
     xs: Any
@@ -26,10 +26,15 @@ class Arguments(NamedTuple):
     batch_first: bool
     reverse: bool
 
+    @property
+    def axis(self) -> int:
+        """Of time."""
+        return 1 if self.batch_first else 0
 
-def _count(given: Arguments, x: list[Tensor], name: str) -> Any:
+
+def _count(given: ScanArguments, x: list[Tensor], name: str) -> Any:
     """The number of steps."""
-    axis = int(given.batch_first)
+    axis = given.axis
     for part in x:
         if part.ndim <= axis or part.shape[axis] != x[0].shape[axis]:
             axes = "batch, steps" if given.batch_first else "steps"
@@ -50,7 +55,7 @@ def _count(given: Arguments, x: list[Tensor], name: str) -> Any:
     return steps
 
 
-def _rows(given: Arguments, x: list[Tensor], state: Any, name: str) -> Any:
+def _rows(given: ScanArguments, x: list[Tensor], state: Any, name: str) -> Any:
     """The batch size, which only masks need."""
     axis = 0 if given.batch_first else 1
     for part in x:
@@ -77,12 +82,12 @@ def check_state(parts: list[Tensor], rows: Any) -> None:
             )
 
 
-def read_masks(given: Arguments, x: list[Tensor], state: Any, steps: Any, name: str) -> Any:
+def read_masks(given: ScanArguments, x: list[Tensor], state: Any, steps: Any, name: str) -> Any:
     """`lengths`, and `reset` with time first."""
     lengths, reset = given.lengths, given.reset
     if lengths is None and reset is None:
         return None, None
-    rows, whole = _rows(given, x, state, name), x[0].shape[given.batch_first] if x else steps
+    rows, whole = _rows(given, x, state, name), x[0].shape[given.axis] if x else steps
     if reset is not None:
         reset = read_reset(reset, (rows, whole) if given.batch_first else (whole, rows))
         reset = reset.T if given.batch_first else reset
@@ -90,9 +95,9 @@ def read_masks(given: Arguments, x: list[Tensor], state: Any, steps: Any, name: 
     return None if lengths is None else read_lengths(lengths, steps, rows, True), reset
 
 
-def call_of(step: Any, given: Arguments, state: Any, name: str, reads: bool = True) -> Call:
+def call_of(step: Any, given: ScanArguments, state: Any, name: str, reads: bool = True) -> ScanCall:
     """Only if it `reads` does it check the values of `lengths`, which a tracer cannot."""
-    (form, x), axis = flatten(given.xs), int(given.batch_first)
+    (form, x), axis = flatten(given.xs), given.axis
     check_tensors(form, name)
     steps = _count(given, x, name)
     lengths, reset = read_masks(given, x, state, steps, name)
@@ -103,19 +108,19 @@ def call_of(step: Any, given: Arguments, state: Any, name: str, reads: bool = Tr
     masks = masks_of(lengths, reset, steps, given.reverse)
     if given.reverse and given.until is not None:  # a loop that may stop early goes forwards
         x, masks = [part.flip(axis) for part in x], masks and masks.flipped()
-    return Call(
+    return ScanCall(
         step, given.until, form, x, steps, axis, given.reverse and given.until is None, masks
     )
 
 
-def unflipped(y: Any, given: Arguments) -> Any:
+def unflipped(y: Any, given: ScanArguments) -> Any:
     if not given.reverse or given.until is None:
         return y
     form, parts = flatten(y)
-    return build(form, [part.flip(min(int(given.batch_first), part.ndim - 1)) for part in parts])
+    return build(form, [part.flip(min(given.axis, part.ndim - 1)) for part in parts])
 
 
-def unpacked(given: Arguments) -> Arguments:
+def unpacked(given: ScanArguments) -> ScanArguments:
     """A packed sequence is padded, with its rows in the caller's order."""
     for name in "steps", "until", "lengths":
         if getattr(given, name) is not None:

@@ -16,7 +16,7 @@ from .fed import FedNumbers
 from .interpreter import Name
 from .plans import Plans, Tensors, cut
 from .storing import reached
-from .variables import Rows, Variable
+from .variables import RowSlopes, Variable
 
 
 class Backward:
@@ -65,7 +65,7 @@ class Backward:
         assert storage is not None
         inputs, numbers, steps = plans.read(tensors)
         flags, stored, given = cut(
-            tensors[len(plans.types) :], int(plans.step.stop is not None), len(storage.stored)
+            tensors[len(plans.types) :], plans.step.flag_count, len(storage.stored)
         )
         taken = flags[0].shape[0] if flags else steps
         places = [place for place, has in enumerate(self.present) if has]
@@ -138,8 +138,8 @@ class _BackwardStep:
         outputs = [each.total(shares.pop(each)) for each in body.inputs.x if each in shares]
         # What is left belongs to what is the same at every step, and is summed over the steps.
         self.shares = [(each, share) for each, group in shares.items() for share in group]
-        outputs += [t for _, share in self.shares if type(share) is Rows for t in share]
-        terms = [share for _, share in self.shares if type(share) is not Rows]
+        outputs += [t for _, share in self.shares if type(share) is RowSlopes for t in share]
+        terms = [share for _, share in self.shares if type(share) is not RowSlopes]
         if not set(unknown).isdisjoint(graph.ancestors(new + outputs + terms)):
             raise RefusalError("the backward step needs a value that was not stored")
         return new, outputs, terms
@@ -150,7 +150,10 @@ class _BackwardStep:
         found = {each: next(stacks) for each in given.x if each in self.has_slope}
         found |= {given.state[p]: g for p, g in first.items() if given.state[p] in self.has_slope}
         seeds = [
-            (each, Rows(next(stacks), next(stacks)) if type(share) is Rows else next(sums))
+            (
+                each,
+                RowSlopes(next(stacks), next(stacks)) if type(share) is RowSlopes else next(sums),
+            )
             for each, share in self.shares
         ]
         found |= {each: each.total(shares) for each, shares in v.backward(seeds, False).items()}

@@ -13,7 +13,7 @@ from . import variables as v
 from .fed import FedNumbers
 from .interpreter import Interpreter, Keeper
 from .masks import has_rows
-from .step import Step
+from .step import RecordedStep
 from .variables import Variable
 
 _Item = TypeVar("_Item")
@@ -39,7 +39,7 @@ class Inputs(Generic[_Item]):
         return self.x + self.masks + self.noise
 
 
-class Options(NamedTuple):
+class LoopOptions(NamedTuple):
     has_lengths: bool
     has_reset: bool
     axis: int  # of time, in x and y
@@ -56,13 +56,13 @@ def _where(rows: Variable | None, yes: Sequence[Variable], no: Any = None) -> li
     return found
 
 
-class Body:
+class StepGraph:
     """`inputs` has one step's row of each sequence, and `wanted` tells which need a gradient."""
 
     def __init__(
         self,
-        step: Step,
-        options: Options,
+        step: RecordedStep,
+        options: LoopOptions,
         inputs: Inputs[Any],
         wanted: Inputs[bool],
         numbers: FedNumbers,

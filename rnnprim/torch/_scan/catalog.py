@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._core.pytorch import private
-from ..._core.pytorch.recording import SCALAR, SIZE, Operator
+from ..._core.pytorch.recording import SCALAR, SIZE, TorchOperator
 from .operators import OPERATORS
 
 TYPES = {
@@ -19,7 +19,7 @@ TYPES = {
 }
 # Scalars of these names are only computed with. Any other may decide what is computed.
 _OPERANDS = "self", "other", "value", "min", "max", "fill_value", "s", "weight"
-_WAYS = {
+_HANDLERS = {
     "native_batch_norm": "run_batch_norm",
     "select": "run_select",
     "lift_fresh": "run_literal",
@@ -39,9 +39,11 @@ def obstacle(tensor: Tensor) -> str | None:
     return None if tensor.dtype in TYPES else f"{tensor.dtype}, not float32"
 
 
-def invented(name: str, call: Callable[..., Any] | None = None, is_view: bool = False) -> Operator:
+def invented(
+    name: str, call: Callable[..., Any] | None = None, is_view: bool = False
+) -> TorchOperator:
     """An operator that PyTorch does not have."""
-    made = Operator()
+    made = TorchOperator()
     made.name, made.call, made.roles, made.is_view = name, call, {}, is_view
     return made
 
@@ -62,12 +64,12 @@ def _key(name: str, overload: str) -> str | None:
     return next((key for key in (f"{name}.{overload}", name) if key in OPERATORS), None)
 
 
-def _way(made: Operator, name: str) -> str | None:
+def _handler(made: TorchOperator, name: str) -> str | None:
     overload = made.overload
     if private.has_kernel_for(overload.name(), private.COMPOSITE):
         return "run_composite"
-    if name in _WAYS:
-        return _WAYS[name]
+    if name in _HANDLERS:
+        return _HANDLERS[name]
     if torch.Tag.nondeterministic_seeded in overload.tags and made.name is None:
         return "run_draw"
     if torch.Tag.data_dependent_output in overload.tags:
@@ -79,8 +81,8 @@ def _way(made: Operator, name: str) -> str | None:
     return None if made.name else "run_unknown"
 
 
-def describe(overload: Any) -> Operator:
-    made = Operator()
+def describe(overload: Any) -> TorchOperator:
+    made = TorchOperator()
     made.overload, made.call, made.roles = (
         overload,
         getattr(overload, private.OVERLOAD_BUILTIN, overload),
@@ -88,7 +90,7 @@ def describe(overload: Any) -> Operator:
     )
     namespace = getattr(overload, "namespace", "")
     if namespace not in ("aten", "prims"):
-        made.way = "run_unseen" if namespace == "profiler" else "run_foreign"
+        made.handler = "run_unseen" if namespace == "profiler" else "run_foreign"
         return made
     schema = private.schema_of(overload)
     name = schema.name.partition("::")[2]
@@ -97,17 +99,17 @@ def describe(overload: Any) -> Operator:
     made.roles, made.detaches = _roles(schema), name == "detach"
     made.mutates = schema.is_mutable
     made.is_view = not made.mutates and any(each.alias_info for each in schema.returns)
-    made.way = _way(made, name)
+    made.handler = _handler(made, name)
     return made
 
 
-def pure_form(op: Operator) -> Any:
+def pure_form(op: TorchOperator) -> Any:
     """The overload that gives what an operator in place would write, if there is one."""
     packet = getattr(torch.ops.aten, private.schema_of(op.overload).name[len("aten::") : -1], None)
     names = (private.overload_name_of(op.overload) or "default"), "default", "int"
     return next((getattr(packet, name) for name in names if hasattr(packet, name)), None)
 
 
-def label(op: Operator) -> str:
+def label(op: TorchOperator) -> str:
     schema = getattr(op.overload, private.OVERLOAD_SCHEMA, None)
     return str(op.name or op.overload) if schema is None else str(schema.name)

@@ -12,14 +12,14 @@ from ..._core.pytorch.private import while_tracing
 from ..._core.pytorch.recording import with_gradients
 from .._autograd import issue_ticket, redeem_ticket
 from . import native
-from .arguments import Arguments, call_of, read_masks
+from .arguments import ScanArguments, call_of, read_masks
 from .cells import split
 from .effects import can_watch
 from .errors import RefusalError
 from .launch import SHARED, inputs_of, plans_for
 from .learning import Lesson, launch_of, learn
-from .loop import Loop
-from .module import MEMORIES, Memory
+from .loop import PythonLoop
+from .module import CACHES, ScanCache
 from .nests import build, flatten, form_of
 from .probe import rehearse
 
@@ -29,10 +29,10 @@ _SIGNATURES: list[tuple[Any, ...]] = []
 _CALL = "Tensor[] tensors, Tensor? lengths, Tensor? reset, SymInt key, int signature, bool[] wanted"
 
 
-def run(layer: Any, given: Arguments, first: Any) -> tuple[Any, Any] | None:
+def run(layer: Any, given: ScanArguments, first: Any) -> tuple[Any, Any] | None:
     """Dynamo traces this. None if the call has to leave the graph."""
     (x_form, x), (form, state) = flatten(given.xs), flatten(first)
-    cell, axis, forms = layer.cell, int(given.batch_first), (x_form, form)
+    cell, axis, forms = layer.cell, given.axis, (x_form, form)
     if forms[0][:2] == ("sequence", torch.nn.utils.rnn.PackedSequence) or not state:
         return None
     if not (x[0].shape[0] and x[0].shape[1] and all(part.is_cpu for part in x + state)):
@@ -42,32 +42,36 @@ def run(layer: Any, given: Arguments, first: Any) -> tuple[Any, Any] | None:
     tensors = [*x, *state, *cell.parameters(), *cell.buffers()]
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
     options = *forms, given.batch_first, given.reverse
-    signature = _signature(layer._memory, cell, options, len(x), rows, tuple(wanted))
+    signature = _signature(layer._cache, cell, options, len(x), rows, tuple(wanted))
     if signature < 0:
         return None
     lengths, reset = read_masks(given, x, first, x[0].shape[axis], "x")
     # Nothing reads this step's results. It has Dynamo guard all that the cell depends on.
     y, new = split(cell(build(forms[0], frame), first), first)
     (y_form, ys), state_form = flatten(y), form_of(new)
-    found = _scan(tensors, lengths, reset, layer._memory.key, signature, wanted)
+    found = _scan(tensors, lengths, reset, layer._cache.key, signature, wanted)
     return build(y_form, found[1 : 1 + len(ys)]), build(state_form, found[1 + len(ys) :])
 
 
-def _loop(memory: Memory, options: Any, parts: Sequence[Tensor], count: int, masks: Any) -> Loop:
+def _loop(
+    cache: ScanCache, options: Any, parts: Sequence[Tensor], count: int, masks: Any
+) -> PythonLoop:
     (x_form, state_form, batch_first, reverse), (lengths, reset) = options, masks
     reset = reset.T if batch_first and reset is not None else reset
-    given = Arguments(
+    given = ScanArguments(
         build(x_form, parts[:count]), None, None, lengths, reset, batch_first, reverse
     )
     state = build(state_form, parts[count:])
-    return Loop(call_of(memory.step, given, state, "x"), state)
+    return PythonLoop(call_of(cache.step, given, state, "x"), state)
 
 
-def _job(memory: Memory, loop: Loop, lesson: Lesson, parts: Sequence[Tensor]) -> tuple[Any, ...]:
+def _job(
+    cache: ScanCache, loop: PythonLoop, lesson: Lesson, parts: Sequence[Tensor]
+) -> tuple[Any, ...]:
     """The job, its tensors, and their places among the operator's where they have any."""
-    if lesson.doubt or lesson.start or lesson.steady is None or lesson.steady.places:
+    if lesson.doubt or lesson.start or lesson.steady is None or lesson.steady.locations:
         raise RefusalError(lesson.doubt or "its first step is not like the others")
-    call, launch, cell = loop.call, launch_of(loop, lesson), memory.step.cell
+    call, launch, cell = loop.call, launch_of(loop, lesson), cache.step.cell
     if launch.draws:
         raise RefusalError("the cell draws random numbers, which a pure operator must not")
     known = {id(t): place for place, t in enumerate([*parts, *cell.parameters(), *cell.buffers()])}
@@ -81,21 +85,23 @@ def _job(memory: Memory, loop: Loop, lesson: Lesson, parts: Sequence[Tensor]) ->
 
 
 @while_tracing
-def _signature(memory: Memory, cell: Any, options: Any, count: int, rows: Any, wanted: Any) -> int:
+def _signature(
+    cache: ScanCache, cell: Any, options: Any, count: int, rows: Any, wanted: Any
+) -> int:
     """Negative if a rehearsal on zeros does not show that the engine can run the cell."""
     parts = [torch.zeros(2, *shape, dtype=dtype, device="cpu") for shape, dtype in rows]
-    parts[:count] = [part.unsqueeze(int(options[2])) for part in parts[:count]]
+    parts[:count] = [part.unsqueeze(1 if options[2] else 0) for part in parts[:count]]
     parts = [part.requires_grad_(wants) for part, wants in zip(parts, wanted, strict=False)]
-    if memory.step.cell is not cell or not can_watch():
+    if cache.step.cell is not cell or not can_watch():
         return -1
 
     def attempt() -> Any:
-        loop = _loop(memory, options, parts, count, (None, None))
+        loop = _loop(cache, options, parts, count, (None, None))
         if (probe := rehearse(loop, separates=True)) is None or probe.trouble() or probe.drift():
             return None
         try:
             job, tensors, _ = _job(
-                memory, loop, Lesson([probe], probe, 0, probe.unmasked, [], None), parts
+                cache, loop, Lesson([probe], probe, 0, probe.unmasked, [], None), parts
             )
             native.forward(job, tensors)
         except ValueError:
@@ -115,23 +121,23 @@ def _forward(
     tensors: list[Tensor], lengths: Any, reset: Any, key: int, signature: int, wanted: list[bool]
 ) -> tuple[Any, list[Tensor]]:
     """What backward needs, and the results."""
-    (options, count, carried, _), memory = _SIGNATURES[signature], MEMORIES[key]
+    (options, count, carried, _), cache = _SIGNATURES[signature], CACHES[key]
 
     def prepare() -> tuple[Any, ...]:
         parts = [
             t.detach().requires_grad_(w) for t, w in zip(tensors[:carried], wanted, strict=False)
         ]
-        loop = _loop(memory, options, parts, count, (lengths, reset))
+        loop = _loop(cache, options, parts, count, (lengths, reset))
         try:
-            return _job(memory, loop, learn(loop), parts)
+            return _job(cache, loop, learn(loop), parts)
         except RefusalError as error:
-            raise memory.history.refusal(f"{error}, and it is in a compiled graph") from None
+            raise cache.history.refusal(f"{error}, and it is in a compiled graph") from None
 
     with torch.inference_mode(False):  # which lets autograd work inside a custom operator
         job, own, places = with_gradients(any(wanted), prepare)
     own = [t.detach() if place is None else None for t, place in zip(own, places, strict=True)]
     found = native.forward(job, _merged(own, places, tensors))
-    memory.history.reason = None
+    cache.history.reason = None
     return (job, own, places, found[job.result_count() :]), [
         *map(torch.from_numpy, found[: job.result_count()])
     ]

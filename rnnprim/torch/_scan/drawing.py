@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core.pytorch import private
-from ..._core.pytorch.recording import VARYING, Operator
+from ..._core.pytorch.recording import VARYING, TorchOperator
 from . import noise
 from .catalog import label
 from .noise import METHODS, Draw
@@ -23,7 +23,7 @@ def _options(name: str, args: Any) -> tuple[Any, ...]:
     return tuple(args[:-1] if name == "randint" else args[1:])
 
 
-def run_draw(recorder: Recorder, op: Operator, args: Any, keywords: dict[str, Any]) -> Any:
+def run_draw(recorder: Recorder, op: TorchOperator, args: Any, keywords: dict[str, Any]) -> Any:
     name, keywords = private.schema_of(op.overload).name.removeprefix("aten::"), dict(keywords)
     if "out" in keywords:
         return recorder.run_unknown_write(op, args, keywords)
@@ -40,7 +40,9 @@ def run_draw(recorder: Recorder, op: Operator, args: Any, keywords: dict[str, An
     return recorder.run_plain(op, args, keywords)
 
 
-def _draw(recorder: Recorder, op: Operator, name: str, args: Any, keywords: Any, own: Any) -> Any:
+def _draw(
+    recorder: Recorder, op: TorchOperator, name: str, args: Any, keywords: Any, own: Any
+) -> Any:
     options, method = _options(name, args), METHODS[name]
     keywords.pop("generator", None)
     if op.mutates:

@@ -1,7 +1,7 @@
 """Tells, from what a step's Python does, whether it changes anything but PyTorch's tensors.
 
 A write to a fresh object is no side effect. A write to an attribute, an item or a variable is noted
-as a place, which may turn out to be state. Anything else that is not known to be pure is an effect.
+as a location, which may turn out to be state. Whatever else is not known to be pure is an effect.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ from ..._core.pytorch.bytecode import routine_of
 from ..._core.pytorch.watcher import Routine, Watcher
 from . import purity
 from .errors import Forbidden
-from .places import Item, Place, Variable
+from .locations import ClosureVariable, ContainerItem, Location
 
 # These modules change nothing that a later step could notice. The Python that they call is still
 # watched. Where they call a function of the user's, which may be compiled, `_ON_ENTRY` judges it.
@@ -89,17 +89,17 @@ class Effects(Watcher):
         self.rehearses = rehearses
         self.effect: str | None = None
         self.aliases: Container[int] = ()  # the ids of tensors that stand in for others
-        self.places: dict[Hashable, Place] = {}
+        self.locations: dict[Hashable, Location] = {}
 
     def note_effect(self, what: str) -> None:
         self.effect = self.effect or f"the step has a side effect: it {what}"
         if self.rehearses:
             raise Forbidden(self.effect)
 
-    def _note_place(self, place: Place) -> None:
+    def _note_location(self, location: Location) -> None:
         if self.rehearses:
-            self.note_effect(f"changes {place.name}")
-        self.places.setdefault(place.identity, place)
+            self.note_effect(f"changes {location.name}")
+        self.locations.setdefault(location.identity, location)
 
     def _is_fresh(self, thing: Any) -> bool:
         """Not if it only shows the contents of another object."""
@@ -158,7 +158,7 @@ class Effects(Watcher):
         if isinstance(getattr(type(module), name, None), property):
             return False
         if not self._is_fresh(module):
-            self._note_place(Place(module, name, f"{type(module).__name__}.{name}"))
+            self._note_location(Location(module, name, f"{type(module).__name__}.{name}"))
         return True
 
     def on_attribute(self, name: str, owner: Any) -> None:
@@ -171,7 +171,7 @@ class Effects(Watcher):
             return
         if not self._is_fresh(owner):
             label = getattr(owner, "__name__", None) if callable(owner) else None
-            self._note_place(Place(owner, name, f"{label or type(owner).__name__}.{name}"))
+            self._note_location(Location(owner, name, f"{label or type(owner).__name__}.{name}"))
 
     def on_item(self, stores: bool, owner: Any, key: Any) -> None:
         kind = type(owner)
@@ -182,18 +182,18 @@ class Effects(Watcher):
         if isinstance(owner, Tensor) or self._is_fresh(owner):
             return
         if stores and isinstance(owner, list) and type(key) is int and owner:
-            self._note_place(Item(owner, key % len(owner), "an item of a list"))
+            self._note_location(ContainerItem(owner, key % len(owner), "an item of a list"))
         elif stores and isinstance(owner, dict) and type(key).__hash__ is not None:
-            self._note_place(Item(owner, key, f"the item {key!r:.40} of a dict"))
+            self._note_location(ContainerItem(owner, key, f"the item {key!r:.40} of a dict"))
         else:
             self.on_change(None, owner)
 
     def on_global(self, name: str, variables: dict[str, Any]) -> None:
-        self._note_place(Item(variables, name, name))
+        self._note_location(ContainerItem(variables, name, name))
 
     def on_variable(self, name: str, cell: types.CellType) -> None:
         if id(cell) not in self.fresh:
-            self._note_place(Variable(cell, "", name))
+            self._note_location(ClosureVariable(cell, "", name))
 
     def on_own_variable(self, _: str, cell: types.CellType) -> None:
         self.fresh[id(cell)] = cell
@@ -349,5 +349,5 @@ def can_watch() -> bool:
         types.FunctionType(sample.__code__, {}, closure=sample.__closure__),
     )
     watcher.watch(functools.partial(stranger, 1, last=2))
-    owners = [type(place.owner) for place in watcher.places.values()]
+    owners = [type(location.owner) for location in watcher.locations.values()]
     return owners == [types.CellType, type(box), list] and "list.reverse" in str(watcher.effect)

@@ -9,16 +9,16 @@ from torch import Tensor
 
 from ..._core.pytorch import private
 from ..._core.pytorch.recording import with_gradients
-from .loop import Call, Loop, pair_of
+from .loop import PythonLoop, ScanCall, pair_of
 from .masks import masked_step
 from .nests import aligned, build, flatten, form_of, tensors_of
 
 
-def run_for_export(call: Call, state: Any) -> tuple[Any, Any]:
+def run_for_export(call: ScanCall, state: Any) -> tuple[Any, Any]:
     """For a fixed number of steps the loop is written out, which every exporter can take."""
     if call.until is not None and torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         raise ValueError("until cannot be traced: the trace would always stop at the same step")
-    loop = Loop(call, state)
+    loop = PythonLoop(call, state)
     if not isinstance(call.steps, torch.SymInt) or call.until is not None or not call.x:
         loop.run()
         return loop.stacked(loop.count), loop.state
@@ -28,7 +28,7 @@ def run_for_export(call: Call, state: Any) -> tuple[Any, Any]:
     return with_gradients(False, _run_as_one_operator, loop)
 
 
-def _run_as_one_operator(loop: Loop) -> tuple[Any, Any]:
+def _run_as_one_operator(loop: PythonLoop) -> tuple[Any, Any]:
     """By PyTorch's own `scan`, which becomes ONNX's."""
     scan = private.scan_operator()
     call, masks = loop.call, loop.call.masks
@@ -39,9 +39,7 @@ def _run_as_one_operator(loop: Loop) -> tuple[Any, Any]:
     if len(tensors_of(new)) != len(state):
         raise ValueError("state is None; expected the first state, to export any number of steps")
     spares = loop.spares(form_of([loop.state]), state)
-    has_lengths, has_reset = (
-        masks is not None and mask is not None for mask in (masks or [0, 0])[:2]
-    )
+    has_lengths, has_reset = call.mask_kinds()
 
     def step(frame: list[Tensor], old: list[Tensor]) -> Any:
         y, new = call.step(build(call.x_form, frame), build(form, old))

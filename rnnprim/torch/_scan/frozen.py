@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from ..._core.pytorch import private
 from .._optimizers import watch_fused_optimizers
-from .known import Known, known_of
+from .known import KnownLaunch, known_of
 from .launch import Launch, Table, plans_for
 from .learning import Lesson
-from .loop import Call
+from .loop import ScanCall
 from .plans import Plans
 
 _MOST_LAUNCHES = 256  # one for each batch size
@@ -38,7 +38,7 @@ class Frozen:
 
     def forget(self) -> None:
         self._table: Table = {}
-        self._known: dict[Hashable, tuple[Known, list[int], list[Tensor]]] = {}
+        self._known: dict[Hashable, tuple[KnownLaunch, list[int], list[Tensor]]] = {}
         self._weights: list[Tensor] = []  # the constants of those plans
         self._read: list[Tensor] = []  # by the steps that are known
         self._packed = self._seen = _stamps([])
@@ -51,13 +51,13 @@ class Frozen:
         is_same = len(values) == len(self._values) and all(map(operator.is_, values, self._values))
         return is_same and _stamps(self._read) == self._seen
 
-    def admits(self, call: Call, launch: Launch) -> bool:
+    def admits(self, call: ScanCall, launch: Launch) -> bool:
         """Not if anything needs a gradient."""
         tensors = [*call.x, *launch.state, *launch.held]
         return not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
 
     def plans_for(
-        self, call: Call, launch: Launch, lesson: Lesson, key: Hashable
+        self, call: ScanCall, launch: Launch, lesson: Lesson, key: Hashable
     ) -> tuple[Plans, bool]:
         steady, first = lesson.steady, lesson.probes[0]
         assert steady is not None
@@ -83,7 +83,7 @@ class Frozen:
             self._read, self._seen, self._known = read, _stamps(read), {}
         plans, are_new = plans_for(call, launch, self._table, fixed)
         places = {id(part): place for place, part in enumerate(first.unmasked)}
-        is_plain = not (launch.start or steady.places) and len(places) == len(first.unmasked)
+        is_plain = not (launch.start or steady.locations) and len(places) == len(first.unmasked)
         if is_plain and all(id(part) in places for part in launch.state):
             if len(self._known) == _MOST_LAUNCHES:
                 self._known.clear()
@@ -91,7 +91,7 @@ class Frozen:
             self._known[key] = known_of(launch, plans, steady), order, launch.held
         return plans, are_new
 
-    def run(self, call: Call, key: Hashable, state: list[Tensor]) -> tuple[Any, Any] | None:
+    def run(self, call: ScanCall, key: Hashable, state: list[Tensor]) -> tuple[Any, Any] | None:
         """None unless a call of these shapes has been learnt."""
         if key not in self._known or not self._is_current():
             return None

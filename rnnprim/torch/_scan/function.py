@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from ..._runtime.checks import flag
 from .._dynamo import is_exporting, outside_graphs
 from . import running
-from .arguments import Arguments, call_of, packed, unflipped, unpacked
+from .arguments import ScanArguments, call_of, packed, unflipped, unpacked
 from .cells import CellStep
 from .export import run_for_export
 from .frozen import Frozen
@@ -49,13 +49,16 @@ def scan(
             f"until is a {type(until).__name__}; expected a function of y and the state"
         )
     options = flag("batch_first", batch_first), flag("reverse", reverse)
-    given, strict = Arguments(xs, steps, until, lengths, reset, *options), flag("strict", strict)
+    given, strict = (
+        ScanArguments(xs, steps, until, lengths, reset, *options),
+        flag("strict", strict),
+    )
     if is_dynamo_compiling() and is_exporting():
         return export(step, given, state, "xs")
     return run(step, given, state, None, strict, None)
 
 
-def export(step: Any, given: Arguments, state: Any, name: str) -> tuple[Any, Any]:
+def export(step: Any, given: ScanArguments, state: Any, name: str) -> tuple[Any, Any]:
     """For an exporter that traces Python."""
     y, state = run_for_export(call_of(step, given, state, name, reads=False), state)
     return unflipped(y, given), state
@@ -64,7 +67,7 @@ def export(step: Any, given: Arguments, state: Any, name: str) -> tuple[Any, Any
 @outside_graphs
 def run(
     step: Any,
-    given: Arguments,
+    given: ScanArguments,
     state: Any,
     history: History | None,
     strict: bool,

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
     from .recorder import Recorder
 
 
-class Node(NamedTuple):
+class CustomNode(NamedTuple):
     node: Any
     outputs: list[Tensor]
 
-    def is_like(self, other: Node) -> bool:
+    def is_like(self, other: CustomNode) -> bool:
         """Whether the two have one backward method, and left it the same numbers."""
         first, second = (
             {k: v for k, v in getattr(each, "__dict__", {}).items() if isinstance(v, int | float)}
@@ -71,7 +71,7 @@ def adopt(recorder: Recorder, tensor: Tensor, slot: Slot) -> Slot:
     varying = VARYING if recorder.varies([*outputs.values()]) else 0
     arguments = before, inputs, len(recorder.nodes)
     recorder.write(FUNCTION, (arguments, (), True, varying), [*outputs.values()])
-    recorder.nodes.append(Node(node, [*outputs.values()]))
+    recorder.nodes.append(CustomNode(node, [*outputs.values()]))
     return recorder.slots[id(tensor)]
 
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..._core.base import targets
-from ..._core.pytorch.transcript import Mismatch, Reader, kind_of
+from ..._core.pytorch.transcript import Mismatch, TranscriptReader, kind_of
 from .effects import Effects
 from .errors import Forbidden
-from .launch import Launch, Run
-from .loop import Call, join, pair_of
+from .launch import Launch, NativeRun
+from .loop import ScanCall, join, pair_of
 from .nests import Form, build, flatten
 from .plans import Plans
 from .probe import Probe
@@ -22,20 +22,20 @@ _MOST_SHAPES = 64  # of one step, which bounds the memory of its transcripts
 _LONGEST_PAUSE = 64
 
 
-def key_of(call: Call, form: Form, state: list[Tensor]) -> Hashable:
+def key_of(call: ScanCall, form: Form, state: list[Tensor]) -> Hashable:
     """All about a call's arguments but their values and the number of steps."""
-    masks, axis, frames = call.masks, call.axis, []
+    axis, frames = call.axis, []
     for kind, shape, strides in map(kind_of, call.x):
         is_dense = strides is not None and strides[-1] == 1
         frames.append((kind, shape[:axis], shape[axis + 1 :], is_dense and strides[axis + 1 :]))
     return (
         *(call.x_form, form, axis, call.reverse, call.until is None, *frames, *map(kind_of, state)),
-        *(masks and (masks.live is None, masks.clear is None), targets.active()),
+        *(call.mask_kinds(), targets.active()),
         *(torch.is_grad_enabled(), torch.get_default_dtype()),
     )
 
 
-class Known(NamedTuple):
+class KnownLaunch(NamedTuple):
     """A launch from the first step, without its tensors."""
 
     launch: Launch
@@ -43,34 +43,34 @@ class Known(NamedTuple):
     y_form: Form
     state_form: Form
 
-    def run(self, call: Call, state: list[Tensor], held: list[Tensor]) -> tuple[Any, Any]:
+    def run(self, call: ScanCall, state: list[Tensor], held: list[Tensor]) -> tuple[Any, Any]:
         masks = call.masks
         spares = masks.spare_frame(call.x, call.axis) + masks.spare_state(state) if masks else []
         launch = self.launch._replace(state=state, held=held, spares=spares)
-        last = (native := Run(call, launch, self.plans, call.steps)).finish()
+        last = (native := NativeRun(call, launch, self.plans, call.steps)).finish()
         return build(self.y_form, join(native.ys, call.axis)), build(self.state_form, last)[0]
 
 
-def known_of(launch: Launch, plans: Plans, steady: Probe) -> Known:
+def known_of(launch: Launch, plans: Plans, steady: Probe) -> KnownLaunch:
     blank = launch._replace(state=[], held=[], spares=[], drawn=[])
-    return Known(blank, plans, steady.y_form, steady.exit_form)
+    return KnownLaunch(blank, plans, steady.y_form, steady.exit_form)
 
 
-class _Reader(Reader, torch.overrides.TorchFunctionMode):
+class _ReaderMode(TranscriptReader, torch.overrides.TorchFunctionMode):
     """PyTorch's own code expects every mode to be of its class."""
 
 
 class Transcript:
     """`held` has the place of each tensor that the launch holds, among those from outside."""
 
-    def __init__(self, lines: list[Any], count: int, known: Known, held: list[int]) -> None:
+    def __init__(self, lines: list[Any], count: int, known: KnownLaunch, held: list[int]) -> None:
         self.lines, self.known, self.held = lines, known, held
         self.tokens = [torch.empty(0, device="cpu") for _ in range(count)]
         self.own = {id(token): place for place, token in enumerate(self.tokens)}
 
-    def check(self, call: Call, form: Form, count: int) -> list[Tensor] | None:
+    def check(self, call: ScanCall, form: Form, count: int) -> list[Tensor] | None:
         """Rehearses the step. Gives the tensors that it holds, if it does as it did."""
-        reader, watcher = _Reader(self.lines, self.tokens, self.own), Effects(rehearses=True)
+        reader, watcher = _ReaderMode(self.lines, self.tokens, self.own), Effects(rehearses=True)
         x, state = self.tokens[: len(call.x)], self.tokens[len(call.x) :][:count]
         watcher.aliases = {*map(id, state)}
         try:
@@ -102,14 +102,14 @@ class Backoff:
         self._pause = 0 if has_worked else min(2 * self._pause + 1, _LONGEST_PAUSE)
 
 
-class Shapes:
+class ShapeHistory:
     """What is known of one step for one key. A transcript is written if the key comes again."""
 
     def __init__(self) -> None:
         self.transcript: Transcript | None = None
         self.writing = Backoff(1)
 
-    def run(self, call: Call, form: Form, state: list[Tensor]) -> tuple[Any, Any] | None:
+    def run(self, call: ScanCall, form: Form, state: list[Tensor]) -> tuple[Any, Any] | None:
         if (transcript := self.transcript) is None:
             return None
         held = None if any(map(vars, state)) else transcript.check(call, form, len(state))
@@ -133,9 +133,9 @@ class Shapes:
         self.transcript = Transcript(writer.lines, len(writer.tensors), known, held)
 
 
-def shapes_for(table: dict[Hashable, Shapes], key: Hashable) -> Shapes:
+def shapes_for(table: dict[Hashable, ShapeHistory], key: Hashable) -> ShapeHistory:
     if (found := table.get(key)) is None:
         if len(table) >= _MOST_SHAPES:
             table.clear()
-        found = table[key] = Shapes()
+        found = table[key] = ShapeHistory()
     return found

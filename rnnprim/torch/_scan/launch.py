@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from ..._core.base import targets
 from . import native
-from .body import Inputs, Options
+from .body import Inputs, LoopOptions
 from .catalog import TYPES
 from .errors import FailedCheckError, RefusalError
-from .loop import Call
-from .native import Job
+from .loop import ScanCall
+from .native import NativeJob
 from .noise import Draw, copies_of, draw_steps
-from .plans import Kind, Plans
-from .step import Numbers, Step
+from .plans import InputKind, Plans
+from .step import Numbers, RecordedStep
 
 _MOST_STEPS = 64  # whose plans are kept; the one that was used longest ago goes first
 # With `until`, noise is drawn for a run of steps at a time. A run repays its packing, and what is
@@ -32,7 +32,7 @@ SHARED: Table = {}
 class Launch(NamedTuple):
     """What the engine needs to take every step from `start` on."""
 
-    step: Step
+    step: RecordedStep
     numbers: Numbers
     start: int
     state: list[Tensor]
@@ -42,7 +42,7 @@ class Launch(NamedTuple):
     drawn: list[list[Tensor]]  # the noise of each step that has been taken for real
 
 
-def inputs_of(call: Call, launch: Launch, noise: list[Tensor], span: slice) -> Inputs[Tensor]:
+def inputs_of(call: ScanCall, launch: Launch, noise: list[Tensor], span: slice) -> Inputs[Tensor]:
     x, masks = call.x, call.masks.sequences() if call.masks else []
     if (count := span.stop - span.start) != call.steps:
         x = [part.narrow(call.axis, span.start, count) for part in x]
@@ -51,10 +51,10 @@ def inputs_of(call: Call, launch: Launch, noise: list[Tensor], span: slice) -> I
 
 
 def plans_for(
-    call: Call, launch: Launch, table: Table, fixed: Sequence[bool] = ()
+    call: ScanCall, launch: Launch, table: Table, fixed: Sequence[bool] = ()
 ) -> tuple[Plans, bool]:
     """Also tells whether they are new. The held tensors that are `fixed` become constants."""
-    trains, masks = torch.is_grad_enabled(), call.masks
+    trains, has_masks = torch.is_grad_enabled(), call.mask_kinds()
     inputs = inputs_of(call, launch, [], slice(0, call.steps))
     groups = [
         tuple(
@@ -63,19 +63,18 @@ def plans_for(
         for group in inputs.groups
     ]
     groups[2] = tuple([(each.dtype, len(each.shape) + 1, False, False) for each in launch.draws])
-    has_masks = (
-        (False, False) if masks is None else (masks.live is not None, masks.clear is not None)
-    )
     key = launch.step, has_masks, call.axis, call.reverse, targets.active(), *groups, *fixed
     plans = table.pop(key, None)
     if is_new := plans is None:
-        kinds = Inputs(*[[Kind(TYPES[kind[0]], *kind[1:]) for kind in group] for group in groups])
+        kinds = Inputs(
+            *[[InputKind(TYPES[kind[0]], *kind[1:]) for kind in group] for group in groups]
+        )
         numbers = [kind for kind, values in launch.numbers.items() if values]
         numbers += [] if kinds.sequences() or "size" in numbers else ["size"]
         first = len(kinds.sequences() + kinds.state)
         held = itertools.compress(enumerate(launch.held, first), fixed)
         constants = {place: native.array(tensor).copy() for place, tensor in held}
-        options = Options(*has_masks, call.axis, call.reverse)
+        options = LoopOptions(*has_masks, call.axis, call.reverse)
         plans = Plans(launch.step, options, kinds, numbers, constants)
         for old in [*table][: max(len(table) + 1 - _MOST_STEPS, 0)]:
             table.pop(old, None)
@@ -86,10 +85,10 @@ def plans_for(
     return plans, is_new
 
 
-class Run:
+class NativeRun:
     """The results so far: `ys` has y for each run of steps."""
 
-    def __init__(self, call: Call, launch: Launch, plans: Plans, stop: int) -> None:
+    def __init__(self, call: ScanCall, launch: Launch, plans: Plans, stop: int) -> None:
         self.call, self.launch, self.plans, self.stop = call, launch, plans, stop
         self.ys: list[Sequence[Tensor]] = []
         self.done, self.has_stopped, self.has_drawn = launch.start, False, False
@@ -99,7 +98,7 @@ class Run:
         call = self.call
         noise = [each.flip(0) for each in noise] if call.reverse else noise
         inputs = inputs_of(call, self.launch, noise, call.span(self.done, self.done + count))
-        job = Job(self.plans, self.launch.numbers, count)
+        job = NativeJob(self.plans, self.launch.numbers, count)
         try:
             found = native.run(job, inputs.flat())
         except RefusalError:

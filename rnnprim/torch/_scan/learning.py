@@ -10,7 +10,7 @@ from torch import Tensor
 from .catalog import obstacle
 from .errors import RefusalError
 from .launch import Launch
-from .loop import Loop
+from .loop import PythonLoop
 from .masks import has_rows
 from .matching import Match
 from .nests import build, flatten, tensors_of
@@ -32,20 +32,20 @@ def _own_noise(probe: Probe) -> list[Tensor]:
     return [*map(probe.recorder.input, probe.recorder.draws)]
 
 
-def _only_step(loop: Loop, probe: Probe) -> Lesson:
+def _only_step(loop: PythonLoop, probe: Probe) -> Lesson:
     if probe.recorder.changed:
         return Lesson([probe], None, 1, [], [], probe.trouble())
     probe.find_entry()
     if not probe.drift():
         return Lesson([probe], probe, 0, probe.unmasked, [_own_noise(probe)], probe.trouble())
     # It has made its own state. A second step, if it is harmless, shows what that stands for.
-    second = None if probe.places or probe.trouble() or loop.call.until else rehearse(loop)
+    second = None if probe.locations or probe.trouble() or loop.call.until else rehearse(loop)
     if second is not None and not second.doubt([probe]) and (match := Match(probe, second)).holds:
         return Lesson([probe], second, 0, _state_for(loop, match), [match.noise()], None)
     return Lesson([probe], None, 1, [], [], probe.trouble())
 
 
-def _state_for(loop: Loop, match: Match) -> list[Tensor]:
+def _state_for(loop: PythonLoop, match: Match) -> list[Tensor]:
     """Before any masks. A part that the step does not read is what the caller gave, or zeros."""
     earlier, steady = match.earlier, match.steady
     unmasked = dict(zip(map(id, earlier.entry), earlier.unmasked, strict=True))
@@ -60,7 +60,7 @@ def _state_for(loop: Loop, match: Match) -> list[Tensor]:
     return state  # type: ignore[return-value]
 
 
-def _rehearsed(loop: Loop, writes: bool) -> Lesson | None:
+def _rehearsed(loop: PythonLoop, writes: bool) -> Lesson | None:
     """One step is enough if it has no effect at all, and cannot tell its state from any other."""
     call = loop.call
     state = tensors_of(loop.state)
@@ -78,7 +78,7 @@ def _rehearsed(loop: Loop, writes: bool) -> Lesson | None:
     return Lesson([probe], probe, 0, probe.unmasked, [], None)
 
 
-def learn(loop: Loop, rehearses: bool = True, writes: bool = False) -> Lesson:
+def learn(loop: PythonLoop, rehearses: bool = True, writes: bool = False) -> Lesson:
     if rehearses and (lesson := _rehearsed(loop, writes)):
         return lesson
     probes, doubt = probe_steps(loop)
@@ -105,7 +105,7 @@ def learn(loop: Loop, rehearses: bool = True, writes: bool = False) -> Lesson:
     return Lesson(probes, steady, start, state, drawn, doubt)
 
 
-def check_masks(loop: Loop, lesson: Lesson | None, is_native: bool) -> None:
+def check_masks(loop: PythonLoop, lesson: Lesson | None, is_native: bool) -> None:
     """Raises where a row might not start as the loop would start it on its own."""
     call, masks = loop.call, loop.call.masks
     if masks is None or not loop.count:
@@ -113,12 +113,12 @@ def check_masks(loop: Loop, lesson: Lesson | None, is_native: bool) -> None:
     explicit, firsts = tensors_of(loop.state), loop.firsts(*flatten(loop.carried()))
     has_start = lesson is not None and lesson.steady is not None and not lesson.start
     live, clear = masks.at(call.time(0))
-    if loop.places and clear is not None and not (is_native and has_start):
+    if loop.locations and clear is not None and not (is_native and has_start):
         held = [part for part in firsts[len(explicit) :] if part is not None]
         if any(has_rows(part, len(clear)) and part[clear].any() for part in held):
             raise ValueError(
                 "reset is true at the first step, which has already read the state in "
-                f"{loop.places[0].name}; clear that before the call"
+                f"{loop.locations[0].name}; clear that before the call"
             )
     restarts = masks.clear is not None and bool(
         masks.clear.sum() > (0 if has_start else clear.sum())
@@ -143,7 +143,7 @@ def _is_leaf(tensor: Tensor) -> bool:
     return tensor.grad_fn is None and not isinstance(tensor, torch.nn.Parameter)
 
 
-def launch_of(loop: Loop, lesson: Lesson) -> Launch:
+def launch_of(loop: PythonLoop, lesson: Lesson) -> Launch:
     steady = lesson.steady
     assert steady is not None
     step, recorder = steady.step(), steady.recorder

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import masks as masking
 from .effects import Effects
+from .locations import Location
 from .masks import Masks
 from .nests import (
     NONE,
@@ -24,10 +25,9 @@ from .nests import (
     outline,
     tensors_of,
 )
-from .places import Place
 
 
-class Call(NamedTuple):
+class ScanCall(NamedTuple):
     """Everything about a call but its state."""
 
     step: Callable[[Any, Any], Any]
@@ -43,6 +43,13 @@ class Call(NamedTuple):
         """Whether no row has a step."""
         live = self.masks and self.masks.live
         return not self.steps or (live is not None and not live.is_meta and not live.any())
+
+    def mask_kinds(self) -> tuple[bool, bool]:
+        """Whether it has lengths, and whether it has resets."""
+        masks = self.masks
+        return (
+            (False, False) if masks is None else (masks.live is not None, masks.clear is not None)
+        )
 
     def any_frame(self) -> Any:
         """The first step of x, or zeros if no row has one."""
@@ -75,17 +82,17 @@ def join(runs: Sequence[Sequence[Tensor]], axis: int) -> Sequence[Tensor]:
     return [torch.cat(each, min(axis, each[0].ndim - 1)) for each in zip(*runs, strict=True)]
 
 
-def changes(places: Sequence[Place]) -> tuple[list[Place], str | None]:
-    """The places that have new tensors, and the side effect if any other has changed."""
+def changes(locations: Sequence[Location]) -> tuple[list[Location], str | None]:
+    """The locations that have new tensors, and the side effect if any other has changed."""
     carried, effect = [], None
-    for place in places:
-        (old_form, before), (form, after) = flatten(place.before), flatten(place.get())
+    for location in locations:
+        (old_form, before), (form, after) = flatten(location.before), flatten(location.get())
         if form == old_form and [*map(id, before)] == [*map(id, after)]:
             continue
         if after and not has_objects(form):
-            carried.append(place)
+            carried.append(location)
         else:
-            effect = effect or f"the step has a side effect: it changes {place.name}"
+            effect = effect or f"the step has a side effect: it changes {location.name}"
     return carried, effect
 
 
@@ -99,16 +106,16 @@ def _fitting(old: Sequence[Tensor | None], new: Sequence[Tensor]) -> list[Tensor
     ]
 
 
-class Loop:
-    """A call in progress. What it *carries* is a list of the state and what its `places` hold."""
+class PythonLoop:
+    """A call in progress. It *carries* a list of the state and of what its `locations` hold."""
 
-    def __init__(self, call: Call, state: Any) -> None:
+    def __init__(self, call: ScanCall, state: Any) -> None:
         self.call, self.state, self.count, self.has_stopped = call, state, 0, False
-        self.places: list[Place] = []
+        self.locations: list[Location] = []
         self.ys: list[list[Tensor]] = []
         self.y_form: Form | None = None
         self._first_state = state
-        self._firsts: dict[Hashable, Any] = {}  # what each place held before the call
+        self._firsts: dict[Hashable, Any] = {}  # what each location held before the call
         self._unmasked: dict[Hashable, Any] = {}  # and before this step
 
     @functools.cached_property
@@ -120,16 +127,19 @@ class Loop:
         return self.has_stopped or self.count == self.call.steps
 
     def carried(self) -> list[Any]:
-        return [self.state, *[place.get() for place in self.places]]
+        return [self.state, *[location.get() for location in self.locations]]
 
     def carry(self, values: Sequence[Any]) -> None:
         self.state = values[0]
-        for place, value in zip(self.places, values[1:], strict=True):
-            place.set(value)
+        for location, value in zip(self.locations, values[1:], strict=True):
+            location.set(value)
 
     def firsts(self, form: Form, like: Sequence[Tensor]) -> list[Tensor | None]:
         """For each carried tensor, the one that the caller gave, if any."""
-        values = [self._first_state, *[self._firsts[place.identity] for place in self.places]]
+        values = [
+            self._first_state,
+            *[self._firsts[location.identity] for location in self.locations],
+        ]
         return _fitting(aligned(values, form), like)
 
     def spares(self, form: Form, like: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -147,7 +157,7 @@ class Loop:
         if call.masks is None:
             return frame, self.state
         (live, clear), values = call.masks.at(time), self.carried()
-        self._unmasked = {p.identity: v for p, v in zip(self.places, values[1:], strict=True)}
+        self._unmasked = {p.identity: v for p, v in zip(self.locations, values[1:], strict=True)}
         form, tensors = flatten(values)
         spare_frame, spare_state = self.spares(form, tensors)
         state, *rest = build(
@@ -156,17 +166,20 @@ class Loop:
         self.carry([self.state, *rest])
         return masking.where(live, frame, spare_frame), state
 
-    def finish(self, y: Any, state: Any, places: Sequence[Place] = ()) -> Any:
+    def finish(self, y: Any, state: Any, locations: Sequence[Location] = ()) -> Any:
         """Takes the step's results, and gives y as `until` is to see it."""
-        call, old, self.places = self.call, self.state, [*places]
-        for place in places:
-            self._firsts.setdefault(place.identity, place.before)
+        call, old, self.locations = self.call, self.state, [*locations]
+        for location in locations:
+            self._firsts.setdefault(location.identity, location.before)
         tensors, self.state = self.conform(y), state
         if call.masks is not None:
             self.check_rows(tensors, tensors_of(state))
         if call.masks is not None and call.masks.live is not None:
             live = call.masks.live[call.time(self.count)]
-            olds = [old, *[self._unmasked.get(place.identity, place.before) for place in places]]
+            olds = [
+                old,
+                *[self._unmasked.get(location.identity, location.before) for location in locations],
+            ]
             carried, new = flatten(self.carried())
             self.carry(
                 build(carried, masking.where(live, new, _fitting(aligned(olds, carried), new)))
@@ -204,7 +217,7 @@ class Loop:
         self.has_stopped = bool(flag.all() if isinstance(flag, Tensor) else flag)
 
     def run(self, watches: bool = False) -> None:
-        """Takes all the steps that are left. It `watches` them to find the places to mask."""
+        """Takes all the steps that are left. It `watches` them to find the locations to mask."""
         call, span = self.call, self.call.span(self.count, self.call.steps)
         if self.has_ended():
             return
@@ -215,7 +228,7 @@ class Loop:
             if watches:
                 watcher = Effects()
                 y, state = pair_of(watcher.watch(call.step, build(call.x_form, frame), state))
-                y = self.finish(y, state, changes([*watcher.places.values()])[0])
+                y = self.finish(y, state, changes([*watcher.locations.values()])[0])
             else:
                 y = self.finish(*pair_of(call.step(build(call.x_form, frame), state)))
             if call.until is not None:

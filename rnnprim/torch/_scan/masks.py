@@ -1,7 +1,8 @@
 """`lengths` and `reset`, as they are applied before and after each step in PyTorch.
 
-A row past its length repeats the first step of the longest row, and drops the result. Its own
-padding might give a NaN, which even a zero gradient would carry into the parameters' gradients.
+A row past its length is given *spares*, the x and the state of the longest row's first step, and
+drops the result. Its own padding might give a NaN, which even a zero gradient would carry into the
+parameters' gradients.
 """
 
 from __future__ import annotations

@@ -127,7 +127,9 @@ class Match:
         ours, theirs, bound = self.steady, self.earlier, dict[Slot, Slot]()
         if (ours.y_form, ours.exit_form) != (theirs.y_form, theirs.exit_form):
             return False
-        if [place.identity for place in ours.places] != [place.identity for place in theirs.places]:
+        if [each.identity for each in ours.locations] != [
+            each.identity for each in theirs.locations
+        ]:
             return False
         is_same = self._same((ours.y, ours.new), (theirs.y, theirs.new), bound)
         self.slots.update(bound)

@@ -14,7 +14,7 @@ from ..._core.pytorch import private
 from ..._runtime.checks import flag
 from .._dynamo import is_exporting
 from . import function
-from .arguments import Arguments, check_state
+from .arguments import ScanArguments, check_state
 from .cells import CellStep
 from .frozen import Frozen
 from .nests import check_tensors, flatten
@@ -22,17 +22,17 @@ from .reports import History
 
 _OPTIONS = "batch_first", "reverse", "strict", "frozen"
 _keys = itertools.count()
-MEMORIES: weakref.WeakValueDictionary[int, Memory] = weakref.WeakValueDictionary()
+CACHES: weakref.WeakValueDictionary[int, ScanCache] = weakref.WeakValueDictionary()
 
 
-class Memory:
+class ScanCache:
     """What one `Scan` keeps from call to call. No copy or pickle has it."""
 
     def __init__(self, cell: nn.Module, is_frozen: bool) -> None:
         self.step, self.history = CellStep(cell), History(type(cell).__name__, "Scan")
         self.frozen = Frozen(cell) if is_frozen else None
         self.key = next(_keys)  # a compiled graph holds only numbers, and finds the cell by this
-        MEMORIES[self.key] = self
+        CACHES[self.key] = self
 
 
 class Scan(nn.Module):
@@ -61,23 +61,23 @@ class Scan(nn.Module):
         self.cell = cell
         self.batch_first, self.reverse = flag("batch_first", batch_first), flag("reverse", reverse)
         self.strict, self.frozen = flag("strict", strict), flag("frozen", frozen)
-        self._memory = Memory(cell, self.frozen)
+        self._cache = ScanCache(cell, self.frozen)
         vars(self)["__module__"] = "torch.nn"  # so torch.fx calls it, and does not trace into it
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
-        del state["_memory"]
+        del state["_cache"]
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({"frozen": False} | state)  # type: ignore[no-untyped-call]
-        self._memory = Memory(self.cell, self.frozen)
+        self._cache = ScanCache(self.cell, self.frozen)
 
     def extra_repr(self) -> str:
         return ", ".join(f"{name}=True" for name in _OPTIONS if getattr(self, name))
 
     def _why_not_rnnprim(self) -> str | None:
-        return self._memory.history.reason
+        return self._cache.history.reason
 
     def forward(self, x: Any, state: Any = None, lengths: Any = None, reset: Any = None) -> Any:
         """Gives y, like x, and the last state.
@@ -88,9 +88,9 @@ class Scan(nn.Module):
         """
         if not isinstance(x, PackedSequence):
             _check_shapes(x, state, self.batch_first)
-        given, memory = (
-            Arguments(x, None, None, lengths, reset, self.batch_first, self.reverse),
-            self._memory,
+        given, cache = (
+            ScanArguments(x, None, None, lengths, reset, self.batch_first, self.reverse),
+            self._cache,
         )
         if is_dynamo_compiling():
             if is_exporting():
@@ -99,11 +99,11 @@ class Scan(nn.Module):
 
             if (found := compiled.run(self, given, state)) is not None:
                 return found
-        if memory.step.cell is not vars(self)[private.SUBMODULES]["cell"] or self.frozen != bool(
-            memory.frozen
+        if cache.step.cell is not vars(self)[private.SUBMODULES]["cell"] or self.frozen != bool(
+            cache.frozen
         ):
-            memory = self._memory = Memory(self.cell, self.frozen)
-        return function.run(memory.step, given, state, memory.history, self.strict, memory.frozen)
+            cache = self._cache = ScanCache(self.cell, self.frozen)
+        return function.run(cache.step, given, state, cache.history, self.strict, cache.frozen)
 
 
 def _check_shapes(nest: Any, state: Any, batch_first: bool) -> None:

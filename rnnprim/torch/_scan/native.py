@@ -21,7 +21,7 @@ from .replay import gradients_by_replay
 from .step import Numbers
 
 
-class Job(NamedTuple):
+class NativeJob(NamedTuple):
     """A run of steps that the engine can take, but for its tensors."""
 
     plans: Plans
@@ -43,7 +43,7 @@ def array(tensor: Tensor) -> Any:
     return np.from_dlpack(tensor)
 
 
-def _arrays(job: Job, tensors: Sequence[Tensor]) -> list[Any]:
+def _arrays(job: NativeJob, tensors: Sequence[Tensor]) -> list[Any]:
     plans, sizes = job.plans, job.numbers["size"]
     arrays = [array(tensors[place]) for place in plans.fed]
     plans.expect(arrays, sizes)
@@ -58,17 +58,17 @@ def _arrays(job: Job, tensors: Sequence[Tensor]) -> list[Any]:
 
 
 @within_torchs_threads
-def forward(job: Job, tensors: Sequence[Tensor]) -> list[Any]:
+def forward(job: NativeJob, tensors: Sequence[Tensor]) -> list[Any]:
     """y, the last state, and the rest of what the plan gives but for its checks."""
     plans = job.plans
     found: list[Any] = plans.forward(_arrays(job, tensors))
     stored = len(plans.storage.stored) if plans.storage else 0
-    return found[: job.result_count() + int(plans.step.stop is not None) + stored]
+    return found[: job.result_count() + plans.step.flag_count + stored]
 
 
 @within_torchs_threads
 def backward(
-    job: Job, tensors: Sequence[Tensor], saved: Sequence[Any], slopes: Sequence[Any]
+    job: NativeJob, tensors: Sequence[Tensor], saved: Sequence[Any], slopes: Sequence[Any]
 ) -> list[Tensor | None]:
     """The gradient of each tensor."""
     present, plans = tuple([slope is not None for slope in slopes]), job.plans
@@ -90,7 +90,7 @@ def _needs_pytorch(slopes: Sequence[Tensor | None]) -> bool:
     return any(s is not None and (obstacle(s) or not private.has_storage(s)) for s in slopes)
 
 
-def run(job: Job, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+def run(job: NativeJob, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
     """y, the last state and, with `until`, whether the loop went on after each step."""
     found, storage = [*map(torch.from_numpy, forward(job, tensors))], job.plans.storage
     if storage is None:
@@ -106,10 +106,12 @@ def run(job: Job, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
 
 class NativeScan(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, job: Job, found: list[Tensor], *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, job: NativeJob, found: list[Tensor], *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         count, plans = job.result_count(), job.plans
         assert plans.storage is not None
-        flags = found[count : count + int(plans.step.stop is not None)]
+        flags = found[count : count + plans.step.flag_count]
         ctx.job, ctx.taken = job, len(flags[0]) if flags else job.steps
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*tensors, *found[count:])

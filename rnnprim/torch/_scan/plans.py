@@ -10,19 +10,19 @@ import numpy as np
 from ... import _graph as graph
 from ..._core.base import targets
 from ..._graph import Function, Tensor
-from .body import Body, Inputs, Options
+from .body import Inputs, LoopOptions, StepGraph
 from .errors import RefusalError
 from .fed import FedNumbers
 from .interpreter import Keeper, Name
-from .step import Step
-from .storing import Storage, choose_storage
+from .step import RecordedStep
+from .storing import StoredValues, choose_storage
 from .variables import F32, Variable
 
 Tensors = list[Any]
 NUMBER_TYPES: dict[str, Any] = {"size": np.dtype(np.int64), "float": F32, "int": np.dtype(np.int64)}
 
 
-class Kind(NamedTuple):
+class InputKind(NamedTuple):
     """What the plans need to know of an input."""
 
     dtype: np.dtype[Any]
@@ -47,9 +47,9 @@ class Plans:
 
     def __init__(
         self,
-        step: Step,
-        options: Options,
-        kinds: Inputs[Kind],
+        step: RecordedStep,
+        options: LoopOptions,
+        kinds: Inputs[InputKind],
         numbers: Sequence[str],
         constants: dict[int, Any] | None = None,
     ) -> None:
@@ -57,7 +57,7 @@ class Plans:
         self.constants, self.target = constants or {}, targets.active()
         self.wanted: Inputs[bool] = kinds.like([kind.is_wanted for kind in kinds.flat()])
         self.trains = any(self.wanted.flat())
-        self.storage: Storage | None = None
+        self.storage: StoredValues | None = None
         self.refusal: str | None = None
         self.fed = [place for place in range(len(kinds.flat())) if place not in self.constants]
         self.types = {f"#{place}": kinds.flat()[place].dtype for place in self.fed}
@@ -123,13 +123,13 @@ class Plans:
 
     def body(
         self, given: Inputs[Any], rows: Tensors, numbers: FedNumbers, keeper: Keeper | None
-    ) -> Body:
+    ) -> StepGraph:
         """`rows` has one row of each sequence, and then the state."""
         inputs, wanted = given.like([*rows, *given.held, *given.spares]), self.wanted
         floats = [kind.dtype == F32 and self.trains for kind in self.kinds.state]
         moving = floats if self.storage is None else self.storage.moving
         wanted = Inputs(*wanted.groups[:3], moving, *wanted.groups[4:])
-        return Body(self.step, self.options, inputs, wanted, numbers, keeper)
+        return StepGraph(self.step, self.options, inputs, wanted, numbers, keeper)
 
     def _choose_storage(self, inputs: Inputs[Any], numbers: FedNumbers) -> None:
         rows = [graph.placeholder("", t.shape[1:], t.dtype) for t in inputs.sequences()]

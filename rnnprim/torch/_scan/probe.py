@@ -1,6 +1,6 @@
 """Takes a call's first steps for real, under a recorder, until one shows what all later ones do.
 
-A step that changes nothing but tensors in its state and its places, and that leaves those in the
+A step that changes nothing but tensors in its state and its locations, and that leaves those in the
 form in which it found them, gives the next step the same Python to run.
 """
 
@@ -15,14 +15,14 @@ from torch import Tensor
 
 from ..._core.pytorch import private
 from ..._core.pytorch.recording import VARYING, Slot
-from ..._core.pytorch.transcript import Writer
+from ..._core.pytorch.transcript import TranscriptWriter
 from .errors import Forbidden
 from .functions import record_derivatives
-from .loop import Loop, changes, pair_of
+from .locations import ContainerItem, TensorContents
+from .loop import PythonLoop, changes, pair_of
 from .nests import build, flatten, tensors_of
-from .places import Contents, Item
 from .recorder import BEHIND_AUTOGRAD, Recorder
-from .step import Step
+from .step import RecordedStep
 
 _MOST_PROBES = 5
 _kind = operator.attrgetter("shape", "dtype")
@@ -37,10 +37,14 @@ class Probe:
     """
 
     def __init__(
-        self, loop: Loop, rehearses: bool = False, separates: bool = False, writes: bool = False
+        self,
+        loop: PythonLoop,
+        rehearses: bool = False,
+        separates: bool = False,
+        writes: bool = False,
     ) -> None:
         call, self.recorder = loop.call, Recorder(rehearses)
-        recorder, self.known = self.recorder, loop.places
+        recorder, self.known = self.recorder, loop.locations
         self.entry_form, self.unmasked = flatten(loop.carried())
         self.entry, state = [*self.unmasked], loop.state
         if rehearses:
@@ -51,7 +55,7 @@ class Probe:
             self.entry = [part[...] for part in self.unmasked]
             (state,) = build(self.entry_form, self.entry)
             recorder.watcher.aliases = {*map(id, self.entry)}
-            recorder.writer = Writer([*frame, *self.entry]) if writes else None
+            recorder.writer = TranscriptWriter([*frame, *self.entry]) if writes else None
         elif call.masks is not None:
             self.entry = tensors_of([state, *loop.carried()[1:]])
         self.x = tuple([recorder.add_outside(part, "x", True) for part in frame])
@@ -62,9 +66,9 @@ class Probe:
         recorder.may_change = not rehearses and call.masks is None
         y, new = pair_of(recorder.record(call.step, build(call.x_form, frame), state))
         recorder.may_change = False
-        self.places, effect = changes([*recorder.watcher.places.values()])
-        self.places += recorder.changed.values()
-        self.exit_form, self.exit = flatten([new, *[place.get() for place in self.places]])
+        self.locations, effect = changes([*recorder.watcher.locations.values()])
+        self.locations += recorder.changed.values()
+        self.exit_form, self.exit = flatten([new, *[location.get() for location in self.locations]])
         self.y_form, self.outputs = flatten(y)
         recorder.note_results((self.outputs, self.exit))
         self.y, self.new = self._slots(self.outputs), self._slots(self.exit)
@@ -73,7 +77,7 @@ class Probe:
         self.ends: tuple[Slot, ...] = ()
         self.stop: Slot | None = None
         if not rehearses:
-            y, new = loop.finish(y, new, self.places), loop.state
+            y, new = loop.finish(y, new, self.locations), loop.state
         if call.until is not None:
             effect = self._ask(loop, y, new) or effect
         self.effect = recorder.watcher.effect or effect
@@ -88,23 +92,25 @@ class Probe:
             return
         inputs = [recorder.tensors[slot.index] for slot in recorder.outside.values()]
         inputs += recorder.read_by_unknown
-        for place in recorder.changed.values():
-            tensor = place.owner
+        for location in recorder.changed.values():
+            tensor = location.owner
             others = [each for each in inputs + self.exit if each is not tensor] + self.outputs
             # Memory that cannot be resized is also NumPy's, or another library's.
             is_shared = not tensor.untyped_storage().resizable()
             if is_shared or _memory(tensor) in map(_memory, others):
-                recorder.refuse(f"the step changes {place.name}, and something shares its memory")
-            if place.version is not None and place.version == private.count_of_writes(tensor):
+                recorder.refuse(
+                    f"the step changes {location.name}, and something shares its memory"
+                )
+            if location.version is not None and location.version == private.count_of_writes(tensor):
                 recorder.refuse(BEHIND_AUTOGRAD)
 
-    def _ask(self, loop: Loop, y: Any, state: Any) -> str | None:
+    def _ask(self, loop: PythonLoop, y: Any, state: Any) -> str | None:
         """Records `until`, and gives its side effect."""
         recorder, masks, draws = self.recorder, loop.call.masks, len(self.recorder.draws)
         if masks is not None and masks.live is not None:
             ends = tensors_of([y, loop.carried()])
             self.ends = tuple([recorder.add(each, VARYING) for each in ends])
-        recorder.watcher.places, recorder.first_own = {}, len(recorder.tensors)
+        recorder.watcher.locations, recorder.first_own = {}, len(recorder.tensors)
         flag = recorder.record(loop.call.until, y, state)
         recorder.note_results(flag)
         if isinstance(flag, Tensor):
@@ -113,8 +119,8 @@ class Probe:
             recorder.refuse("until is always true")
         if not recorder.watcher.rehearses:
             loop.decide(flag)
-        places, effect = changes([*recorder.watcher.places.values()])
-        if places or len(recorder.draws) > draws:
+        locations, effect = changes([*recorder.watcher.locations.values()])
+        if locations or len(recorder.draws) > draws:
             return "until has a side effect"
         return effect
 
@@ -122,15 +128,17 @@ class Probe:
         return self.recorder.refusal or self.effect
 
     def find_entry(self) -> None:
-        """For a first step, whose places were not known beforehand."""
-        self.known = self.places
-        self.entry_form, self.entry = flatten([self.state, *[p.before for p in self.places]])
+        """For a first step, whose locations were not known beforehand."""
+        self.known = self.locations
+        self.entry_form, self.entry = flatten([self.state, *[p.before for p in self.locations]])
         self.unmasked += self.entry[len(self.unmasked) :]
 
     def drift(self) -> str | None:
         """How what it carries differs at its exit from its entry, if it does."""
-        if [place.identity for place in self.known] != [place.identity for place in self.places]:
-            name = (self.places or self.known)[-1].name
+        if [location.identity for location in self.known] != [
+            location.identity for location in self.locations
+        ]:
+            name = (self.locations or self.known)[-1].name
             return f"the step has a side effect: it does not always change just {name}"
         if self.entry_form != self.exit_form:
             return "the step turns its state into one of another form, or with other numbers"
@@ -197,14 +205,14 @@ class Probe:
         slots = [self.recorder.outside.get(id(part)) for part in self.entry]
         return tuple([None if slot in slots[:place] else slot for place, slot in enumerate(slots)])
 
-    def step(self) -> Step:
+    def step(self) -> RecordedStep:
         """Call it once. It rehearses any custom backward methods, which may bring a refusal."""
         recorder, until, state = self.recorder, tuple(self.recorder.operations), self.state_slots()
         if recorder.trains:
             record_derivatives(recorder)
         inputs = {*self.x, *state}
         held = *[slot for slot in recorder.outside.values() if slot not in inputs], *recorder.given
-        return Step(
+        return RecordedStep(
             operations=self.operations,
             derivatives=tuple(recorder.derivatives),
             x=self.x,
@@ -236,11 +244,11 @@ def _layout(tensor: Tensor) -> tuple[int, ...] | None:
     return None if tensor.is_contiguous() else tensor.stride()
 
 
-def _separate(loop: Loop, probe: Probe) -> None:
+def _separate(loop: PythonLoop, probe: Probe) -> None:
     """Gives tensors that only move along in the state, as in a delay line, new identities."""
     if loop.call.masks is not None or all(map(probe.has_made, probe.exit)):
         return
-    if any(isinstance(place, Item | Contents) for place in probe.places):
+    if any(isinstance(location, ContainerItem | TensorContents) for location in probe.locations):
         return  # a container, or a tensor that is changed in place, must stay the one it is
     parts = [part if probe.has_made(part) else part[...] for part in probe.exit]
     loop.carry(build(probe.exit_form, parts))
@@ -249,7 +257,7 @@ def _separate(loop: Loop, probe: Probe) -> None:
     probe.exit = parts
 
 
-def probe_steps(loop: Loop) -> tuple[list[Probe], str | None]:
+def probe_steps(loop: PythonLoop) -> tuple[list[Probe], str | None]:
     """The steps that were taken. Unless there is a doubt, the last one stands for all the rest."""
     probes = [Probe(loop)]
     doubt = None
@@ -264,7 +272,7 @@ def probe_steps(loop: Loop) -> tuple[list[Probe], str | None]:
     return probes, doubt
 
 
-def rehearse(loop: Loop, separates: bool = False, writes: bool = False) -> Probe | None:
+def rehearse(loop: PythonLoop, separates: bool = False, writes: bool = False) -> Probe | None:
     """A step that the loop does not take, if it can be run without any effect."""
     try:
         return Probe(loop, True, separates, writes)

@@ -98,7 +98,7 @@ def is_numpys(function: Any) -> bool:
 
 # What TorchScript does past the recorder. A module's own list or dict may be changed in place.
 _HIDDEN_IN_SCRIPT = re.compile(
-    r"prim::(tolist|Print|PythonOp|SetAttr|Call)|aten::(as_tensor|tensor|manual_seed|save)"
+    r"prim::(tolist|Print|PythonOp|SetAttr|ScanCall)|aten::(as_tensor|tensor|manual_seed|save)"
     r"|(\[\]|Dict\(.*\))\?? = prim::GetAttr"
 )
 _pure_scripts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()

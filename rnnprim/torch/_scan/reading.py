@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._core.pytorch.bytecode import guards_a_raise
-from ..._core.pytorch.recording import Operator
+from ..._core.pytorch.recording import TorchOperator
 
 if TYPE_CHECKING:
     from .recorder import Recorder
@@ -55,7 +55,7 @@ def _is_index(recorder: Recorder, tensor: Tensor) -> bool:
     return not any(tensor is end for each in slices for end in (each.start, each.stop, each.step))
 
 
-def run_read(recorder: Recorder, op: Operator, args: Any, keywords: Any) -> Any:
+def run_read(recorder: Recorder, op: TorchOperator, args: Any, keywords: Any) -> Any:
     result, tensors = op.call(*args, **keywords), [a for a in args if isinstance(a, Tensor)]
     if not recorder.varies(tensors):
         recorder.spoil_transcript()

@@ -13,22 +13,22 @@ from ..._core.pytorch import private
 from ..._core.pytorch.recording import (
     UNTRACKED,
     VARYING,
-    Lookout,
-    Operator,
-    Recording,
+    FunctionMonitor,
+    RecorderCore,
     Slot,
+    TorchOperator,
     with_gradients,
 )
 from . import catalog, drawing, functions, reading
 from .catalog import label, obstacle
 from .effects import Effects
+from .locations import TensorContents
 from .noise import Draw
-from .places import Contents
 from .reading import READS_VALUES
 from .step import CHECK, GIVEN, PICK, Derivative
 
 BEHIND_AUTOGRAD = "the step changes a tensor in place, behind the back of autograd"
-_LOOKOUTS = {
+_MONITORED = {
     name: method
     for method, names in {
         "on_values": "tolist __repr__ __format__ __reduce_ex__",
@@ -42,12 +42,12 @@ _LOOKOUTS = {
     }.items()
     for name in names.split()
 }
-_operators: dict[int, Operator] = {}
+_operators: dict[int, TorchOperator] = {}
 _TYPES = frozenset(catalog.TYPES)
 aten = torch.ops.aten
 
 
-class _Lookout(Lookout, torch.overrides.TorchFunctionMode):
+class _MonitorMode(FunctionMonitor, torch.overrides.TorchFunctionMode):
     """PyTorch's own code expects every mode to be of its class."""
 
 
@@ -59,25 +59,25 @@ def _tensors_in(nest: Iterable[Any]) -> Iterator[Tensor]:
             yield from _tensors_in(item)
 
 
-class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped-call]
-    """It lies below autograd. Its methods are named by the catalog and by `_LOOKOUTS`.
+class Recorder(RecorderCore, private.TorchDispatchMode):  # type: ignore[no-untyped-call]
+    """It lies below autograd. Its methods are named by the catalog and by `_MONITORED`.
 
     Tensors come from `outside`, by id; are `given`, as the results of unknown operators on what is
     the same at every step; are noise, from `draws`; or are computed.
     """
 
-    lookout_type = _Lookout
+    monitor_type = _MonitorMode
     watcher: Effects
 
     def __init__(self, rehearses: bool = False) -> None:
-        super().__init__(Effects(rehearses), _operators, _LOOKOUTS, _TYPES)
+        super().__init__(Effects(rehearses), _operators, _MONITORED, _TYPES)
         self.refusal: str | None = None
         self.outside: dict[int, Slot] = {}
         self.given: list[Slot] = []
         self.draws: dict[Slot, Draw] = {}
         self.originals: dict[int, Tensor | None] = {}  # by root, for all that have been changed
         self.may_change = False  # tensors from outside, which then are state
-        self.changed: dict[int, Contents] = {}  # those, by root
+        self.changed: dict[int, TensorContents] = {}  # those, by root
         self.read_by_unknown: list[Tensor] = []  # from outside too, but by no recorded operator
         self.index: Tensor | None = None  # whose value the next `select` gets
         self.nodes: list[functions.Node] = []
@@ -85,7 +85,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         self.reads_details = False  # of tensors, such as strides, that later steps may not share
         self.first_own = 0  # the first slot that may be changed
         self._names: dict[int, str] = {}  # of the roots that are not the step's own
-        self._decomposing: list[Operator] = []
+        self._decomposing: list[TorchOperator] = []
 
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
@@ -116,17 +116,17 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         slots = filter(None, (self.slots.get(id(tensor)) for tensor in tensors))
         return any(self.flags_of(slot) & VARYING for slot in slots)
 
-    def operator(self, overload: Any) -> Operator:
+    def operator(self, overload: Any) -> TorchOperator:
         return _operators.get(id(overload)) or self.on_new_operator(overload)
 
-    def on_new_operator(self, overload: Any) -> Operator:
+    def on_new_operator(self, overload: Any) -> TorchOperator:
         return _operators.setdefault(id(overload), catalog.describe(overload))
 
     def on_new_tensor(self, tensor: Tensor) -> Slot:
         found = functions.saved_slot(self, tensor) if self.first_own else None
         return found or self.add_outside(tensor, "a tensor that the step reads", False)
 
-    def on_other_type(self, op: Operator, tensor: Tensor) -> None:
+    def on_other_type(self, op: TorchOperator, tensor: Tensor) -> None:
         self.refuse(f"a result of {label(op)} in the step is {obstacle(tensor)}")
 
     def on_own_gradient(self, tensor: Tensor, slot: Slot) -> Slot:
@@ -162,37 +162,37 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
 
     # Operators
 
-    def run_unseen(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_unseen(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         return op.call(*args, **keywords)
 
-    def run_plain(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_plain(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         encoded, result = self.encoded(op, args, keywords), op.call(*args, **keywords)
         parts = result if isinstance(result, list | tuple) else [result]
         self.write(op, encoded, [part if isinstance(part, Tensor) else None for part in parts])
         return result
 
-    def run_refused(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_refused(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         self.refuse(f"the engine has no operator for {label([*self._decomposing, op][0])}")
         return self.run_plain(op, args, keywords)
 
-    def run_foreign(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_foreign(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         if self.watcher.rehearses:
             self.watcher.note_effect(f"calls {label(op)}")
         return self.run_refused(op, args, keywords)
 
-    def run_composite(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_composite(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         return self.within(
             private.kernel_caller_of(op.overload), (private.COMPOSITE, *args), keywords
         )
 
-    def run_draw(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_draw(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         return drawing.run_draw(self, op, args, keywords)
 
     def require(self, condition: Callable[[], Tensor]) -> None:
         """PyTorch's kernel would raise an error unless all of it is true."""
         self.write(CHECK, self.encoded(CHECK, [self.within(condition, (), {})], {}), [])
 
-    def run_batch_norm(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_batch_norm(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         x, weight, bias, mean, variance, trains, momentum, epsilon = args
         if not trains or mean is None:
             return self.run_plain(op, args, keywords)
@@ -211,10 +211,10 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         self.write(op, encoded, result)
         return result
 
-    def run_read(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_read(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         return reading.run_read(self, op, args, keywords)
 
-    def run_select(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_select(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         if self.index is None:
             return self.run_plain(op, args, keywords)
         encoded, self.index = self.encoded(PICK, (*args[:2], self.index), {}), None
@@ -222,7 +222,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         self.write(PICK, encoded, result)
         return result
 
-    def run_literal(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_literal(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         """PyTorch has copied Python's numbers, and any tensors among them, without an operator."""
         given, named = self.arguments or ((), {})
         items = [*given, *named.values()]
@@ -244,7 +244,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
         self.given += [slot for slot in slots if self.tensors[slot.index] is not None]
         return result
 
-    def run_unknown(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_unknown(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         tensors = [*_tensors_in([*args, *keywords.values()])]
         is_changed = op.is_view and self.roots[self.slot_of(args[0]).index] not in self._names
         # Within an operator autograd is off, so what is given there would lose its gradient.
@@ -272,7 +272,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
                 self.write(clone, self.encoded(clone, [ours], {}), real)
         return result
 
-    def _decomposed(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def _decomposed(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         """An operator of `prims`, in which decompositions end, is in turn written in ATen's."""
         function = getattr(op.overload, "impl_aten", None) or private.decomposition_table.get(
             op.overload
@@ -298,7 +298,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
             what = f"changes {self._names.get(root, 'a saved tensor')} in place"
             if self.may_change and id(base) in self.outside and self._names[root] != "x":
                 version = private.count_of_writes(base) if self.trains and is_versioned else None
-                self.changed.setdefault(root, Contents(base, self._names[root], version))
+                self.changed.setdefault(root, TensorContents(base, self._names[root], version))
             else:
                 self.refuse(f"the step has a side effect: it {what}")
                 self.watcher.note_effect(what)
@@ -311,7 +311,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
             self.originals[root] = base.clone() if is_input else None
         return root
 
-    def write_change(self, op: Operator, args: Any, keywords: Any) -> None:
+    def write_change(self, op: TorchOperator, args: Any, keywords: Any) -> None:
         encoded = self.encoded(op, args, keywords)
         self.write(op, encoded, [])
         self.flags[self.roots[self.slot_of(args[0]).index]] |= encoded[3]
@@ -319,7 +319,7 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
     def write_copy(self, target: Tensor, values: Tensor) -> None:
         self.write_change(self.operator(aten.copy_.default), (target, values), {})
 
-    def run_in_place(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_in_place(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         if not isinstance(target := args[0], Tensor):
             return self.run_unknown_write(op, args, keywords)
         self.before_change(target)
@@ -334,13 +334,13 @@ class Recorder(Recording, private.TorchDispatchMode):  # type: ignore[no-untyped
             self.write_copy(target, new)
         return op.call(*args, **keywords)
 
-    def run_unknown_write(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_unknown_write(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         self.refuse(f"the engine has no operator for {op.overload}")
         if self.watcher.rehearses:
             self.watcher.note_effect(f"calls {op.overload}")
         return self.run_refused(op, args, keywords)
 
-    def run_reshaping(self, op: Operator, args: Any, keywords: Any) -> Any:
+    def run_reshaping(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         """The tensor becomes a view of what it was."""
         if op.name in (None, "detach") or id(args[0]) not in self.slots:
             return self.run_unknown_write(op, args, keywords)

@@ -15,11 +15,11 @@ from ..._core.pytorch.recording import Slot, with_gradients
 from .._autograd import gradients_in_torch
 from .masks import masked_step
 from .plans import Plans
-from .step import FUNCTION, GIVEN, NOISE, Derivative, Numbers, Operation, Step
+from .step import FUNCTION, GIVEN, NOISE, Derivative, Numbers, Operation, RecordedStep
 
 
 class _Replay:
-    def __init__(self, step: Step, numbers: Numbers, values: dict[Slot, Any]) -> None:
+    def __init__(self, step: RecordedStep, numbers: Numbers, values: dict[Slot, Any]) -> None:
         self.step, self.numbers, self.values = step, numbers, values
 
     def value(self, value: Any) -> Any:
@@ -38,7 +38,7 @@ class _Replay:
             given, named = self.value(args), {name: self.value(each) for name, each in keywords}
             if op is FUNCTION:
                 derivative = self.step.derivatives[args[2]]
-                found = _Function.apply(self, derivative, given[0], *given[1])  # type: ignore[no-untyped-call]
+                found = _RecordedFunction.apply(self, derivative, given[0], *given[1])  # type: ignore[no-untyped-call]
             else:
                 call = op.overload or op.call
                 is_on = torch.is_grad_enabled() and (tracks or is_backward or op.detaches)
@@ -47,7 +47,7 @@ class _Replay:
             self.values.update(zip(results, found, strict=False))
 
 
-class _Function(torch.autograd.Function):
+class _RecordedFunction(torch.autograd.Function):
     """Gives results that are already known the recorded backward method of a custom function."""
 
     @staticmethod

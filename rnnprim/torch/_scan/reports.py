@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from .known import Backoff, Shapes
+from .known import Backoff, ShapeHistory
 
 _MOST_ROWS = 64
 _MOST_MISSES = 8  # calls in a row that may each need new plans, before a warning
@@ -24,7 +24,7 @@ class History:
         self._warned: set[str] = set()
         self._misses = 0
         self.rehearsals = Backoff()  # one that has to be followed by real steps is wasted
-        self.shapes: dict[Hashable, Shapes] = {}
+        self.shapes: dict[Hashable, ShapeHistory] = {}
 
     def refusal(self, reason: str) -> ValueError:
         return ValueError(f"{self.kind} cannot run {self.name} natively: {reason}")

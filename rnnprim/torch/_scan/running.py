@@ -15,9 +15,9 @@ from .errors import FailedCheckError, Forbidden, RefusalError
 from .export import run_for_export
 from .frozen import Frozen
 from .known import key_of, shapes_for
-from .launch import SHARED, Run, plans_for
+from .launch import SHARED, NativeRun, plans_for
 from .learning import Lesson, check_masks, launch_of, learn
-from .loop import Call, Loop, pair_of
+from .loop import PythonLoop, ScanCall, pair_of
 from .nests import NONE, build, flatten
 from .probe import Probe, rehearse_call
 from .recorder import Recorder
@@ -41,7 +41,7 @@ def _hindrance(tool: str | None) -> str | None:
     return None if can_watch() else "this version of Python does not show what a step changes"
 
 
-def run(call: Call, state: Any, history: History, strict: bool, frozen: Frozen | None) -> Any:
+def run(call: ScanCall, state: Any, history: History, strict: bool, frozen: Frozen | None) -> Any:
     """y and the last state."""
     tool = transform_in_force()
     if tool and is_exported():
@@ -52,7 +52,7 @@ def run(call: Call, state: Any, history: History, strict: bool, frozen: Frozen |
     if call.is_empty():
         history.reason = "no row had a step"
         return _run_no_step(call, state)
-    reason, loop, lesson, failure = _hindrance(tool), Loop(call, state), None, None
+    reason, loop, lesson, failure = _hindrance(tool), PythonLoop(call, state), None, None
     if not reason:
         try:
             form, parts = flatten(state)
@@ -85,7 +85,7 @@ def run(call: Call, state: Any, history: History, strict: bool, frozen: Frozen |
 
 
 def _run_natively(
-    loop: Loop, lesson: Lesson, history: History, frozen: Frozen | None, key: Hashable
+    loop: PythonLoop, lesson: Lesson, history: History, frozen: Frozen | None, key: Hashable
 ) -> Any:
     call, steady = loop.call, lesson.steady
     if lesson.doubt:
@@ -101,14 +101,16 @@ def _run_natively(
         plans, are_new = plans_for(call, launch, SHARED)
         shapes_for(history.shapes, key).keep(launch, plans, steady)
     history.count_plans(are_new)
-    native = Run(call, launch, plans, loop.count if loop.has_ended() else call.steps)
+    native = NativeRun(call, launch, plans, loop.count if loop.has_ended() else call.steps)
     last = native.finish()
     history.reason = None
     given = loop.state
     loop.carry(build(steady.exit_form, _written_back(steady, last)))
-    # A container that the step changes in place and gives back has been filled as a place.
+    # A container that the step changes in place and gives back has been filled as a location.
     is_refilled = (
-        loop.count and given is steady.state and any(place.owner is given for place in loop.places)
+        loop.count
+        and given is steady.state
+        and any(location.owner is given for location in loop.locations)
     )
     if steady.y_form != loop.y_form:  # a dict has its keys in another order
         native.ys = [loop.conform(build(steady.y_form, run)) for run in native.ys]
@@ -117,14 +119,16 @@ def _run_natively(
 
 def _written_back(steady: Probe, last: list[Tensor]) -> list[Tensor]:
     """A tensor that the step changes in place gets its last values, and stays the one it is."""
-    places = {id(place.owner): place for place in steady.recorder.changed.values()}
+    locations = {id(location.owner): location for location in steady.recorder.changed.values()}
     values = dict(zip(map(id, steady.exit), last, strict=True))
-    for key, place in places.items():
-        place.set(values[key])
-    return [old if id(old) in places else new for old, new in zip(steady.exit, last, strict=True)]
+    for key, location in locations.items():
+        location.set(values[key])
+    return [
+        old if id(old) in locations else new for old, new in zip(steady.exit, last, strict=True)
+    ]
 
 
-def _run_no_step(call: Call, state: Any) -> Any:
+def _run_no_step(call: ScanCall, state: Any) -> Any:
     """A rehearsal on zeros shows what y would be like."""
     try:
         y, new = pair_of(rehearse_call(call.step, call.any_frame(), state))
@@ -132,7 +136,7 @@ def _run_no_step(call: Call, state: Any) -> Any:
         if not call.steps:
             message = f"there is no step to take, and none can be tried for y's shape: {effect}"
             raise ValueError(message) from None
-        (loop := Loop(call, state)).run(watches=can_watch())
+        (loop := PythonLoop(call, state)).run(watches=can_watch())
         y, new = build(loop.y_form or NONE, map(Tensor.detach, loop.ys[0])), loop.state
     form, parts = flatten(y)
     for place, part in enumerate(parts):

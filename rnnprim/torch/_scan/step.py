@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from ..._core.pytorch.recording import Operator, Slot
+from ..._core.pytorch.recording import Slot, TorchOperator
 from .catalog import invented
 from .noise import race
 
 Slots = tuple[Slot, ...]
 # The operator, its arguments, its keywords, its results, their types, and whether gradients are on.
-Operation = tuple[Operator, tuple[Any, ...], tuple[tuple[str, Any], ...], Slots, Any, bool]
+Operation = tuple[TorchOperator, tuple[Any, ...], tuple[tuple[str, Any], ...], Slots, Any, bool]
 Numbers = dict[str, list[Any]]  # the values of a call's sizes, floats and ints
 
 # These two only mark where an input came in.
@@ -31,8 +31,8 @@ class Derivative(NamedTuple):
     gradients: tuple[Slot | None, ...]  # of its arguments
 
 
-class Step(NamedTuple):
-    """Its state is that of the call and then that in places. A part that it ignores has no slot."""
+class RecordedStep(NamedTuple):
+    """Its state is the call's and then that in locations. A part that it ignores has no slot."""
 
     operations: tuple[Operation, ...]
     derivatives: tuple[Derivative, ...]
@@ -46,3 +46,8 @@ class Step(NamedTuple):
     ends: Slots  # y and the new state as `until` sees them, if masks have changed them
     stop: Slot | None
     changed: frozenset[int]  # the roots that are changed in place
+
+    @property
+    def flag_count(self) -> int:
+        """With `until`, a plan also gives one array of whether each step goes on."""
+        return 0 if self.stop is None else 1

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 from ... import _graph as graph
 from ..._graph import Tensor, present
 from . import variables as v
-from .body import NEW, OLD, Body
+from .body import NEW, OLD, StepGraph
 from .interpreter import Keeper, Name
 from .variables import Variable
 
 _THIN = 4  # a product or a reduction over this many elements is cheaper to repeat than to store
 
 
-class Storage(NamedTuple):
+class StoredValues(NamedTuple):
     stored: tuple[Name, ...]
     delayed: tuple[int, ...]  # parts of the state that are read from the stack of their new values
     aliases: dict[Name, Name]  # further names of stored values
@@ -27,7 +27,7 @@ class Storage(NamedTuple):
     connected: tuple[bool, ...]  # the inputs to which a gradient may flow
 
 
-def reached(seeds: Iterable[Variable], body: Body) -> set[Variable]:
+def reached(seeds: Iterable[Variable], body: StepGraph) -> set[Variable]:
     """All that the slopes of these results flow to, in this step or in any earlier one."""
     found = set(v.reachable(seeds))
     while True:
@@ -109,7 +109,7 @@ def _worth_storing(values: _Values, read: list[Tensor], free: set[Tensor], movin
     return stored
 
 
-def choose_storage(make: Callable[[Keeper], Body], wanted: Sequence[bool]) -> Storage:
+def choose_storage(make: Callable[[Keeper], StepGraph], wanted: Sequence[bool]) -> StoredValues:
     """In a body from `make` every state of floats wants a gradient. `wanted` is the truth."""
     body = make(values := _Values())
     state, results = body.inputs.state, body.y + body.new
@@ -132,7 +132,7 @@ def choose_storage(make: Callable[[Keeper], Body], wanted: Sequence[bool]) -> St
     delayed = [place for place, new in news.items() if new in stored and olds[place] in stored]
     stored -= {olds[place] for place in delayed}
     groups = [values.names[each] for each in sorted(stored, key=lambda each: each.serial)]
-    return Storage(
+    return StoredValues(
         tuple(names[0] for names in groups),
         tuple(delayed),
         {name: names[0] for names in groups for name in names},

@@ -22,7 +22,7 @@ Rule = Callable[[Any], Any]  # from a result's slope to an argument's share of i
 _serials = itertools.count()
 
 
-class Part(NamedTuple):
+class SliceSlope(NamedTuple):
     """A slope that is zero outside of a slice."""
 
     axis: int
@@ -30,7 +30,7 @@ class Part(NamedTuple):
     slope: Any
 
 
-class Rows(NamedTuple):
+class RowSlopes(NamedTuple):
     """A slope that is zero but for some rows, as that of an embedding is. Rows may repeat."""
 
     indices: Any
@@ -67,17 +67,17 @@ class Variable:
 
     def total(self, shares: list[Any]) -> Any:
         """The slope, from the shares that its readers gave."""
-        whole = [each for each in shares if type(each) not in (Part, Rows)]
-        whole += _joined([each for each in shares if type(each) is Part], self.shape)
+        whole = [each for each in shares if type(each) not in (SliceSlope, RowSlopes)]
+        whole += _joined([each for each in shares if type(each) is SliceSlope], self.shape)
         slope = sum(whole[1:], whole[0]) if whole else graph.full(self.shape, 0)
         for rows in shares:
-            if type(rows) is Rows:
+            if type(rows) is RowSlopes:
                 updates = rows.slope.reshape(rows.indices.size, *self.shape[1:])
                 slope = graph.scatter(slope, rows.indices.reshape(-1), updates, "add")
         return slope
 
 
-def _joined(parts: list[Part], shape: tuple[Any, ...]) -> list[Any]:
+def _joined(parts: list[SliceSlope], shape: tuple[Any, ...]) -> list[Any]:
     """Slices that do not overlap become one tensor."""
 
     def zeros(axis: int, count: Any) -> Any:
@@ -237,7 +237,7 @@ def flip(x: Variable, axes: Sequence[int]) -> Variable:
     return derive(np.flip(x.value, tuple(axes)), (x, lambda g: np.flip(g, tuple(axes))))
 
 
-def _spread(slope: Any, axis: int, start: Any, step: Any) -> Part:
+def _spread(slope: Any, axis: int, start: Any, step: Any) -> SliceSlope:
     """The slope of a slice, with zeros between its elements."""
     if step != 1 and (count := slope.shape[axis]) > 1:
         wide = np.expand_dims(slope, axis + 1)
@@ -245,7 +245,7 @@ def _spread(slope: Any, axis: int, start: Any, step: Any) -> Part:
         wide = np.concatenate([wide, gaps], axis + 1)
         slope = wide.reshape(*slope.shape[:axis], count * step, *slope.shape[axis + 1 :])
         slope = along(slope, axis, slice((count - 1) * step + 1))
-    return Part(axis, start, slope)
+    return SliceSlope(axis, start, slope)
 
 
 def spaced(x: Variable, axis: int, step: Any) -> Variable:
@@ -292,7 +292,7 @@ def total(x: Variable, axes: Sequence[int]) -> Variable:
 def take(table: Variable, indices: Variable) -> Variable:
     """Rows of the table."""
     value = np.take(table.value, indices.value, 0)
-    return derive(value, (table, lambda g: Rows(indices.value, g)), (indices, None))
+    return derive(value, (table, lambda g: RowSlopes(indices.value, g)), (indices, None))
 
 
 def scatter(table: Variable, indices: Variable, rows: Variable, adds: bool) -> Variable:

@@ -10,7 +10,7 @@ import numpy as np
 
 from .... import _graph as graph
 from .. import variables as v
-from ..variables import Rows, Variable
+from ..variables import RowSlopes, Variable
 
 INT64 = np.dtype(np.int64)
 
@@ -62,8 +62,8 @@ def _embedding(
     rows = v.take(table, index)
     if rows.wants and padding >= 0:
 
-        def rule(g: Any) -> Rows:
-            return Rows(
+        def rule(g: Any) -> RowSlopes:
+            return RowSlopes(
                 index.value, np.where((index.value == padding)[..., None], np.float32(0), g)
             )
 

@@ -147,7 +147,7 @@ def _solve_triangular(
 ) -> Variable:
     count = int(a.shape[-1])
     is_read = np.tri(count, k=-1 if unitriangular else 0, dtype=bool)
-    others = np.eye(count, dtype=np.float32) * unitriangular
+    others = np.eye(count, dtype=np.float32) if unitriangular else np.float32(0)
     a = v.where(graph.constant(is_read.T if upper else is_read), a, graph.constant(others))
     return _solved(a, b, left)[0]
 

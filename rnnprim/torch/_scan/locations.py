@@ -9,7 +9,7 @@ from torch import Tensor, nn
 MISSING = object()
 
 
-class Place:
+class Location:
     """`before` is what it held when the step first wrote to it."""
 
     def __init__(self, owner: Any, key: Any, name: str) -> None:
@@ -21,7 +21,7 @@ class Place:
         return getattr(self.owner, self.key, MISSING)
 
     def set(self, value: Any) -> None:
-        """Does only the write itself: any `__setattr__` in Python has led to this place."""
+        """Does only the write itself: any `__setattr__` in Python has led to this location."""
         if isinstance(self.owner, nn.Module):
             nn.Module.__setattr__(self.owner, self.key, value)
             return
@@ -32,7 +32,7 @@ class Place:
                 return
 
 
-class Item(Place):
+class ContainerItem(Location):
     """Of a dict, which may be a module's globals, or of a list."""
 
     def get(self) -> Any:
@@ -44,7 +44,7 @@ class Item(Place):
         self.owner[self.key] = value
 
 
-class Variable(Place):
+class ClosureVariable(Location):
     """Of an enclosing function. The owner is its cell."""
 
     def get(self) -> Any:
@@ -57,7 +57,7 @@ class Variable(Place):
         self.owner.cell_contents = value
 
 
-class Contents(Place):
+class TensorContents(Location):
     """Of a tensor that the step changes in place, which is the owner.
 
     `version` is what it had before, if autograd has to learn of the change.
