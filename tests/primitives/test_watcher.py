@@ -1,5 +1,6 @@
 """The watcher reads CPython's own frames, so these tests need no PyTorch, and run on any Python."""
 
+import collections
 import contextlib
 import sys
 import types
@@ -93,6 +94,15 @@ def test_an_iterator_from_outside_is_reported_and_one_of_its_own_is_not():
     ticks = iter(range(9))
     assert {each[2] for each in watched(first, ticks)} == {(ticks,)}
     assert watched(first, [1, 2]) == watched(first, range(3)) == []
+
+
+def test_a_read_that_runs_compiled_code_of_the_users_is_reported():
+    table, holder = collections.defaultdict(int), type("Holder", (), {"size": property(id)})()
+    reports = watched(lambda: (table["key"], {0: 1}[0], holder.size, holder.__class__))
+    assert [each[::2] for each in reports] == [
+        ("on_lookup", (table, "key")),
+        ("on_call", (id, holder)),
+    ]
 
 
 def test_a_branch_that_only_raises_is_told_from_any_other():

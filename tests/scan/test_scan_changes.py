@@ -1,5 +1,6 @@
 """Whatever changes between two calls, the very next one shows it."""
 
+import collections
 import dataclasses
 import functools
 import os
@@ -249,6 +250,30 @@ def test_a_step_may_tell_its_first_state_from_later_ones(name, monkeypatch):
     step = lambda x, h: (h, BY_IDENTITY[name](x, h))  # noqa: E731
     first = H if name == "its need" else FIRST
     like_the_loop(lambda scan: scan(step, X, first), [FIRST])
+
+
+def _by_a_function(make):
+    return functools.cache(make)
+
+
+def _by_a_property(make):
+    holder = type("Holder", (), {"value": property(functools.cache(lambda _: make()))})()
+    return lambda: holder.value
+
+
+def _by_a_defaultdict(make):
+    table = collections.defaultdict(make)
+    return lambda: table["key"]
+
+
+@pytest.mark.parametrize("cached", [_by_a_function, _by_a_property, _by_a_defaultdict])
+def test_what_a_compiled_cache_keeps_is_made_once_and_for_real(cached):
+    def program(scan):
+        gain = cached(lambda: torch.rand(3))
+        return scan(lambda x, h: (h, x + h * gain()), X, H), gain()
+
+    for _ in range(4):
+        like_the_loop(program)
 
 
 def test_cached_parametrizations_are_computed_once():

@@ -48,6 +48,10 @@ def _action(code: CodeType, instruction: dis.Instruction) -> Action | None:
         return "on_variable" if label in code.co_freevars else "on_own_variable", ~index, label
     if name.startswith("INPLACE_") or (name == "BINARY_OP" and instruction.argrepr.endswith("=")):
         return "on_augmented", 2, None
+    if name in ("LOAD_ATTR", "LOAD_METHOD"):
+        return "on_property", 1, label
+    if name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
+        return "on_lookup", 2, None
     if name == "IS_OP":
         return "on_identity", 2, None
     if name in ("SETUP_WITH", "BEFORE_WITH"):

@@ -7,6 +7,7 @@ cdef class Watcher:
     cdef public bint runs_script
     cdef public object constructing
     cdef readonly dict fresh
+    cdef readonly set memoized
     cdef dict routines, harmless
     cdef object ignored
     cdef Py_tracefunc outer

@@ -17,6 +17,7 @@ class Watcher:
     paused: int
     runs_script: bool
     constructing: type | None
+    memoized: set[CodeType]
     fresh: dict[int, Any]
     def __init__(
         self, routines: dict[int, Routine], harmless: dict[int, Any], ignored: type

@@ -5,8 +5,10 @@ also tells which objects are *fresh*: made during the call, so that changing the
 that was there before. A debugger or a coverage tool goes on getting its own events.
 """
 
+from collections import defaultdict
+
 from cpython.iterator cimport PyIter_Check
-from cpython.object cimport PyObject_TypeCheck, PyTypeObject
+from cpython.object cimport Py_TYPE, PyObject_TypeCheck, PyTypeObject
 
 
 cdef extern from "frames.h":
@@ -33,6 +35,7 @@ cdef extern from "frames.h":
     object code_of "(PyObject*)PyFrame_GetCode"(PyFrameObject* frame)
     Py_ssize_t Py_REFCNT(PyObject* value)
     bint PyFunction_Check(PyObject* value)
+    PyObject* class_attribute "_PyType_Lookup"(PyTypeObject* kind, object name)
     bint PyMethod_Check(PyObject* value)
     PyObject* PyMethod_GET_FUNCTION(PyObject* value)
 
@@ -100,11 +103,13 @@ cdef class Watcher:
     `routines` keeps those, and `harmless` has callables that need no report, both by id. Objects of
     the type `ignored` are never fresh. While `paused` is not zero nothing is reported. The next
     instance of the class `constructing` that a function gets first is fresh. `runs_script` is for
-    the subclass to set, once TorchScript has been called.
+    the subclass to set, once TorchScript has been called. It puts in `memoized` the code of
+    functions that run only when a cache lacks their result.
     """
 
     def __init__(self, dict routines, dict harmless, ignored):
         self.routines, self.harmless, self.ignored, self.fresh = routines, harmless, ignored, {}
+        self.memoized = set()
 
     def watch(self, function, *arguments):
         cdef ThreadState* thread = PyThreadState_Get()
@@ -175,6 +180,8 @@ cdef class Watcher:
             if type(instance) is self.constructing:
                 self.fresh[<size_t><PyObject*>instance] = instance
         self.constructing = None
+        if self.memoized and routine.code in self.memoized:
+            self.on_cache_miss()
         if routine.on_entry is not None:
             name = routine.on_entry
             if not name or getattr(self, name)(*arguments_of(routine, frame)):
@@ -204,7 +211,18 @@ cdef class Watcher:
             operands = [(<object>frame).f_globals]
         else:
             operands = entries(frame, height - count, height)
-        if name == "on_identity":
+        if name == "on_property":  # one whose getter is compiled is a call
+            value = class_attribute(Py_TYPE(operands[0]), detail) if operands else NULL
+            if value == NULL or not isinstance(<object>value, property):
+                return 0
+            getter = (<object>value).fget
+            if getter is None or PyFunction_Check(<PyObject*>getter):
+                return 0
+            name, detail, operands = "on_call", "plain", [getter, *operands]
+        elif name == "on_lookup":
+            if not operands or not PyObject_TypeCheck(operands[0], <PyTypeObject*>defaultdict):
+                return 0
+        elif name == "on_identity":
             if not PyObject_TypeCheck(operands[1], <PyTypeObject*>self.ignored):
                 return 0
         elif name == "on_call":

@@ -188,6 +188,14 @@ class Effects(Watcher):
         else:
             self.on_change(None, owner)
 
+    def on_lookup(self, _: None, table: dict[Any, Any], key: Any) -> None:
+        """In a `defaultdict`."""
+        if not self._is_fresh(table) and isinstance(key, Hashable) and key not in table:
+            self.on_cache_miss()
+
+    def on_cache_miss(self) -> None:
+        self.note_effect("fills a cache")
+
     def on_global(self, name: str, variables: dict[str, Any]) -> None:
         self._note_location(ContainerItem(variables, name, name))
 
@@ -239,6 +247,10 @@ class Effects(Watcher):
             return
         if kind is types.MethodType:
             return self._judge(function.__func__, (function.__self__, *arguments))
+        if kind is purity.MEMOIZER:
+            if type(function.__wrapped__) is types.FunctionType:
+                return self.memoized.add(function.__wrapped__.__code__)
+            return self._judge(function.__wrapped__, arguments)
         if kind is functools.partial:
             given = *function.args, *arguments, *function.keywords.values()
             self._find_iterators(given)

@@ -21,10 +21,8 @@ IMMUTABLE = (
 )
 CONTAINERS = list, dict, set, bytearray, collections.deque, types.SimpleNamespace
 # Calling an instance of these runs nothing but Python, if anything.
-PURE_CALLABLES = (
-    *(weakref.ReferenceType, operator.attrgetter, operator.itemgetter, types.GenericAlias),
-    type(functools.cache(abs)),
-)
+PURE_CALLABLES = weakref.ReferenceType, operator.attrgetter, operator.itemgetter, types.GenericAlias
+MEMOIZER: Any = type(functools.cache(abs))
 
 
 def _names(text: str) -> frozenset[str]:
