@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import io
 import itertools
 import logging
 import math
@@ -76,7 +75,7 @@ class Logged(torch.autograd.Function):
 
 
 class Printing(torch.autograd.Function):
-    forward = staticmethod(functools.partial(print, file=io.StringIO()))
+    forward = staticmethod(functools.partial(print, end=""))
 
 
 class Counting(nn.Module):
@@ -174,7 +173,7 @@ LOOPS = {
     "x in place": (lambda m, x, h: x.detach().relu_() + h, "side effect: it changes x in place"),
     "compiled forward": (lambda m, x, h: x + h / m.compiled(), "uses an iterator"),
     "compiled hook": (lambda m, x, h: m.hooked(x + h), "calls SimpleQueue.put"),
-    "compiled function": (lambda m, x, h: Printing.apply(1) or x + h, "calls print"),
+    "compiled function": (lambda m, x, h: Printing.apply("") or x + h, "calls print"),
     "scripted counter": (lambda m, x, h: m.scripted[0](x + h), "side effect: it calls"),
     "scripted list": (lambda m, x, h: m.scripted[1](x + h), "side effect: it calls"),
     "autocast": (lambda m, x, h: torch.autocast("cpu")(torch.add)(x, h), "side effect"),

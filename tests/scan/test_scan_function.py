@@ -185,6 +185,25 @@ def test_nests_are_whatever_pytrees_know():
     like_the_loop(program, [x])
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+def test_the_first_state_may_have_another_type_than_later_ones(dtype):
+    first = torch.ones(2, 3, dtype=dtype)
+    like_the_loop(lambda scan: scan(lambda x, h: (x * h, x / 2 + h * 0.3), X, first))
+
+
+def test_a_hook_that_only_the_first_step_sets_is_called():
+    x = X.clone().requires_grad_()
+
+    def step(x, h):
+        gate = x.tanh()
+        if h is None:
+            gate.register_hook(torch.neg)
+            h = torch.zeros_like(x)
+        return (h := h + gate), h
+
+    like_the_loop(lambda scan: scan(step, x), [x])
+
+
 def test_y_and_the_state_may_be_none():
     assert like_the_loop(lambda scan: scan(lambda x, h: (None, x + h), X, H))[0] is None
     assert like_the_loop(lambda scan: scan(lambda x, h: (x.exp(), h), X))[1] is None

@@ -83,6 +83,22 @@ def test_a_flag_that_is_set_in_place_stops_the_loop():
     like_the_loop(program)
 
 
+@pytest.mark.parametrize("y_is_the_state", [False, True])
+def test_a_step_may_change_the_state_that_it_replaces(y_is_the_state):
+    def step(x, h):
+        h[h > 1] = 0
+        h = h / 2 + x
+        return h if y_is_the_state else h.tanh(), h
+
+    x = LONG.clone().requires_grad_()
+    program = lambda scan: (scan(step, x, first := H * 2), first)  # noqa: E731
+    if y_is_the_state:  # the next step changes it in the loop's list
+        with pytest.warns(UserWarning, match="something shares its memory"):
+            like_the_loop(program, [x], strict=False)
+    else:
+        like_the_loop(program, [x])
+
+
 def _shared_with_y(total):
     return lambda x, h: (total.add_(x), h)
 

@@ -80,7 +80,7 @@ def _job(
     if any(id(t) not in known and (t.requires_grad or id(t) not in given) for t in launch.held):
         raise RefusalError("the cell reads a tensor that is no parameter or buffer")
     tensors = inputs_of(call, launch, [], slice(0, call.steps)).flat()
-    job = native.Job(plans_for(call, launch, SHARED)[0], launch.numbers, call.steps)
+    job = native.NativeJob(plans_for(call, launch, SHARED)[0], launch.numbers, call.steps)
     return job, tensors, [known.get(id(tensor)) for tensor in tensors]
 
 

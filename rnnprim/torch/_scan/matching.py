@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._core.pytorch.recording import Slot
-from .probe import Probe
+from .probe import Probe, shape_and_type
 from .step import FUNCTION, GIVEN, NOISE, Operation
 
 
@@ -24,7 +24,8 @@ class Match:
         self.slots: dict[Slot, Slot] = dict(zip(steady.x, earlier.x, strict=True))
         self.state = steady.state_slots()
         self._free = set(self.state)
-        self.holds = (self._is_identical() or self._aligns()) and self._ends_alike()
+        is_whole = not earlier.recorder.bypasses_operators
+        self.holds = is_whole and (self._is_identical() or self._aligns()) and self._ends_alike()
 
     def entry(self) -> list[Tensor | None]:
         """The state that the earlier step started from. None where it is not read."""
@@ -121,7 +122,7 @@ class Match:
             return a is b
         bound[ours] = theirs
         is_intact = other.roots[theirs.index] not in other.originals
-        return is_intact and a.shape == b.shape and a.dtype == b.dtype
+        return is_intact and bool(shape_and_type(a) == shape_and_type(b))
 
     def _ends_alike(self) -> bool:
         ours, theirs, bound = self.steady, self.earlier, dict[Slot, Slot]()
@@ -136,7 +137,7 @@ class Match:
         entry = [slot and self.slots.get(slot) for slot in self.state]
         tensors = theirs.recorder.tensors
         return is_same and all(
-            slot is None or tensors[slot.index].shape == part.shape
+            slot is None or shape_and_type(tensors[slot.index]) == shape_and_type(part)
             for slot, part in zip(entry, ours.entry, strict=True)
         )
 

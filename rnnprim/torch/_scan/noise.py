@@ -86,7 +86,7 @@ def draw_steps(draws: Sequence[Draw], steps: int, copies: Generators | None = No
         counts = [draw.shape.numel() for draw in draws]
         joined = torch.empty(steps, sum(counts), dtype=draws[0].dtype, device="cpu")
         fillers[0](joined)
-        pairs = zip(joined.split(counts, 1), draws, strict=True)
+        pairs = zip(torch.split(joined, counts, 1), draws, strict=True)
         return [part.reshape(steps, *draw.shape) for part, draw in pairs]
     noise = [torch.empty(steps, *draw.shape, dtype=draw.dtype, device="cpu") for draw in draws]
     for parts in zip(*(sequence.unbind() for sequence in noise), strict=True):

@@ -25,7 +25,7 @@ from .recorder import BEHIND_AUTOGRAD, Recorder
 from .step import RecordedStep
 
 _MOST_PROBES = 5
-_kind = operator.attrgetter("shape", "dtype")
+shape_and_type = operator.attrgetter("shape", "dtype")
 
 
 class Probe:
@@ -67,7 +67,7 @@ class Probe:
         y, new = pair_of(recorder.record(call.step, build(call.x_form, frame), state))
         recorder.may_change = False
         self.locations, effect = changes([*recorder.watcher.locations.values()])
-        self.locations += recorder.changed.values()
+        self.locations += self._lasting_changes(new)
         self.exit_form, self.exit = flatten([new, *[location.get() for location in self.locations]])
         self.y_form, self.outputs = flatten(y)
         recorder.note_results((self.outputs, self.exit))
@@ -85,6 +85,15 @@ class Probe:
     def _slots(self, tensors: Sequence[Tensor]) -> tuple[Slot, ...]:
         return tuple([self.recorder.slot_of(each, self.recorder.trains) for each in tensors])
 
+    def _lasting_changes(self, new: Any) -> list[TensorContents]:
+        """Those of tensors in place, but for a part of the state that the step then replaces."""
+        changed = [*self.recorder.changed.values()]
+        if not changed:
+            return []
+        kept = tensors_of([new, *[each.get() for each in self.known + self.locations]])
+        replaced = {*map(id, self.entry)} - {*map(id, kept)}
+        return [each for each in changed if id(each.owner) not in replaced]
+
     def _check_changed(self) -> None:
         """A tensor that is changed in place can be state only if nothing else shows its memory."""
         recorder = self.recorder
@@ -94,13 +103,16 @@ class Probe:
         inputs += recorder.read_by_unknown
         for location in recorder.changed.values():
             tensor = location.owner
-            others = [each for each in inputs + self.exit if each is not tensor] + self.outputs
-            # Memory that cannot be resized is also NumPy's, or another library's.
-            is_shared = not tensor.untyped_storage().resizable()
-            if is_shared or _memory(tensor) in map(_memory, others):
-                recorder.refuse(
-                    f"the step changes {location.name}, and something shares its memory"
-                )
+            # The next step will change what this one leaves in the tensor's part of the state.
+            later = [new for old, new in zip(self.entry, self.exit, strict=False) if old is tensor]
+            for each in tensor, *later:
+                is_input = each is not tensor and id(each) in recorder.outside
+                others = [t for t in inputs + self.exit if t is not each] + self.outputs
+                # Memory that cannot be resized is also NumPy's, or another library's.
+                is_foreign = not each.untyped_storage().resizable()
+                if is_input or is_foreign or _memory(each) in map(_memory, others):
+                    name = location.name
+                    recorder.refuse(f"the step changes {name}, and something shares its memory")
             if location.version is not None and location.version == private.count_of_writes(tensor):
                 recorder.refuse(BEHIND_AUTOGRAD)
 
@@ -142,7 +154,7 @@ class Probe:
             return f"the step has a side effect: it does not always change just {name}"
         if self.entry_form != self.exit_form:
             return "the step turns its state into one of another form, or with other numbers"
-        if [*map(_kind, self.entry)] != [*map(_kind, self.exit)]:
+        if [*map(shape_and_type, self.entry)] != [*map(shape_and_type, self.exit)]:
             return "the step turns its state into one of another shape or type"
         return None
 

@@ -80,9 +80,10 @@ class Recorder(RecorderCore, private.TorchDispatchMode):  # type: ignore[no-unty
         self.changed: dict[int, TensorContents] = {}  # those, by root
         self.read_by_unknown: list[Tensor] = []  # from outside too, but by no recorded operator
         self.index: Tensor | None = None  # whose value the next `select` gets
-        self.nodes: list[functions.Node] = []
+        self.nodes: list[functions.CustomNode] = []
         self.derivatives: list[Derivative] = []
         self.reads_details = False  # of tensors, such as strides, that later steps may not share
+        self.bypasses_operators = False  # it touches a tensor's memory, or autograd's graph
         self.first_own = 0  # the first slot that may be changed
         self._names: dict[int, str] = {}  # of the roots that are not the step's own
         self._decomposing: list[TorchOperator] = []
@@ -143,11 +144,13 @@ class Recorder(RecorderCore, private.TorchDispatchMode):  # type: ignore[no-unty
         self.on_values(name, args[1:], keywords)
 
     def on_memory(self, name: str, *_: Any) -> None:
+        self.bypasses_operators = True
         self.refuse(f"the step reads a tensor's values or memory in Python, by {name}")
         if self.watcher.rehearses:
             self.watcher.note_effect(f"may write to a tensor's memory, by {name}")
 
     def on_autograd(self, name: str, *_: Any) -> None:
+        self.bypasses_operators = True
         what = "sets an attribute of a tensor" if name[:2] == "__" else f"uses a tensor's {name}"
         self.refuse(f"the step has a side effect: it {what}")
         self.watcher.note_effect(what)

@@ -17,6 +17,7 @@ from .frozen import Frozen
 from .known import key_of, shapes_for
 from .launch import SHARED, NativeRun, plans_for
 from .learning import Lesson, check_masks, launch_of, learn
+from .locations import TensorContents
 from .loop import PythonLoop, ScanCall, pair_of
 from .nests import NONE, build, flatten
 from .probe import Probe, rehearse_call
@@ -119,13 +120,11 @@ def _run_natively(
 
 def _written_back(steady: Probe, last: list[Tensor]) -> list[Tensor]:
     """A tensor that the step changes in place gets its last values, and stays the one it is."""
-    locations = {id(location.owner): location for location in steady.recorder.changed.values()}
+    changed = {id(each.owner): each for each in steady.locations if type(each) is TensorContents}
     values = dict(zip(map(id, steady.exit), last, strict=True))
-    for key, location in locations.items():
-        location.set(values[key])
-    return [
-        old if id(old) in locations else new for old, new in zip(steady.exit, last, strict=True)
-    ]
+    for key, contents in changed.items():
+        contents.set(values[key])
+    return [old if id(old) in changed else new for old, new in zip(steady.exit, last, strict=True)]
 
 
 def _run_no_step(call: ScanCall, state: Any) -> Any:
