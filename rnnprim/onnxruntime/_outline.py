@@ -1,7 +1,8 @@
 """An ONNX file's operators and sizes, found by stepping over its weights.
 
-The protobuf library would copy all of a file, which takes about as long as ONNX Runtime needs to
-open it. The numbers are those of the fields in onnx.proto.
+The protobuf library copies all of a file, which takes about as long as ONNX Runtime needs to open
+it. An outline only chooses the engine: what runs is read by formats/_onnx_reader.py, over that
+library. The numbers are those of the fields in onnx.proto.
 """
 
 from __future__ import annotations

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import wire_mutations
+from google.protobuf.message import DecodeError
 from onnx_models import assert_close, detector, noise, parse
 
 from rnnprim.onnxruntime import InferenceSession, report
@@ -81,6 +83,22 @@ def test_an_outline_has_the_nodes_and_constants_of_inner_graphs_and_functions():
     empty = onnx.load_from_string(outline.empty_model())
     assert (empty.graph.input, empty.opset_import) == (model.graph.input, model.opset_import)
     assert not empty.graph.node and not empty.functions
+
+
+def test_an_outline_of_a_damaged_file_has_what_the_protobuf_library_reads(tmp_path):
+    rng, original, compared = random.Random(0), wire_mutations.original(tmp_path), 0
+    for _ in range(300):
+        data = wire_mutations.damaged(rng, original)
+        try:
+            outline, model = Outline(memoryview(data)), onnx.load_from_string(data)
+        except (ValueError, LookupError, TypeError, DecodeError):
+            continue
+        nodes = [(n.op_type, list(n.input), list(n.output)) for n in model.graph.node]
+        found = iter(node[:3] for node in outline.nodes)
+        assert all(node in found for node in nodes)  # in order, among those of inner graphs
+        assert outline.shapes.keys() >= {tensor.name for tensor in model.graph.initializer}
+        compared += 1
+    assert compared > 100
 
 
 def test_a_damaged_file_opens_wherever_onnx_runtime_opens_it():
