@@ -308,8 +308,6 @@ def _product_over_steps(a: Any, b: Any, start: Tensor) -> Tensor:
     """start + the sum of a[t] @ b[t], as one product whose depth runs over the steps too."""
     a, b = np.moveaxis(a, 0, -2), np.moveaxis(b, 0, -3)
     depth = b.shape[-3] * b.shape[-2]
-    a, b = (
-        views.reshape(a, (*a.shape[:-2], depth)),
-        views.reshape(b, (*b.shape[:-3], depth, b.shape[-1])),
-    )
+    a = views.reshape(a, (*a.shape[:-2], depth))
+    b = views.reshape(b, (*b.shape[:-3], depth, b.shape[-1]))
     return product(a, b, start)

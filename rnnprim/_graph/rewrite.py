@@ -164,7 +164,7 @@ class _Rewriter:
 
     def into_convolution(self, operation: str, whole: Tensor, other: Tensor) -> Tensor | None:
         x, w, bias = whole.args
-        if not other.is_constant or other.size != math.prod(other.shape[-1:]):
+        if not _is_constant_row(other):
             return None
         other = views.reshape(other, (other.size,))
         if operation == "add":
@@ -179,15 +179,10 @@ class _Rewriter:
         if b.is_constant and "sealed" in b.kept:
             return None
         if operation == "multiply":
-            is_scale = other.is_constant and other.shape[-2:-1] in ((), (1,))
-            is_scale = is_scale and other.size <= b.shape[-1]
-            if not (is_scale and b.is_constant and (start is None or start.is_constant)):
+            are_constant = b.is_constant and (start is None or start.is_constant)
+            if not (are_constant and _is_constant_row(other) and _is_moderate(other)):
                 return None
-            other = (
-                views.reshape(other, other.shape[-1:]) if other.size in other.shape[-1:] else other
-            )
-            if other.ndim > 1 or not _is_moderate(other):
-                return None
+            other = views.reshape(other, other.shape[-1:])
             b, start = b * other, None if start is None else start * other
         elif start is None:
             start = other
@@ -198,6 +193,11 @@ class _Rewriter:
             if not may_chain or (start := self.absorb("add", other, start)) is None:
                 return None
         return self.note(product(a, constant(b), start, whole.params))
+
+
+def _is_constant_row(tensor: Tensor) -> bool:
+    """Whether it is one number, or one for each column."""
+    return tensor.is_constant and tensor.size == math.prod(tensor.shape[-1:])
 
 
 def _is_moderate(factors: Tensor) -> bool:

@@ -7,6 +7,7 @@ from random_graphs import plain_loop
 from test_engine import compiled, noise, run, steps
 
 from rnnprim import _graph as graph
+from rnnprim._graph import primitives
 from rnnprim._graph.loops import summands_of
 from rnnprim._graph.subnormals import delicate
 
@@ -65,6 +66,11 @@ def test_sums_and_constant_scales_of_columns_move_into_a_product(name):
 def test_no_scale_takes_weights_out_of_range(factor):
     x, weights = X / np.float32(factor) * 1e-5 if factor > 1 else X * 1e30, W * np.float32(factor)
     assert_right(lambda x: [x @ weights * np.float32(factor)], np.float32(x))
+
+
+def test_a_scale_does_not_move_into_fed_weights_or_past_a_fed_addend():
+    assert steps(lambda x, y: [x @ y * SCALE], X, OTHER)[-1] == "map"
+    assert steps(lambda x, y: [(x @ W + y) * SCALE], X, OTHER)[-1] == "map"
 
 
 def test_sealed_weights_take_no_sum():
@@ -191,7 +197,7 @@ CONDITIONS = {
     "never met": (lambda t, n: t != -n, None),
     "stepped over": (lambda t, n: 2 * t != n, None),
     "rising": (lambda t, n: t > n, None),
-    "square": (lambda t, n: t * t < n, None),
+    "square": (lambda t, n: t * (t + 1) < n, None),
     "wrapping": (lambda t, n: t.astype(np.int8).astype(np.int64) < 30 * n, None),
 }
 
@@ -227,3 +233,65 @@ def test_a_product_keeps_subnormals_only_where_one_could_become_infinite(name):
     formula, is_kept = PATHS[name]
     z = graph.placeholder("x", (4, 4)) @ W
     assert (z in delicate([formula(z)])) == is_kept
+
+
+def test_a_slice_of_an_item_leaves_the_loop():
+    def function(loop, x):
+        def body(states, items):
+            return (new := [states[0] / 2 + np.tanh(items[0][1:3])]), new, []
+
+        return loop(body, [x[0, :2]], [x], len(x))[1]
+
+    assert error(run(lambda x: function(graph.loop, x), X), function(plain_loop, X)) < 1e-6
+
+
+def padded(rows, filler):
+    return np.pad(rows, [(0, 0), (1, 0), (0, 0)], constant_values=filler)
+
+
+# What stands between the rows of a table and a product, and whether it may move into the table.
+LOOKUPS = {
+    "zeros": (lambda rows: padded(rows, 0), True),
+    "ones": (lambda rows: padded(rows, 1), False),
+    "a vector": (lambda rows: rows + noise(16), True),
+    "a vector for each place": (lambda rows: rows + noise(3, 16), False),
+    "a factor for each place": (lambda rows: rows * noise(3, 1), False),
+    "pairs of rows": (lambda rows: rows.reshape(3, 32), True),
+    "rows and a half": (lambda rows: rows.reshape(4, 24), False),
+}
+
+
+@each(LOOKUPS)
+def test_only_work_that_is_the_same_for_each_row_moves_into_a_table(name):
+    between, is_moved = LOOKUPS[name]
+
+    def function(ids):
+        table = noise(9, 16) if isinstance(ids, np.ndarray) else graph.constant(noise(9, 16))
+        rows = between(np.take(table, ids, 0))
+        return [rows @ noise(rows.shape[-1], 20)]
+
+    assert_right(function, ids := np.array([[1, -2, 8], [0, 3, 3]]))
+    fixed = graph.Function(function, {"ids": np.int64}, is_open=lambda *_: False)
+    assert any(step.startswith("product") for step, *_ in fixed.profile([ids])) != is_moved
+
+
+def test_a_product_with_a_table_keeps_an_addend_that_it_has_taken():
+    def function(ids, y):
+        rows = np.take(graph.constant(W), ids, 0)
+        return graph.simplify([primitives.product(rows, graph.constant(U), y)])
+
+    ids = np.array([3, 0, 1, 1])
+    assert error(run(function, ids, W), [W[ids] @ U + W]) < 1e-5
+
+
+@pytest.mark.parametrize("is_wanted", [False, True])
+def test_pairs_go_row_by_row_along_any_axis_unless_they_are_wanted(is_wanted):
+    def function(q, k):
+        pairs = np.tanh(q[:, :, :, None] + k[:, :, None])
+        return [np.sum(pairs, -1), pairs] if is_wanted else [np.sum(pairs, -1)]
+
+    assert_right(function, *(arrays := (noise(2, 3, 30, 32), noise(2, 3, 40, 32))))
+    names = [step for step, *_ in compiled(function, *arrays).profile(arrays)]
+    assert [name for name in names if "reduce" in name] == [
+        f"reduce {(2, 3, 30, 40, 32) if is_wanted else (2, 3, 40, 32)}"
+    ]

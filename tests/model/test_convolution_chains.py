@@ -175,3 +175,41 @@ def test_positions_that_would_overflow_are_right_or_refused(group, attributes):
     else:
         first = rnnprim.Model(one_node("Conv", x, w, group=group)[0]).run(None, feeds)[0][..., :1]
         assert_close(rnnprim.Model(model).run(None, feeds), [first])
+
+
+@each("operator", ["Add", "Mul"])
+@each("shape", [(16, 1, 1), (16, 1), (16,), (16, 16, 16)])
+def test_only_a_constant_for_each_channel_moves_into_a_convolution(operator, shape):
+    text = f"""(float[1, 16, 16, 16] x) => (float[1, 16, 16, 16] y) {{
+        sums = Conv<pads = [1, 1, 1, 1]>(x, w)
+        y = {operator}(sums, other)
+    }}"""
+    model = parse(text, w=noise(16, 16, 3, 3), other=noise(*shape))
+    assert_matches(model, {"x": noise(1, 16, 16, 16)})
+
+
+POOL = "MaxPool<kernel_shape = [2, 2], strides = [2, 2]>"
+
+
+@each(
+    "rest",
+    [
+        f"z = Relu(sums) t = Tanh(z) y = {POOL}(t)",
+        f"t = Relu(sums) y = {POOL}(t) z = Softmax<axis = 2>(t)",
+        f"t = Transpose<perm = [0, 1, 3, 2]>(sums) u = Relu(t) y = {POOL}(u) z = Neg(x)",
+        f"t = Relu(sums) z = {POOL}(t) y = Softmax<axis = 2>(t)",
+        "y = Relu(sums) z = Softmax<axis = 2>(sums)",
+        "z = Relu(sums) y = Softmax<axis = 2>(sums)",
+        "t = Relu(sums) m = ReduceMax<axes = [2]>(t) y = Sub(sums, m) z = Neg(y)",
+        f"y = {POOL}(sums) z = MaxPool<kernel_shape = [3, 3], strides = [3, 3]>(sums)",
+        "t = Cast<to = 7>(sums) m = ReduceMax<axes = [2]>(t) y = Cast<to = 1>(m) z = Neg(y)",
+        "t = Cast<to = 7>(sums) u = Mul(t, t) y = Cast<to = 1>(u) z = Cast<to = 1>(t)",
+    ],
+)
+def test_a_step_keeps_what_others_read_and_pools_only_its_own_axes(rest):
+    text = f"""(float[N, 16, H, W] x) => (float[N, 16, A, B] y, float[N, 16, C, D] z) {{
+        sums = Conv<pads = [1, 1, 1, 1]>(x, w)
+        {rest}
+    }}"""
+    model = parse(text, w=np.rint(noise(16, 16, 2, 3)))
+    assert_matches(model, {"x": np.rint(noise(2, 16, 13, 20))})

@@ -196,3 +196,24 @@ def test_an_activation_shares_the_pass_of_the_pool_after_it(activation, pool):
     feeds = {"x": noise(2, 20, 9, 13)}
     assert "(2, 20, 9, 13)" not in steps(parse(text), feeds)
     assert_matches(parse(text), feeds)
+
+
+def test_a_nan_passes_the_tap_of_zero_that_a_mirror_skips():
+    x = noise(1, 1, 128)
+    x[..., 64] = np.nan
+    y = run(x, fourier(64), strides=[64])
+    assert np.isfinite(y[..., 0]).all() and np.isnan(y[..., 1]).all()
+
+
+def test_a_tap_of_zero_passes_nothing_although_its_mirror_image_is_not_quite_zero():
+    w, x = linear_phase(64, 33, 0), noise(1, 1, 64)
+    w[..., 5], w[..., -6], x[..., -6] = 1e-9, 0, 1e30
+    check(x, w, sign="by (32, ")
+
+
+def test_a_masked_filter_takes_no_tiles_whose_rounding_would_let_its_input_through():
+    w, x = noise(64, 64, 3), noise(1, 64, 40)
+    assert "tiles" in steps(*one_node("Conv", x, w, pads=[1, 1]))
+    w[..., 2], later = 0, x.copy()
+    later[..., 21:] = 1e20
+    assert same_bits(*(run(each, w, pads=[1, 1])[..., :21] for each in (x, later)))
