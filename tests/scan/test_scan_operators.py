@@ -396,6 +396,18 @@ def test_multihead_attention_reads_a_masked_memory():
         like_the_loop(lambda scan, step=step: scan(step, x, x[0]), [memory, *layer.parameters()])
 
 
+def test_a_large_matrix_of_weights_may_be_inverted_in_the_step():
+    w, x = (torch.randn(40, 40) / 20).requires_grad_(), torch.randn(5, 2, 40)
+
+    def step(x, h):
+        eye = torch.eye(40)
+        turn = torch.linalg.solve(eye - w, eye + w) + (eye - w).inverse() * (eye + w).logdet()
+        return h, (x + h @ turn).tanh()
+
+    for _ in range(3):
+        like_the_loop(lambda scan: scan(step, x, x[0]), [w])
+
+
 def test_a_singular_matrix_raises_pytorchs_error():
     x = torch.randn(6, 2, 3, 3)
     x[4, 1] = 0

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..._core.pytorch import private
 from ..._core.pytorch.recording import SCALAR, SIZE, TorchOperator
-from .operators import OPERATORS
+from .operators import OPERATORS, linalg
 
 TYPES = {
     getattr(torch, name): np.dtype(name)
@@ -68,6 +68,8 @@ def _handler(made: TorchOperator, name: str) -> str | None:
     overload = made.overload
     if private.has_kernel_for(overload.name(), private.COMPOSITE):
         return "run_composite"
+    if name in linalg.ELIMINATIONS:
+        return "run_elimination"
     if name in _HANDLERS:
         return _HANDLERS[name]
     if torch.Tag.nondeterministic_seeded in overload.tags and made.name is None:

@@ -24,6 +24,7 @@ from .catalog import label, obstacle
 from .effects import Effects
 from .locations import TensorContents
 from .noise import Draw
+from .operators.linalg import MOST_UNKNOWNS
 from .reading import READS_VALUES
 from .step import CHECK, GIVEN, PICK, Derivative
 
@@ -213,6 +214,14 @@ class Recorder(RecorderCore, private.TorchDispatchMode):  # type: ignore[no-unty
         result = op.call(*args)
         self.write(op, encoded, result)
         return result
+
+    def run_elimination(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
+        """A matrix that is too large for the engine is left to PyTorch, if it does not vary."""
+        tensors = [*_tensors_in(args)]
+        is_large = any(size > MOST_UNKNOWNS for each in tensors for size in each.shape[-2:])
+        if is_large and not self.varies(tensors) and not self._decomposing:
+            return self.run_unknown(op, args, keywords)
+        return self.run_plain(op, args, keywords)
 
     def run_read(self, op: TorchOperator, args: Any, keywords: Any) -> Any:
         return reading.run_read(self, op, args, keywords)

@@ -190,10 +190,7 @@ def _determinant(a: Variable) -> Any:
     return made, None, None
 
 
-TABLE: dict[str, Callable[..., Any]] = {
-    "mm bmm mv dot": _product,
-    "addmm baddbmm addmv": _add_product,
-    "_trilinear": _trilinear,
+ELIMINATIONS: dict[str, Callable[..., Any]] = {
     "linalg_inv_ex": _inverse,
     "_linalg_solve_ex": _solve,
     "cholesky_solve": _cholesky_solve,
@@ -201,5 +198,11 @@ TABLE: dict[str, Callable[..., Any]] = {
     "_linalg_slogdet": _log_determinant,
     "linalg_cholesky_ex": _cholesky,
     "linalg_solve_triangular": _solve_triangular,
+}
+TABLE: dict[str, Callable[..., Any]] = {
+    **ELIMINATIONS,
+    "mm bmm mv dot": _product,
+    "addmm baddbmm addmv": _add_product,
+    "_trilinear": _trilinear,
     "_linalg_check_errors": lambda info, *_, **__: require(info.value == 0),
 }
