@@ -9,10 +9,10 @@ from torch import nn as _nn
 from torch.nn.utils.rnn import PackedSequence as _PackedSequence
 
 from . import _modules
+from ._layers.runner import _new_runner
 from ._linear import linear_attention, selective_scan
 from ._models import accelerate, report, restore
 from ._modules import _blank_module
-from ._runner import _new_runner
 from ._scan import Scan, scan
 
 __all__ = [
@@ -39,37 +39,37 @@ Scan.__module__ = scan.__module__ = __name__
 _blank_module.__module__ = _new_runner.__module__ = __name__
 
 
-class RNN(_modules.Layer, _nn.RNN):
+class RNN(_modules.DropInLayer, _nn.RNN):
     """`torch.nn.RNN`, run by rnnprim."""
 
     _rnnprim_cell, _rnnprim_original = "rnn", _nn.RNN
 
 
-class LSTM(_modules.Layer, _nn.LSTM):
+class LSTM(_modules.DropInLayer, _nn.LSTM):
     """`torch.nn.LSTM`, run by rnnprim."""
 
     _rnnprim_cell, _rnnprim_original = "lstm", _nn.LSTM
 
 
-class GRU(_modules.Layer, _nn.GRU):
+class GRU(_modules.DropInLayer, _nn.GRU):
     """`torch.nn.GRU`, run by rnnprim."""
 
     _rnnprim_cell, _rnnprim_original = "lbr_gru", _nn.GRU
 
 
-class RNNCell(_modules.Cell, _nn.RNNCell):
+class RNNCell(_modules.DropInCell, _nn.RNNCell):
     """`torch.nn.RNNCell`, run by rnnprim."""
 
     _rnnprim_cell, _rnnprim_original = "rnn", _nn.RNNCell
 
 
-class LSTMCell(_modules.Cell, _nn.LSTMCell):
+class LSTMCell(_modules.DropInCell, _nn.LSTMCell):
     """`torch.nn.LSTMCell`, run by rnnprim."""
 
     _rnnprim_cell, _rnnprim_original = "lstm", _nn.LSTMCell
 
 
-class GRUCell(_modules.Cell, _nn.GRUCell):
+class GRUCell(_modules.DropInCell, _nn.GRUCell):
     """`torch.nn.GRUCell`, run by rnnprim."""
 
     _rnnprim_cell, _rnnprim_original = "lbr_gru", _nn.GRUCell
@@ -97,8 +97,8 @@ class AUGRU(_modules.Accelerated, _nn.RNNBase):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        device: _Any = None,
-        dtype: _Any = None,
+        device: _torch.device | str | None = None,
+        dtype: _torch.dtype | None = None,
     ) -> None:
         options = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__("GRU", input_size, hidden_size, *options, device=device, dtype=dtype)
@@ -119,12 +119,15 @@ class AUGRU(_modules.Accelerated, _nn.RNNBase):
             raise TypeError(
                 f"attention is a {type(attention).__name__}; expected a {kind.__name__}, like input"
             )
-        if packed and _packing(attention) != _packing(input):
-            raise ValueError("attention is packed with other lengths or another order than input")
-        attention = attention.data if packed else attention
+        if isinstance(attention, _PackedSequence):
+            if _packing(attention) != _packing(input):
+                raise ValueError(
+                    "attention is packed with other lengths or another order than input"
+                )
+            attention = attention.data
         return self._run_call(input, hx, attention=attention, reset=reset, lengths=lengths)
 
 
-def _packing(sequence: _Any) -> tuple[list[int], list[int]]:
+def _packing(sequence: _PackedSequence) -> tuple[list[int], list[int]]:
     sizes, order = sequence.batch_sizes.tolist(), sequence.sorted_indices
     return sizes, list(range(sizes[0])) if order is None else order.tolist()

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from .._core.pytorch.tensors import transform_in_force
 from .._network.settings import Settings
-from . import _engine
-from ._arguments import obstacle
 from ._autograd import needs_gradients
-from ._plan import Plan
-from ._runner import Runner
+from ._layers import packed
+from ._layers.arguments import h_and_c, obstacle
+from ._layers.options import CallOptions
+from ._layers.runner import ModuleRunner
 
 _ACTIVATIONS = {"tanh": "tanh", "relu": "relu", "sigmoid": "logistic"}
 _GATE_ACTIVATIONS = {"sigmoid": "logistic", "hard_sigmoid": "hard_sigmoid_1/6"}
@@ -66,7 +66,7 @@ def settings_of(layer: Any) -> Settings | str:
 class InnerLoop:
     """Stands in for a layer's method."""
 
-    def __init__(self, layer: Any, settings: Settings, runner: Runner) -> None:
+    def __init__(self, layer: Any, settings: Settings, runner: ModuleRunner) -> None:
         self.layer, self.settings, self.runner = layer, settings, runner
 
     def __call__(self, sequences: Any, initial_state: Any, mask: Any, training: Any = False) -> Any:
@@ -99,7 +99,7 @@ class InnerLoop:
         if (
             x.shape[2:] != sources[0].shape[:1]
             or [part.shape for part in state]
-            != [(len(x), cell.units)] * (1 + (settings.cell == "lstm"))
+            != [(len(x), cell.units)] * (2 if settings.cell == "lstm" else 1)
             or (mask is not None and mask.shape != x.shape[:2])
         ):
             return "an argument has an unusual shape"
@@ -122,11 +122,11 @@ class InnerLoop:
         # Keras overwrites a stateful layer's state before backward runs.
         first = [part.clone()[None] if layer.stateful else part[None] for part in state]
         order, dtypes = tuple(range(settings.gates)), [x.dtype] * 3
-        plan = Plan(settings, order, cell.use_bias, False, *dtypes)._replace(lengths=lengths)
-        tensors, runner, net = (x, None, *(*first, None)[:2], *weights), self.runner, None
+        call = CallOptions(settings, order, cell.use_bias, False, *dtypes)._replace(lengths=lengths)
+        tensors, runner, kept = (x, None, *h_and_c(first), *weights), self.runner, None
         if runner.precision is not None or (runner.frozen and not needs_gradients(tensors)):
-            net = runner.network(plan, weights, sources)
-        y, *final = _engine.run(plan, net, *tensors)
+            kept = runner.kept_network(call, weights, sources)
+        y, *final = packed.run(call, kept, *tensors)
         final = [part[0] for part in final]
         if mask is None and not layer.return_sequences:
             return final[0], final[0][:, None], final

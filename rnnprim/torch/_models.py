@@ -14,11 +14,12 @@ from torch import nn
 from .._network.rnn import RNN
 from .._runtime.checks import flag
 from . import _keras, _modules
-from ._arguments import obstacle
-from ._runner import Runner
+from ._layers.arguments import obstacle
+from ._layers.options import Precision
+from ._layers.runner import ModuleRunner
 from ._scan import reports
 
-Model = TypeVar("Model", bound=nn.Module)
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def _named_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
@@ -37,7 +38,7 @@ def _named_modules(model: nn.Module) -> Iterator[tuple[str, Any]]:
             waiting += [(f"{name}.{own}" if name else own, child) for own, child in children[::-1]]
 
 
-def _refusal(module: Any) -> str | None:
+def _refusal(module: nn.Module) -> str | None:
     """Why `accelerate` must leave this module as it is, if it is a recurrent one that it must."""
     if _keras.is_recurrent(module):
         settings = _keras.settings_of(module)
@@ -58,18 +59,20 @@ def _refusal(module: Any) -> str | None:
     return None
 
 
-def _is_candidate(module: Any) -> bool:
+def _is_candidate(module: nn.Module) -> bool:
     return _keras.is_recurrent(module) or isinstance(
         module, (*_modules.DROP_INS, _modules.Accelerated)
     )
 
 
-def _check_precision(precision: Any, levels: int) -> None:
+def _check_precision(precision: Precision, levels: int) -> None:
     weights = np.ones((levels, 1, 1, 1, 1))
     RNN("rnn", weights, weights).astype(precision)
 
 
-def accelerate(model: Model, *, frozen: bool = False, precision: Any = None) -> Model:
+def accelerate(
+    model: _Module, *, frozen: bool = False, precision: Precision | None = None
+) -> _Module:
     """Has rnnprim run every recurrent layer and cell in `model`, and returns `model`.
 
     The modules stay the same objects, with their parameters and hooks, so an existing optimizer
@@ -89,7 +92,7 @@ def accelerate(model: Model, *, frozen: bool = False, precision: Any = None) -> 
             _check_precision(precision, levels)
 
     for name, module in chosen.items():
-        runner = Runner(frozen, precision)
+        runner = ModuleRunner(frozen, precision)
         if _keras.is_recurrent(module):
             settings: Any = _keras.settings_of(module)
             vars(module)["inner_loop"] = _keras.InnerLoop(module, settings, runner)
@@ -109,7 +112,7 @@ def accelerate(model: Model, *, frozen: bool = False, precision: Any = None) -> 
     return model
 
 
-def restore(model: Model) -> Model:
+def restore(model: _Module) -> _Module:
     """Undoes `accelerate`, gives every drop-in PyTorch's own class, and returns `model`."""
     for _, module in list(_named_modules(model)):
         if isinstance(vars(module).get("inner_loop"), _keras.InnerLoop):

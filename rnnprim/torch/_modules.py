@@ -14,8 +14,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.utils import parametrize
 
 from .._core.pytorch import shortcut
-from ._arguments import with_one_step_reset
-from ._runner import Runner
+from ._layers.arguments import with_one_step_reset
+from ._layers.runner import ModuleRunner
 
 # PyTorch's classes and their drop-ins, and the classes that were made for subclasses.
 DROP_INS: dict[type[Any], type[Any]] = {}
@@ -45,7 +45,7 @@ class Accelerated(nn.Module, metaclass=_LikeTheOriginal):
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         module = super().__new__(cls)
-        equip(module, Runner())
+        equip(module, ModuleRunner())
         return module
 
     def __getstate__(self) -> dict[str, Any]:
@@ -55,15 +55,15 @@ class Accelerated(nn.Module, metaclass=_LikeTheOriginal):
         return state
 
     @functools.cached_property
-    def _rnnprim(self) -> Runner:
+    def _rnnprim(self) -> ModuleRunner:
         """Only a module that was given this class by hand has none yet."""
-        return Runner()
+        return ModuleRunner()
 
     def _why_not_rnnprim(self) -> str | None:
         """None if the last call ran in rnnprim. `report` asks any module that has this method."""
         return self._rnnprim.reason
 
-    def _run_call(self, input: Any, hx: Any, **extras: Any) -> Any:
+    def _run_call(self: Any, input: Any, hx: Any, **extras: Any) -> Any:
         if is_dynamo_compiling():
             return self._rnnprim.compiled_call(self, input, hx, **extras)
         return self._rnnprim.call(self, input, hx, **extras)
@@ -74,7 +74,7 @@ class DropIn(Accelerated):
         """TorchScript gets PyTorch's own forward, or a subclass's, with the same parameters."""
         kind = plain_class(self)
         if issubclass(kind, DropIn):  # a subclass of the drop-in itself
-            if kind.forward not in (Layer.forward, Cell.forward):
+            if kind.forward not in (DropInLayer.forward, DropInCell.forward):
                 return self
             kind = next(base for base in DROP_INS if isinstance(self, base))
         plain: nn.Module = object.__new__(kind)
@@ -83,8 +83,10 @@ class DropIn(Accelerated):
         return plain
 
 
-class Layer(DropIn):
-    def forward(self, input: Any, hx: Any = None, *, reset: Any = None, lengths: Any = None) -> Any:
+class DropInLayer(DropIn):
+    def forward(
+        self: Any, input: Any, hx: Any = None, *, reset: Any = None, lengths: Any = None
+    ) -> Any:
         """As in PyTorch, with two more arguments for a padded `input`.
 
         `reset` has booleans like `input` without its channels: True starts a new sequence, from a
@@ -102,8 +104,8 @@ class Layer(DropIn):
         return super().forward(input, hx) if result is None else result
 
 
-class Cell(DropIn):
-    def forward(self, input: Any, hx: Any = None) -> Any:
+class DropInCell(DropIn):
+    def forward(self: Any, input: Any, hx: Any = None) -> Any:
         if is_dynamo_compiling():
             result = self._rnnprim.compiled_call(self, input, hx)
         else:
@@ -111,7 +113,7 @@ class Cell(DropIn):
         return super().forward(input, hx) if result is None else result
 
 
-def equip(module: nn.Module, runner: Runner) -> None:
+def equip(module: nn.Module, runner: ModuleRunner) -> None:
     vars(module)["_rnnprim"] = runner
     if any(type(module) is kind for kind in DROP_INS.values()):
         # By this name torch.fx knows a layer that it should call, and not trace into.

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import functools
 import weakref
-from typing import Any, Protocol
+from typing import Protocol
 
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 
-class Holder(Protocol):
+class FrozenWeights(Protocol):
     trusted: set[int]  # the ids of the weights that it has packed
 
     def forget(self) -> None: ...
 
 
-_holders: weakref.WeakSet[Holder] = weakref.WeakSet()
+_holders: weakref.WeakSet[FrozenWeights] = weakref.WeakSet()
 
 
-def _after_step(optimizer: Any, *_: Any) -> None:
+def _after_step(optimizer: Optimizer, *_: object) -> None:
     groups = [group["params"] for group in optimizer.param_groups if group.get("fused")]
     if changed := {id(weight) for group in groups for weight in group}:
         for holder in [*_holders]:
@@ -31,6 +31,6 @@ def _register() -> None:
     register_optimizer_step_post_hook(_after_step)
 
 
-def watch_fused_optimizers(holder: Holder) -> None:
+def watch_fused_optimizers(holder: FrozenWeights) -> None:
     _register()
     _holders.add(holder)

@@ -150,11 +150,12 @@ def test_autocast_gives_torchs_types(kind, options, dtype):
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_only_a_short_call_of_an_unfused_layer_goes_to_torch(batch_first):
+def test_only_a_short_call_of_a_large_unfused_layer_goes_to_torch(batch_first):
     for kind, hidden, steps, batch, in_core in [
         ("GRU", 200, 2, 16, False),
+        ("RNN", 400, 2, 1, False),
         ("RNN", 96, 1, 1, True),
-        ("RNN", 8, 5, 1, False),
+        ("RNN", 8, 2, 1, True),
         ("RNN", 200, 1, 16, True),
         ("GRU", 200, 1, 1, True),
         ("GRU", 200, 3, 1, True),

@@ -14,7 +14,8 @@ from torch.nn.utils import parametrizations, parametrize, prune
 
 import rnnprim
 import rnnprim.torch as drop_in
-from rnnprim.torch import _engine, accelerate, report, restore
+from rnnprim.torch import accelerate, report, restore
+from rnnprim.torch._layers import packed
 
 each = pytest.mark.parametrize
 
@@ -131,8 +132,8 @@ def test_a_subclass_that_overrides_a_helper_of_forward_runs_in_torch():
 
 @pytest.fixture
 def packings(monkeypatch):
-    count, pack = [], _engine.pack
-    monkeypatch.setattr(_engine, "pack", lambda *given: count.append(1) or pack(*given))
+    count, pack = [], packed.pack
+    monkeypatch.setattr(packed, "pack", lambda *given: count.append(1) or pack(*given))
     return count
 
 

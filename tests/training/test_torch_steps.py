@@ -14,14 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import rnnprim.torch as drop_in
-from rnnprim.torch import _ways
 
 each = pytest.mark.parametrize
-
-
-@pytest.fixture(autouse=True)
-def _plain_rnns_step_natively(monkeypatch):
-    monkeypatch.setattr(_ways, "_PLAIN_STEP_WORK", 0)
 
 
 def frames_for(module, rows, count=3):
@@ -71,7 +65,7 @@ def test_inference_frame_by_frame_matches_torch(kind, frozen, isa):
         with torch.inference_mode():
             results = [unrolled(m, frames, None if rows == 1 else state) for m in (ours, theirs)]
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-        assert in_rnnprim(ours) or (kind.startswith("RNN") and not frozen)
+        assert in_rnnprim(ours)
 
 
 def test_frozen_frames_have_the_bits_of_one_call():

@@ -16,7 +16,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import rnnprim.torch as drop_in
-from rnnprim.torch import _autograd, _engine
+from rnnprim.torch import _autograd
+from rnnprim.torch._layers import packed
 
 
 def assert_alike(ours, theirs):
@@ -231,13 +232,13 @@ def test_a_lazily_negated_input_is_negated():
 def test_the_core_works_in_torchs_own_memory(layout, monkeypatch):
     seen = {}
 
-    class Watched(_engine.Network):
+    class Watched(packed.Network):
         def _run(self, x, state, **options):
             results = super()._run(x, state, **options)
             seen.update(x=x.ctypes.data, y=results[0].ctypes.data, tape=results[2].nbytes)
             return results
 
-    monkeypatch.setattr(_engine, "Network", Watched)
+    monkeypatch.setattr(packed, "Network", Watched)
     module = drop_in.GRU(4096, 2, batch_first=True)
     x, _ = inputs(module, layout)
     x, y = tensors([x, module(x)[0]])

@@ -78,7 +78,7 @@ FLAT_WEIGHT_REFERENCES = "_flat_weight_refs"
 UPDATE_FLAT_WEIGHTS = "_update_flat_weights"  # a method
 
 
-def flat_weights_of(layer: nn.RNNBase) -> list[Tensor | None]:
+def flat_weights_of(layer: nn.RNNBase) -> list[Any]:
     """Those that the layer's own `forward` would use."""
     layer._update_flat_weights()
     return list(layer._flat_weights)

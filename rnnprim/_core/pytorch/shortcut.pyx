@@ -19,10 +19,10 @@ from rnnprim._core.pytorch.tensors import array_of
 
 cnp.import_array()
 
-# The ways to run a call.
+# The ways to run a call. rnnprim/torch/_layers/__init__.py has the rule that chooses.
 cpdef enum:
     IN_TORCH  # PyTorch's own code
-    PACKED_ANEW  # weights that are packed for this call
+    PER_CALL  # weights that are packed for this call
     KEPT  # packed weights that are kept from call to call
     IN_PLACE  # one step, on the weights where they lie
 
@@ -40,7 +40,7 @@ cdef str NAMES = private.FLAT_WEIGHT_NAMES, REFERENCES = private.FLAT_WEIGHT_REF
 cdef object UNUSUAL = object()
 
 
-cdef class Stamp:
+cdef class WeightStamp:
     """Tells whether tensors still have the memory, and the count of writes, that they had.
 
     A write through `.data` is not counted, nor is one to a tensor made in inference mode.
@@ -78,7 +78,7 @@ cdef bint equals(object tensor, cnp.ndarray copy) except -1:
             and memcmp(now.data, copy.data, cnp.PyArray_NBYTES(copy)) == 0)
 
 
-cdef class Kept:
+cdef class KeptNetwork:
     """A network, with the means to tell that it was packed from certain weights, for a dtype.
 
     If it `trusts` a stamp, weights that match it are not read. If it `compares`, others are
@@ -87,12 +87,12 @@ cdef class Kept:
 
     cdef readonly object network
     cdef object dtype, target
-    cdef Stamp stamp
+    cdef WeightStamp stamp
     cdef list copies
 
     def __init__(self, network, dtype, list weights not None, bint trusts, bint compares):
         self.network, self.dtype, self.target = network, dtype, active()
-        self.stamp = Stamp(weights) if trusts else None
+        self.stamp = WeightStamp(weights) if trusts else None
         self.copies = [array_of(weight).copy() for weight in weights] if compares else None
 
     cpdef bint holds(self, list weights, dtype) except -1:
@@ -109,21 +109,22 @@ cdef class Kept:
         return True
 
 
-cdef class Setup:
+cdef class ModuleSetup:
     """What is known of a module for as long as the ISA and some of its attributes stay."""
 
     cdef list attributes, shapes
     cdef object target
-    cdef bint is_cell, is_lstm, batch_first, computes, drops
-    cdef readonly object form, stepper
+    cdef bint is_cell, is_lstm, batch_first, computes_weights, drops
+    cdef readonly object options, stepper
     cdef readonly dict ways  # for each (steps, rows, needs gradients) that has come
 
-    def __init__(self, module, names, form, stepper):
+    def __init__(self, module, names, options, stepper):
         self.attributes = [(name, module.__dict__.get(name)) for name in names]
-        self.form, self.stepper, self.ways = form, stepper, {}
-        self.is_cell, self.is_lstm = form.is_cell, form.settings.cell == "lstm"
-        self.batch_first, self.computes, self.target = form.batch_first, form.computes, active()
-        self.shapes, self.drops = form.weight_shapes(), form.dropout != 0
+        self.options, self.stepper, self.ways = options, stepper, {}
+        self.is_cell, self.is_lstm = options.is_cell, options.settings.cell == "lstm"
+        self.batch_first, self.target = options.batch_first, active()
+        self.computes_weights = options.computes_weights
+        self.shapes, self.drops = options.weight_shapes(), options.dropout != 0
 
     cpdef bint fits(self, dict attributes) except -1:
         cdef tuple pair
@@ -133,7 +134,7 @@ cdef class Setup:
         return active() is self.target
 
 
-cdef list parameters_of(Setup setup, dict attributes):
+cdef list parameters_of(ModuleSetup setup, dict attributes):
     """The weights that PyTorch would use, or None if it might have to compute some."""
     parameters = attributes[PARAMETERS]
     if type(parameters) is not dict:
@@ -156,7 +157,7 @@ cdef list parameters_of(Setup setup, dict attributes):
     return list(attributes[FLAT_WEIGHTS])
 
 
-cdef bint can_pack(Setup setup, list weights) except -1:
+cdef bint can_pack(ModuleSetup setup, list weights) except -1:
     """Whether they are f32, in the shapes that the options imply. The core trusts those."""
     cdef Strided values
     cdef tuple shape
@@ -186,19 +187,20 @@ cdef void add_first_axis(Strided* values) noexcept:
     values.ndim, values.shape[0], values.strides[0] = values.ndim + 1, 1, 0
 
 
-cdef object state_part(Setup setup, tensor, int ndim):
+cdef object state_part(ModuleSetup setup, tensor, int ndim):
     cdef Strided values
     if tensor is None:
         return None
-    if (not read_tensor(tensor, &values) or values.type != RP_F32
-            or values.ndim + setup.is_cell != ndim):
-        raise ValueError("the state is not like x")
+    if not read_tensor(tensor, &values) or values.type != RP_F32:
+        raise ValueError("the state is not a dense tensor of float32 on the CPU")
     if setup.is_cell:
         add_first_axis(&values)
+    if values.ndim != ndim:
+        raise ValueError("the state does not have the axes that x implies")
     return array_over(&values, tensor)
 
 
-cdef object run_kept(Setup setup, network, x, h, c):
+cdef object run_kept(ModuleSetup setup, network, x, h, c):
     """x is (steps, rows, channels) or (steps, channels). ValueError says that a shape is wrong."""
     cdef int ndim = (<cnp.ndarray>x).ndim
     state = state_part(setup, h, ndim)
@@ -224,23 +226,25 @@ cdef object run_kept(Setup setup, network, x, h, c):
 cdef object run_usual(runner, module, input, hx):
     """Gives the result, None for PyTorch's own code, or UNUSUAL."""
     cdef Strided x
-    cdef Setup setup = runner.setup
+    cdef ModuleSetup setup = runner.setup
     cdef dict attributes = module.__dict__
     if not read_tensor(input, &x):
         if type(input) is Tensor and (input.dtype is float64 or not input.is_cpu):
             runner.reason = "input is float64" if input.is_cpu else "input is not on the CPU"
             return None
         return UNUSUAL
-    if setup is None or not setup.fits(attributes) or not 2 <= x.ndim + setup.is_cell <= 3:
+    if setup is None or not setup.fits(attributes):
+        return UNUSUAL
+    if setup.is_cell:
+        add_first_axis(&x)
+    if not 2 <= x.ndim <= 3:
         return UNUSUAL
     if x.type != RP_F32 or in_any_autocast() and torch.is_autocast_enabled("cpu"):
         if setup.is_cell and not runner.frozen:
             runner.reason = SHORT
             return None
         return UNUSUAL
-    if setup.is_cell:
-        add_first_axis(&x)
-    elif setup.batch_first and x.ndim == 3:
+    if setup.batch_first and x.ndim == 3:
         x.shape[0], x.shape[1] = x.shape[1], x.shape[0]
         x.strides[0], x.strides[1] = x.strides[1], x.strides[0]
 
@@ -253,31 +257,31 @@ cdef object run_usual(runner, module, input, hx):
             return UNUSUAL
     cdef Py_ssize_t steps = x.shape[0], rows = x.shape[1] if x.ndim == 3 else 1
     cdef list weights = parameters_of(setup, attributes)
-    if (weights is None) != setup.computes:
+    if (weights is None) != setup.computes_weights:
         return UNUSUAL
-    if setup.computes:
+    if setup.computes_weights:
         if setup.ways.get((steps, rows, is_grad_enabled())) == IN_TORCH:
             runner.reason = SHORT
             return None
-        weights = setup.form.weights_of(module)
+        weights = setup.options.weights_of(module)
     cdef bint trains = needs_gradients(input, h, c, weights)
     cdef int way = setup.ways.get((steps, rows, trains), -1)
-    cdef Kept kept = runner.kept
+    cdef KeptNetwork kept = runner.kept
     if way == IN_TORCH:
         runner.reason = SHORT
         return None
     try:
         if way == IN_PLACE:
             runner.reason = None
-            return runner.step(setup, trains, input, h, c, weights)
+            return runner.run_in_place(setup, trains, input, h, c, weights)
         if way == KEPT and not trains and kept is not None and kept.holds(weights, float32):
             runner.reason = None
             return run_kept(setup, kept.network, array_over(&x, input), h, c)
-        if way == PACKED_ANEW and x.ndim == 3 and not setup.drops and can_pack(setup, weights):
+        if way == PER_CALL and x.ndim == 3 and not setup.drops and can_pack(setup, weights):
             for part in h, c:
                 state_part(setup, part, 3)
             runner.reason = None
-            return runner.sequence(setup.form, input, h, c, weights)
+            return runner.run_per_call(setup.options, input, h, c, weights)
     except ValueError:
         pass
     return runner.call(module, input, hx, weights=weights)

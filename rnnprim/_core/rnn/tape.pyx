@@ -12,7 +12,7 @@ from rnnprim._core.base.team cimport Status, Watch, check, start_watch
 from rnnprim._core.rnn.arguments cimport (
     new_sequence, new_state, output_width, read_sequence, read_state,
 )
-from rnnprim._core.rnn.backward cimport Pass, backward
+from rnnprim._core.rnn.backward cimport Pass, WeightGradients, backward
 from rnnprim._core.rnn.forward cimport input_above
 from rnnprim._core.rnn.layer cimport Layer, read_matrices
 from rnnprim._core.rnn.schedule cimport threads_of
@@ -71,39 +71,43 @@ cdef Recording start_recording(ForwardCall* call, const Shape* shape, bint keeps
 
 
 cdef cnp.ndarray new_total(const Pass* p, Py_ssize_t rows, Py_ssize_t gates, Py_ssize_t width,
-                           bint by_unit, rp_rows* to):
-    """A (rows, gates, width) array from the scratch cache. A pass with any step fills it."""
+                           Py_ssize_t units, bint by_unit, rp_rows* to):
+    """(rows, gates, units), padded to `width` units. A pass with any step fills it."""
     cdef Py_ssize_t padded = rp_round_up(rows, p.stack.kernels.granule) if by_unit else rows
     cdef cnp.npy_intp count = padded * gates * width
     cdef cnp.ndarray array = borrowed_floats(1, &count)
     if rows_before(p.batch, p.batch.steps) == 0:
         memset(array.data, 0, 4 * count)
     to[0] = rows_at(<float*>array.data, padded if by_unit else gates * width)
-    if not by_unit:
-        return array.reshape(rows, gates, width)
-    return array.reshape(gates, width, padded).transpose(2, 0, 1)[:rows]
+    cdef cnp.npy_intp[3] shape = [rows, gates, units], strides = [4 * gates * width, 4 * width, 4]
+    if by_unit:
+        strides[0], strides[1], strides[2] = 4, 4 * width * padded, 4 * padded
+    cdef cnp.ndarray view = cnp.PyArray_New(cnp.ndarray, 3, shape, cnp.NPY_FLOAT32, strides,
+                                            array.data, 0, cnp.NPY_ARRAY_WRITEABLE, None)
+    cnp.set_array_base(view, array)
+    return view
 
 
 cdef dict start_gradients(Pass* p, bint by_unit):
     """Makes room for the pass's weight gradients, and returns views of them by argument name."""
     cdef const Layer* layer = p.layer
     cdef Py_ssize_t gates = layer.cell.gates, width = layer.gate_stride, units = layer.hidden
+    cdef Py_ssize_t bias_rows = gates + 1 if layer.cell.keeps_zh else gates
+    cdef WeightGradients* to = &p.gradients
     cdef rp_rows vectors
-    p.gradients.by_unit = by_unit
-    input = new_total(p, p.layer.inputs, gates, width, by_unit, &p.gradients.input)
-    recurrent = new_total(p, layer.state_size, gates, width, by_unit, &p.gradients.recurrent)
-    totals = {"weights_layer": input[:, :, :units], "weights_iter": recurrent[:, :, :units]}
-    bias = new_total(p, 1, gates + 1 if layer.cell.keeps_zh else gates, width, False, &vectors)
-    totals["bias"] = bias[0, :, :units]
-    p.gradients.bias = vectors.data
-    if p.layer.peephole:
-        peephole = new_total(p, 1, layer.cell.peepholes, width, False, &vectors)
-        totals["weights_peephole"] = peephole[0, :, :units]
-        p.gradients.peephole = vectors.data
-    if p.layer.weights.projection:
+    totals = {
+        "weights_layer": new_total(p, layer.inputs, gates, width, units, by_unit, &to.input),
+        "weights_iter": new_total(p, layer.state_size, gates, width, units, by_unit, &to.recurrent),
+        "bias": new_total(p, 1, bias_rows, width, units, False, &vectors)[0],
+    }
+    to.by_unit, to.bias = by_unit, vectors.data
+    if layer.peephole:
+        peephole = new_total(p, 1, layer.cell.peepholes, width, units, False, &vectors)
+        totals["weights_peephole"], to.peephole = peephole[0], vectors.data
+    if layer.weights.projection:
         width = layer.weights.projection.columns
-        projection = new_total(p, units, 1, width, by_unit, &p.gradients.projection)
-        totals["weights_projection"] = projection[:, 0, : layer.outputs]
+        projection = new_total(p, units, 1, width, layer.outputs, by_unit, &to.projection)
+        totals["weights_projection"] = projection[:, 0]
     return totals
 
 

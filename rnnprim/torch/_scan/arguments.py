@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from .._arguments import check_lengths, read_lengths, read_reset
+from .._masks import check_lengths, read_lengths, read_reset
 from .loop import ScanCall
 from .masks import masks_of
 from .nests import build, check_tensors, flatten, tensors_of

@@ -3,33 +3,44 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .._core.pytorch import private
-from .._network.settings import Settings
+from ..._core.pytorch import private
+from ..._network.settings import Settings
+
+RecurrentModule = nn.RNNBase | nn.RNNCellBase
+Precision = str | Sequence[str | Sequence[str]]  # as for `RNN.astype`
 
 PRECISIONS = {torch.float32: "f32", torch.bfloat16: "bf16", torch.float16: "f16"}
 # The place in PyTorch's weights of each of the core's gates, and also the other way round.
 GATE_ORDERS = {"rnn": (0,), "lstm": (0, 1, 2, 3), "lbr_gru": (1, 0, 2), "lbr_augru": (1, 0, 2)}
-# `form_of` reads these.
+# `options_of` reads these.
 ATTRIBUTES = (
     *("input_size", "hidden_size", "bias", "nonlinearity", "mode", "num_layers", "batch_first"),
     *("bidirectional", "proj_size", "dropout"),
 )
+_CELL_WEIGHTS = "weight_ih", "weight_hh", "bias_ih", "bias_hh"
 
 
-class Form(NamedTuple):
-    """A module's options. A cell is a layer that takes one step, and gives only its state."""
+class Freezing(Protocol):
+    """The options that `accelerate` was given."""
+
+    frozen: bool
+    precision: Precision | None
+
+
+class ModuleOptions(NamedTuple):
+    """A cell is a layer that takes one step, and gives only its state."""
 
     settings: Settings
     inputs: int
     hidden: int
     biased: bool
     is_cell: bool
-    computes: bool  # its weights anew for each call, as pruning and parametrizations do
+    computes_weights: bool  # anew for each call, as pruning and parametrizations do
     projected: int = 0
     levels: int = 1
     batch_first: bool = False
@@ -37,36 +48,36 @@ class Form(NamedTuple):
 
     def weight_shapes(self) -> list[tuple[int, ...]]:
         rows, outputs = self.settings.gates * self.hidden, self.projected or self.hidden
-        rest: list[tuple[int, ...]] = [(rows, outputs)] + [(rows,)] * (2 if self.biased else 0)
-        rest += [(outputs, self.hidden)] if self.projected else []
+        rest: list[tuple[int, ...]] = [(rows, outputs)]
+        if self.biased:
+            rest += [(rows,), (rows,)]
+        if self.projected:
+            rest += [(outputs, self.hidden)]
         directions = self.settings.directions
         widths = [self.inputs] + [outputs * directions] * (self.levels - 1)
         return [shape for width in widths for shape in [(rows, width), *rest] * directions]
 
-    def weights_of(self, module: Any) -> list[Any]:
-        """Those that PyTorch would use. Computing one may have effects, so read them only once."""
-        if self.is_cell:
-            weights = [module.weight_ih, module.weight_hh, module.bias_ih, module.bias_hh]
-            return weights[:2] if weights[2] is None and weights[3] is None else weights
-        return private.flat_weights_of(module)
+    def weights_of(self, module: RecurrentModule) -> list[Tensor]:
+        """Those that PyTorch would use, unchecked. Computing one may have effects: read it once."""
+        if isinstance(module, nn.RNNBase):
+            return private.flat_weights_of(module)
+        weights = [module.weight_ih, module.weight_hh, module.bias_ih, module.bias_hh]
+        return weights[:2] if weights[2] is None and weights[3] is None else weights
 
 
-def computes_weights(module: Any) -> bool:
-    names = ["weight_ih", "weight_hh", "bias_ih", "bias_hh"]
-    names = (
-        names if isinstance(module, nn.RNNCellBase) else getattr(module, private.FLAT_WEIGHT_NAMES)
-    )
+def computes_weights(module: RecurrentModule) -> bool:
+    is_cell = isinstance(module, nn.RNNCellBase)
+    names = _CELL_WEIGHTS if is_cell else getattr(module, private.FLAT_WEIGHT_NAMES)
     return not all(name in getattr(module, private.PARAMETERS) for name in names)
 
 
-def form_of(module: Any) -> Form:
-    cell, sizes = module._rnnprim_cell, (module.input_size, module.hidden_size)
+def options_of(module: RecurrentModule) -> ModuleOptions:
+    cell, sizes = str(module._rnnprim_cell), (module.input_size, module.hidden_size)
     if isinstance(module, nn.RNNCellBase):
-        activation: Any = module.nonlinearity if cell == "rnn" else "tanh"
-        settings = Settings(cell, activation=activation)
-        return Form(settings, *sizes, bool(module.bias), True, computes_weights(module))
+        settings = Settings(cell, activation=str(module.nonlinearity) if cell == "rnn" else "tanh")
+        return ModuleOptions(settings, *sizes, bool(module.bias), True, computes_weights(module))
     direction = "concat" if module.bidirectional else "left2right"
-    return Form(
+    return ModuleOptions(
         Settings(cell, direction, activation="relu" if module.mode == "RNN_RELU" else "tanh"),
         *sizes,
         bool(module.bias),
@@ -79,11 +90,11 @@ def form_of(module: Any) -> Form:
     )
 
 
-class Plan(NamedTuple):
+class CallOptions(NamedTuple):
     """Everything about a call but the tensors that have gradients.
 
     Those travel as x, attention, h, c, each but x possibly None, and then for each direction of
-    each layer weight_ih, weight_hh, the two biases if `biased`, and weight_hr if `projected`.
+    each level weight_ih, weight_hh, the two biases if `biased`, and weight_hr if `projected`.
     x is (steps, rows, channels), or a PackedSequence's data if `packed`.
     """
 
@@ -98,6 +109,15 @@ class Plan(NamedTuple):
     lengths: Tensor | None = None
     reset: Tensor | None = None
 
-    def cells(self, weights: Sequence[Tensor]) -> list[Sequence[Tensor]]:
-        count = 2 + 2 * self.biased + self.projected
+    def by_layer(self, weights: Sequence[Tensor]) -> list[Sequence[Tensor]]:
+        """The weights of each direction of each level."""
+        count = 4 if self.biased else 2
+        if self.projected:
+            count += 1
         return [weights[first : first + count] for first in range(0, len(weights), count)]
+
+
+def plain_call(module: ModuleOptions) -> CallOptions:
+    """A call in f32 with no lengths or resets."""
+    settings = module.settings
+    return CallOptions(settings, GATE_ORDERS[settings.cell], module.biased, module.projected > 0)

@@ -1,20 +1,21 @@
 from collections.abc import Sequence
-from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...torch._layers.options import ModuleOptions
 from ..base.targets import Target
 
-class Ledger:
+class GradientLedger:
     def close(self) -> list[Tensor]: ...
 
-class Stepper:
+class InPlaceStepper:
     target: Target
-    def __init__(self, target: Target, form: Any, order: tuple[int, ...]) -> None: ...
+    def __init__(self, target: Target, options: ModuleOptions, order: tuple[int, ...]) -> None: ...
     def forward(
         self, x: Tensor, h: Tensor | None, c: Tensor | None, weights: Sequence[Tensor]
-    ) -> tuple[tuple[Tensor, ...], NDArray[Any]]: ...
+    ) -> tuple[tuple[Tensor, ...], NDArray[np.float32]]: ...
     def backward(
         self,
         saved: Tensor,
@@ -25,5 +26,5 @@ class Stepper:
         dc: Tensor | None,
         gives_dx: bool,
         gives_dh: bool,
-        ledger: Ledger | None,
+        ledger: GradientLedger | None,
     ) -> list[Tensor | None]: ...
