@@ -37,7 +37,7 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
 
 
 def flag(name: str, value: object) -> bool:
-    if isinstance(value, numbers.Integral | np.bool_) and int(value) in (0, 1):
+    if isinstance(value, (numbers.Integral, np.bool_)) and int(value) in (0, 1):
         return bool(value)
     raise TypeError(f"{name} must be True or False; got {value!r:.80}")
 

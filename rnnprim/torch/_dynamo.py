@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,16 +11,12 @@ import torch
 from .._core.pytorch import private
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # older versions lack it
 
 
-def _may_compile() -> bool:
-    """Whether the compiler is taking the frames of this thread. Older versions do not tell."""
-    return (
-        "torch._dynamo" in sys.modules
-        if private.frame_callback is None
-        else private.frame_callback() is not None
-    )
+@private.while_tracing
+def is_exporting() -> bool:
+    """The compiler of PyTorch 2.9 takes any call of the public function that it traces for True."""
+    return torch.compiler.is_exporting()
 
 
 def outside_graphs(function: _Function) -> _Function:
@@ -30,7 +25,7 @@ def outside_graphs(function: _Function) -> _Function:
 
     @functools.wraps(function)
     def call(*args: Any, **keywords: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _may_compile():
+        if torch.compiler.is_dynamo_compiling() or private.frame_callback() is not None:
             return disabled(*args, **keywords)
         return function(*args, **keywords)
 

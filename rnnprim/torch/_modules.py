@@ -116,8 +116,8 @@ class DropInCell(DropIn):
 def equip(module: nn.Module, runner: ModuleRunner) -> None:
     vars(module)["_rnnprim"] = runner
     if any(type(module) is kind for kind in DROP_INS.values()):
-        # By this name torch.fx knows a layer that it should call, and not trace into.
-        vars(module)["__module__"] = "torch.nn"
+        # By this name torch.fx and torch.export know a layer to call, and not to trace into.
+        vars(module)["__module__"] = nn.RNNBase.__module__
 
 
 def unequip(module: nn.Module) -> None:

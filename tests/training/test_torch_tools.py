@@ -121,7 +121,7 @@ def test_accelerate_keeps_the_parameters_the_hooks_and_the_optimizer():
             model(x).square().mean().backward()
             optimizer.step()
     assert [*map(type, models[0].layers)] == [drop_in.LSTM, drop_in.GRU, drop_in.RNN]
-    assert [name == "RecurrenceBackward" for name in calls] == [False, False, True, True]
+    assert [name == "PackedRecurrenceBackward" for name in calls] == [False, False, True, True]
     assert [*map(id, models[0].parameters())] == [*map(id, parameters)]
     torch.testing.assert_close(models[0].state_dict(), models[1].state_dict())
 

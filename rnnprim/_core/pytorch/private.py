@@ -59,7 +59,7 @@ function_of_node = attrgetter("_forward_cls")  # a custom one
 inputs_of_node = attrgetter("_input_metadata")
 push_saved_tensor_hooks = _native._autograd._push_saved_tensors_default_hooks
 pop_saved_tensor_hooks = _native._autograd._pop_saved_tensors_default_hooks
-top_saved_tensor_hooks = getattr(_native._autograd, "_top_saved_tensors_default_hooks", None)
+top_saved_tensor_hooks = _native._autograd._top_saved_tensors_default_hooks
 
 # Operators
 OPERATOR_FUNCTIONS = _native._VariableFunctions
@@ -90,7 +90,7 @@ def apply_directly(function: type[torch.autograd.Function]) -> Callable[..., Any
 
 
 # The compiler, whose modules take as long to import as PyTorch itself
-frame_callback = getattr(_native._dynamo.eval_frame, "get_eval_frame_callback", None)
+frame_callback = _native._dynamo.eval_frame.get_eval_frame_callback  # None unless it is at work
 disable_compiler: Callable[[Any], Any] = torch._disable_dynamo  # type: ignore[attr-defined]
 
 

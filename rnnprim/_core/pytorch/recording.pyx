@@ -125,7 +125,7 @@ cdef class RecorderCore:
         """The caller's hooks for saved tensors, such as a checkpoint's, do not see this call."""
         cdef FunctionMonitor monitor = self.monitor_type()
         monitor.recording = self
-        cdef bint hides = self.trains and (top_hooks is None or top_hooks(False) is not None)
+        cdef bint hides = self.trains and top_hooks(False) is not None
         functions, dispatches, had_gradients = count_function(), count_dispatch(), is_grad_enabled()
         if hides:
             push_hooks(detached, unchanged)

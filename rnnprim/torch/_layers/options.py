@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..._core.pytorch import private
 from ..._network.settings import Settings
+from .._dynamo import is_exporting
 
 RecurrentModule = nn.RNNBase | nn.RNNCellBase
 Precision = str | Sequence[str | Sequence[str]]  # as for `RNN.astype`
@@ -60,6 +61,10 @@ class ModuleOptions(NamedTuple):
     def weights_of(self, module: RecurrentModule) -> list[Tensor]:
         """Those that PyTorch would use, unchecked. Computing one may have effects: read it once."""
         if isinstance(module, nn.RNNBase):
+            if is_exporting():  # which refuses a change to the module's list of weights
+                return [
+                    getattr(module, name) for name in getattr(module, private.FLAT_WEIGHT_NAMES)
+                ]
             return private.flat_weights_of(module)
         weights = [module.weight_ih, module.weight_hh, module.bias_ih, module.bias_hh]
         return weights[:2] if weights[2] is None and weights[3] is None else weights

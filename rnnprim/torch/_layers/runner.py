@@ -110,8 +110,13 @@ class ModuleRunner:
         elif private.in_torch_func() or private.forward_mode_level() >= 0:
             tool = "torch.func"
         result, reason = _call(self, None, module, Request(input, hx, **extras), tool, None)
-        _note(self.key, reason)
+        self._note(reason)
         return result
+
+    @private.while_tracing
+    def _note(self, reason: str | None) -> None:
+        """Runs while the call is traced, and leaves no side effect in the graph."""
+        self.reason = reason
 
     def kept_network(
         self, call: CallOptions, weights: list[Tensor], sources: list[Tensor] | None = None
@@ -171,12 +176,6 @@ class ModuleRunner:
 def _new_runner(frozen: bool, precision: Precision | None) -> ModuleRunner:
     """For the pickle of a frozen module."""
     return ModuleRunner(frozen, precision)
-
-
-@private.while_tracing
-def _note(key: int, reason: str | None) -> None:
-    """Runs while the call is traced, and leaves no side effect in the graph."""
-    compiled.RUNNERS[key].reason = reason
 
 
 def _setup_for(module: RecurrentModule) -> ModuleSetup:

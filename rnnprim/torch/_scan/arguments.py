@@ -47,7 +47,7 @@ def _count(given: ScanArguments, x: list[Tensor], name: str) -> Any:
     if isinstance(given.steps, bool) or not hasattr(given.steps, "__index__"):
         raise TypeError(f"steps is a {type(given.steps).__name__}; expected an integer")
     steps = (
-        given.steps if isinstance(given.steps, int | torch.SymInt) else operator.index(given.steps)
+        given.steps if isinstance(given.steps, (int, torch.SymInt)) else operator.index(given.steps)
     )
     if steps < 0 or (x and steps > x[0].shape[axis]):
         most = f"0 to {x[0].shape[axis]}, the length of {name}" if x else "0 or more"

@@ -18,7 +18,7 @@ def split(result: Any, state: Any) -> tuple[Any, Any]:
     (form, tensors), old = flatten(result), form_of(state)
     if tensors and (form == old or outline(form) == outline(old)):
         return tensors[0], result
-    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    is_pair = isinstance(result, (tuple, list)) and len(result) == 2
     if not is_pair or not (form[3] == old or outline(form[3]) == outline(old)):
         raise ValueError(
             f"the cell's result is {outline(form)}; expected a state like the given one, "
@@ -29,7 +29,7 @@ def split(result: Any, state: Any) -> tuple[Any, Any]:
 
 def _is_state(result: Any) -> bool | None:
     """Whether all of a first step's result is its state. None if it may be a pair of y and that."""
-    if not isinstance(result, tuple | list) or len(result) != 2:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
         return True
     forms = [form_of(each) for each in result]
     if result[0] is result[1] or NONE in forms or (forms[0] == TENSOR and forms[1] != TENSOR):

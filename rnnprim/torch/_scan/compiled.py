@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._core.pytorch.private import while_tracing
 from ..._core.pytorch.recording import with_gradients
 from .._autograd import issue_ticket, redeem_ticket
 from . import native
@@ -42,7 +41,9 @@ def run(layer: Any, given: ScanArguments, first: Any) -> tuple[Any, Any] | None:
     tensors = [*x, *state, *cell.parameters(), *cell.buffers()]
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in tensors]
     options = *forms, given.batch_first, given.reverse
-    signature = _signature(layer._cache, cell, options, len(x), rows, tuple(wanted))
+    if layer._cache.step.cell is not cell:
+        return None
+    signature = layer._cache.signature(options, len(x), rows, tuple(wanted))
     if signature < 0:
         return None
     lengths, reset = read_masks(given, x, first, x[0].shape[axis], "x")
@@ -84,15 +85,12 @@ def _job(
     return job, tensors, [known.get(id(tensor)) for tensor in tensors]
 
 
-@while_tracing
-def _signature(
-    cache: ScanCache, cell: Any, options: Any, count: int, rows: Any, wanted: Any
-) -> int:
+def signature_of(cache: ScanCache, options: Any, count: int, rows: Any, wanted: Any) -> int:
     """Negative if a rehearsal on zeros does not show that the engine can run the cell."""
     parts = [torch.zeros(2, *shape, dtype=dtype, device="cpu") for shape, dtype in rows]
     parts[:count] = [part.unsqueeze(1 if options[2] else 0) for part in parts[:count]]
     parts = [part.requires_grad_(wants) for part, wants in zip(parts, wanted, strict=False)]
-    if cache.step.cell is not cell or not can_watch():
+    if not can_watch():
         return -1
 
     def attempt() -> Any:

@@ -69,7 +69,7 @@ class ScanCall(NamedTuple):
 
 
 def pair_of(result: Any) -> tuple[Any, Any]:
-    if not isinstance(result, tuple | list) or len(result) != 2:
+    if not isinstance(result, (tuple, list)) or len(result) != 2:
         found = outline(form_of(result))
         raise ValueError(f"the step's result is {found}; expected a pair of y and the state")
     return result[0], result[1]

@@ -34,6 +34,13 @@ class ScanCache:
         self.key = next(_keys)  # a compiled graph holds only numbers, and finds the cell by this
         CACHES[self.key] = self
 
+    @private.while_tracing
+    def signature(self, *constants: Any) -> int:
+        """A method, since the compiler passes such a function no other object than its `self`."""
+        from .compiled import signature_of
+
+        return signature_of(self, *constants)
+
 
 class Scan(nn.Module):
     """Runs `cell`, a module that takes one step, over time: natively, forward and backward.

@@ -128,7 +128,7 @@ def aligned(old: Any, form: Form) -> list[Tensor | None]:
     items: list[Any] = []
     if form[0] == "dict" and isinstance(old, dict):
         items = [old.get(key) for key in form[1]]
-    elif form[0] == "sequence" and isinstance(old, tuple | list):
+    elif form[0] == "sequence" and isinstance(old, (tuple, list)):
         items = [*old]
     elif form[0] == "tree":
         items = pytree.tree_leaves(old)
