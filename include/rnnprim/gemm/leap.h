@@ -166,7 +166,7 @@ INLINE void leap_steps(rp_precision precision, int gates, const rp_leap *leap) {
         float *next_h = !has_begun ? h : dot.narrows ? room.rows.data : step.out.data;
         leap_pass p = {.leap = leap, .h = (char *)h, .next_h = (char *)next_h, .next_sums = next_z};
         p.step = has_begun ? &step : NULL, p.scale = dot.scaled ? room.terms->scale : 0;
-        p.excess = dot.has_zeros && WEIGHT_SHIFT ? room.terms->excess : 0;
+        p.excess = dot.has_zeros && WEIGHT_SHIFT != 0 ? room.terms->excess : 0;
         p.start = p.sums = step.z.data, p.next_start = next_z ? next_z : step.z.data;
         if (leap->zh_bias)
             p.start = p.next_start = leap->zh_bias, p.sums = p.next_sums = step.zh.data;
