@@ -123,14 +123,14 @@ def restore(model: _Module) -> _Module:
     return model
 
 
-class Row(NamedTuple):
+class ModuleRow(NamedTuple):
     name: str
     kind: str
     in_rnnprim: bool
     reason: str | None
 
 
-class Report(tuple[Row, ...]):
+class ModuleReport(tuple[ModuleRow, ...]):
     """A row for each recurrent module. It prints as a table."""
 
     def __repr__(self) -> str:
@@ -147,14 +147,19 @@ class Report(tuple[Row, ...]):
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def report(model: nn.Module | None = None) -> Report:
+Row, Report = ModuleRow, ModuleReport  # the names in pickles of 0.2.0
+
+
+def report(model: nn.Module | None = None) -> ModuleReport:
     """Each recurrent module of `model`, whether its last call ran in rnnprim, and if not, why.
 
     With no model, it has a row for each step that `scan` has run lately. The latest comes last.
     """
     if model is None:
-        return Report(Row(h.name, h.kind, h.reason is None, h.reason) for h in reports.latest())
-    rows: list[Row] = []
+        return ModuleReport(
+            ModuleRow(h.name, h.kind, h.reason is None, h.reason) for h in reports.latest()
+        )
+    rows: list[ModuleRow] = []
     for name, module in _named_modules(model):
         if rows and rows[-1].in_rnnprim and name.startswith(rows[-1].name and f"{rows[-1].name}."):
             continue  # a part of the module that ran, such as the cell of a `Scan`
@@ -166,5 +171,5 @@ def report(model: nn.Module | None = None) -> Report:
             if not _is_candidate(module):
                 continue
             reason = "accelerate has not been called on it"
-        rows.append(Row(name, type(module).__name__, reason is None, reason))
-    return Report(rows)
+        rows.append(ModuleRow(name, type(module).__name__, reason is None, reason))
+    return ModuleReport(rows)

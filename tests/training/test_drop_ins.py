@@ -284,3 +284,12 @@ def test_augru_runs_in_float64_by_torchs_operators():
 
     assert error(*(outcome(m, x, h, attending(m)) for m in (module, exact))) < 2e-5
     assert in_rnnprim(module) and not in_rnnprim(exact)
+
+
+@pytest.mark.parametrize("shape", [(20, 7), (21,), (300, 7), (21, 70)])
+def test_a_weight_that_takes_another_shape_before_backward_raises(shape):
+    layer = pair("GRU", 5, 7)[0]
+    loss = layer(torch.randn(6, 3, 5))[0].sum()
+    layer.weight_hh_l0.data = torch.zeros(shape)
+    with pytest.raises(ValueError, match="shape"):
+        loss.backward()

@@ -255,3 +255,9 @@ def test_the_report_has_a_row_for_each_recurrent_module():
         "late    LSTMCell  no          accelerate has not been called on it",
         "own     Own       no          its own reason",
     ]
+
+
+def test_a_report_opens_under_the_names_that_the_last_release_pickled():
+    found = report(accelerate(nn.GRU(5, 7)))
+    pickled = pickle.dumps(found, 2).replace(b"\nModuleR", b"\nR")
+    assert b"ModuleR" not in pickled and pickle.loads(pickled) == found
