@@ -1,5 +1,6 @@
 """Under `python -m rnnprim.onnxruntime` a program sees what it would see under `python`."""
 
+import os
 import py_compile
 import re
 import subprocess
@@ -117,8 +118,9 @@ def test_a_wrong_command_is_one_line(words, status, cause):
 def test_models_run_in_rnnprim_children_work_and_the_report_comes_once():
     onnx.save(parse("(float[1] x) => (float[1] y) { y = Neg(x) }"), "m.onnx")
     Path("app.py").write_text(SESSIONS)
-    status, printed, error = python(*LAUNCHER, "--report", "app.py", "spawn", "fork")
-    assert (status, printed.split()) == (3, ["-1.0", "[-2.0]", "[-2.0]"])
+    methods = ["spawn", "fork"] if os.name == "posix" else ["spawn"]
+    status, printed, error = python(*LAUNCHER, "--report", "app.py", *methods)
+    assert (status, printed.split()) == (3, ["-1.0", *["[-2.0]"] * len(methods)])
     assert re.findall(r"^m\.onnx +(\w+) +(\d+)", error, re.MULTILINE) == [("rnnprim", "1")]
 
 

@@ -80,6 +80,7 @@ def test_run_options_can_stop_a_call():
         model.run(None, FEEDS, {})
 
 
+@pytest.mark.linux
 def test_the_options_cap_the_threads_of_that_model_alone(tmp_path):
     text = "(float[N, 256] x) => (float[N, 256] y) { y = MatMul(x, w) }"
     onnx.save(parse(text, w=noise(256, 256)), tmp_path / "m.onnx")

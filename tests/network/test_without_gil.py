@@ -22,7 +22,8 @@ def in_threads(work, count=4):
 def test_no_module_switches_the_gil_back_on():
     """PyTorch's modules are built alike, but need PyTorch."""
     root = Path(rnnprim.__file__).parent
-    paths = [path.relative_to(root) for path in root.rglob("*.so") if "pytorch" not in path.parts]
+    libraries = [*root.rglob("*.so"), *root.rglob("*.pyd")]
+    paths = [path.relative_to(root) for path in libraries if "pytorch" not in path.parts]
     for path in paths:
         importlib.import_module(".".join(["rnnprim", *path.parts[:-1], path.name.split(".")[0]]))
     assert len(paths) > 20
