@@ -45,7 +45,11 @@ def matmul(a: Variable, b: Variable) -> Variable:
             return np.sum(a.value * slope, 0)[:, None]
         return _product(a.value.swapaxes(-1, -2), slope, a.varies, True)
 
-    return derive(_product(a.value, b.value, a.varies, b.varies), (a, of_a), (b, of_b))
+    if is_score and a.varies:  # by a vector, it is summed along the lanes
+        value = (a.value @ b.value[:, 0])[:, None]
+    else:
+        value = _product(a.value, b.value, a.varies, b.varies)
+    return derive(value, (a, of_a), (b, of_b))
 
 
 def weighted_sum(x: Variable, axis: int) -> Variable | None:
