@@ -53,7 +53,7 @@ class Backward:
     def _stacks(self, inputs: Inputs[Any], stored: Tensors) -> dict[Name, Any]:
         storage = self.plans.storage
         assert storage is not None
-        stacks = dict(zip(storage.stored, stored, strict=True))
+        stacks: dict[Name, Any] = dict(zip(storage.stored, stored, strict=True))
         for place in storage.delayed:
             first, new = inputs.state[place][None], stacks[storage.aliases[NEW, place]]
             parts = [new[1:], first] if self.plans.options.reverse else [first, new[:-1]]

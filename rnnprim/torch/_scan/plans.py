@@ -18,7 +18,7 @@ from .step import RecordedStep
 from .storing import StoredValues, choose_storage
 from .variables import F32, Variable
 
-Tensors = list[Any]
+Tensors = list[Tensor]
 NUMBER_TYPES: dict[str, Any] = {"size": np.dtype(np.int64), "float": F32, "int": np.dtype(np.int64)}
 
 
