@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ..._core.pytorch import private
-from ..._core.pytorch.recording import with_gradients
 from .loop import PythonLoop, ScanCall, pair_of
 from .masks import masked_step
 from .nests import aligned, build, flatten, form_of, tensors_of
@@ -22,13 +21,11 @@ def run_for_export(call: ScanCall, state: Any) -> tuple[Any, Any]:
     if not isinstance(call.steps, torch.SymInt) or call.until is not None or not call.x:
         loop.run()
         return loop.stacked(loop.count), loop.state
-    if not torch.onnx.is_in_onnx_export():
-        return _run_as_one_operator(loop)
     # ONNX has no use for gradients, and PyTorch fails to prepare them for an open batch size.
-    return with_gradients(False, _run_as_one_operator, loop)
+    return _run_as_one_operator(loop, detaches=torch.onnx.is_in_onnx_export())
 
 
-def _run_as_one_operator(loop: PythonLoop) -> tuple[Any, Any]:
+def _run_as_one_operator(loop: PythonLoop, detaches: bool) -> tuple[Any, Any]:
     """By PyTorch's own `scan`, which becomes ONNX's."""
     scan = private.scan_operator()
     call, masks = loop.call, loop.call.masks
@@ -41,6 +38,11 @@ def _run_as_one_operator(loop: PythonLoop) -> tuple[Any, Any]:
     spares = loop.spares(form_of([loop.state]), state)
     has_lengths, has_reset = call.mask_kinds()
 
+    def copies(parts: list[Tensor]) -> list[Tensor]:
+        """`scan` lets no two of its arguments and results share memory."""
+        parts = [part.detach() for part in parts] if detaches else parts
+        return [part.clone(memory_format=torch.contiguous_format) for part in parts]
+
     def step(frame: list[Tensor], old: list[Tensor]) -> Any:
         y, new = call.step(build(call.x_form, frame), build(form, old))
         return tensors_of(y), aligned(new, form)
@@ -48,15 +50,10 @@ def _run_as_one_operator(loop: PythonLoop) -> tuple[Any, Any]:
     def advance(old: list[Tensor], items: list[Tensor]) -> Any:
         rows = items[len(x)] if has_lengths else None, items[-1] if has_reset else None
         y, new = masked_step(step, rows, spares, items[: len(x)], old)
-        return _copies(new), _copies(y)
+        return copies(new), copies(y)
 
     sequences = x + (masks.sequences() if masks else [])
-    last, ys = scan(advance, _copies(state), _copies(sequences), reverse=call.reverse)
+    last, ys = scan(advance, copies(state), copies(sequences), reverse=call.reverse)
     return build(y_form, [part.movedim(0, min(call.axis, part.ndim - 1)) for part in ys]), build(
         form, last
     )
-
-
-def _copies(parts: list[Tensor]) -> list[Tensor]:
-    """`scan` lets no two of its arguments and results share memory."""
-    return [part.clone(memory_format=torch.contiguous_format) for part in parts]
