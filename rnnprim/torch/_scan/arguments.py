@@ -26,15 +26,15 @@ class ScanArguments(NamedTuple):
     batch_first: bool
     reverse: bool
 
-    @property
-    def axis(self) -> int:
-        """Of time."""
-        return 1 if self.batch_first else 0
+
+def time_axis(given: ScanArguments) -> int:
+    """No property, since PyTorch 2.9 cannot compile one of a named tuple that holds tensors."""
+    return 1 if given.batch_first else 0
 
 
 def _count(given: ScanArguments, x: list[Tensor], name: str) -> Any:
     """The number of steps."""
-    axis = given.axis
+    axis = time_axis(given)
     for part in x:
         if part.ndim <= axis or part.shape[axis] != x[0].shape[axis]:
             axes = "batch, steps" if given.batch_first else "steps"
@@ -87,7 +87,7 @@ def read_masks(given: ScanArguments, x: list[Tensor], state: Any, steps: Any, na
     lengths, reset = given.lengths, given.reset
     if lengths is None and reset is None:
         return None, None
-    rows, whole = _rows(given, x, state, name), x[0].shape[given.axis] if x else steps
+    rows, whole = _rows(given, x, state, name), x[0].shape[time_axis(given)] if x else steps
     if reset is not None:
         reset = read_reset(reset, (rows, whole) if given.batch_first else (whole, rows))
         reset = reset.T if given.batch_first else reset
@@ -97,7 +97,7 @@ def read_masks(given: ScanArguments, x: list[Tensor], state: Any, steps: Any, na
 
 def call_of(step: Any, given: ScanArguments, state: Any, name: str, reads: bool = True) -> ScanCall:
     """Only if it `reads` does it check the values of `lengths`, which a tracer cannot."""
-    (form, x), axis = flatten(given.xs), given.axis
+    (form, x), axis = flatten(given.xs), time_axis(given)
     check_tensors(form, name)
     steps = _count(given, x, name)
     lengths, reset = read_masks(given, x, state, steps, name)
@@ -117,7 +117,7 @@ def unflipped(y: Any, given: ScanArguments) -> Any:
     if not given.reverse or given.until is None:
         return y
     form, parts = flatten(y)
-    return build(form, [part.flip(min(given.axis, part.ndim - 1)) for part in parts])
+    return build(form, [part.flip(min(time_axis(given), part.ndim - 1)) for part in parts])
 
 
 def unpacked(given: ScanArguments) -> ScanArguments:

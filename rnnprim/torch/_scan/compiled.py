@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._core.pytorch.recording import with_gradients
 from .._autograd import issue_ticket, redeem_ticket
 from . import native
-from .arguments import ScanArguments, call_of, read_masks
+from .arguments import ScanArguments, call_of, read_masks, time_axis
 from .cells import split
 from .effects import can_watch
 from .errors import RefusalError
@@ -31,7 +31,7 @@ _CALL = "Tensor[] tensors, Tensor? lengths, Tensor? reset, SymInt key, int signa
 def run(layer: Any, given: ScanArguments, first: Any) -> tuple[Any, Any] | None:
     """Dynamo traces this. None if the call has to leave the graph."""
     (x_form, x), (form, state) = flatten(given.xs), flatten(first)
-    cell, axis, forms = layer.cell, given.axis, (x_form, form)
+    cell, axis, forms = layer.cell, time_axis(given), (x_form, form)
     if forms[0][:2] == ("sequence", torch.nn.utils.rnn.PackedSequence) or not state:
         return None
     if not (x[0].shape[0] and x[0].shape[1] and all(part.is_cpu for part in x + state)):
