@@ -165,7 +165,7 @@ def lower_product(scope: Scope, tensor: Tensor) -> None:
     for each, place in zip(strides, [a, b, c, start], strict=True):
         each.append(_column_stride(place))
     scope.emit(
-        layers.Product,
+        layers.ProductStep,
         [*sizes, columns],
         places,
         strides,

@@ -26,7 +26,7 @@ class _Sample(NamedTuple):
     outputs: list[Array]
 
 
-class _Matrix(NamedTuple):
+class _Cost(NamedTuple):
     weights: int
     work: int  # multiplications
 
@@ -75,8 +75,8 @@ class _Products(Subject[Model, _Sample]):
         if isinstance(feeds, Mapping) or not isinstance(feeds, Iterable):
             raise TypeError(f"feeds is a {type(feeds).__name__}; expected an iterable of dicts")
         self.given, self.exact = model, model.astype("f32")
-        self.matrices: dict[str, list[_Matrix]] = {}  # by node
-        self.narrow: dict[str, list[_Matrix]] = {}  # the same, in any precision but f32
+        self.matrices: dict[str, list[_Cost]] = {}  # by node
+        self.narrow: dict[str, list[_Cost]] = {}  # the same, in any precision but f32
         watched = model._with(self.exact._precisions, self._watch)
         self.samples = [_sample(watched, index, each) for index, each in enumerate(feeds)]
         if not any(y.dtype.kind == "f" and y.any() for each in self.samples for y in each.outputs):
@@ -132,7 +132,7 @@ class _Products(Subject[Model, _Sample]):
         return tuple(map(size, self.matrices))
 
 
-def _matrices(results: Any, arguments: Sequence[Any]) -> list[_Matrix]:
+def _matrices(results: Any, arguments: Sequence[Any]) -> list[_Cost]:
     """The weights that a node multiplies by: none, one matrix, or a layer's pair."""
     made = [y for y in (results if type(results) is list else [results]) if type(y) is Tensor]
     weights: dict[tuple[Tensor, int], int] = {}  # by their owner, and their place in its pair
@@ -152,7 +152,7 @@ def _matrices(results: Any, arguments: Sequence[Any]) -> list[_Matrix]:
                 weights[tensor, side] = size = math.prod(shapes[name][0])
                 work[side] += runs * size * present(steps * rows)
     sides = sorted({side for _, side in weights})
-    return [_Matrix(sum(n for (_, k), n in weights.items() if k == s), work[s]) for s in sides]
+    return [_Cost(sum(n for (_, k), n in weights.items() if k == s), work[s]) for s in sides]
 
 
 def _primitives(made: list[Tensor], given: set[Tensor]) -> Iterator[tuple[Tensor, int]]:

@@ -94,8 +94,8 @@ class _Driver:
 
     def __call__(self, arrays: list[Array]) -> list[Array]:
         most, going, *rest = arrays
-        states, fed = [_State(x) for x in rest[: self._carried]], rest[self._carried :]
-        stacks = [_State(empty) for empty in self._body.empty_stacks()]
+        states, fed = [_Growing(x) for x in rest[: self._carried]], rest[self._carried :]
+        stacks = [_Growing(empty) for empty in self._body.empty_stacks()]
         step = 0
         while going and step < most:
             values = [np.array(step), *[state.value for state in states], *fed]
@@ -121,7 +121,7 @@ def _change(old: Tensor, new: Tensor) -> tuple[int, Any]:
     return _REPLACED, new
 
 
-class _State:
+class _Growing:
     """An array that may grow. Its room doubles, so that all the steps together take linear time."""
 
     def __init__(self, value: Array) -> None:

@@ -21,7 +21,10 @@ def _logistic(v: Array) -> Array:
 def activation(name: str, slope: float = 0.0) -> Activation:
     """The function of that name. `slope` is relu's below zero, and "linear"'s everywhere."""
     hard = 0.2 if name == "hard_sigmoid_0.2" else 1 / 6
-    hard_sigmoid = (lambda v: np.clip(hard * v + 0.5, 0, 1), lambda v, y: hard * (y > 0) * (y < 1))
+    hard_sigmoid = (
+        lambda v: np.clip(hard * v + 0.5, 0, 1),
+        lambda v, y: np.where((y > 0) & (y < 1), hard, 0),
+    )
     table: dict[str, tuple[Callable[[Array], Array], Callable[[Array, Array], Array | float]]] = {
         "tanh": (np.tanh, lambda v, y: 1 - y * y),
         "logistic": (_logistic, lambda v, y: y * (1 - y)),

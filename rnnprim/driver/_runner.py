@@ -94,7 +94,7 @@ def _as_text(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
-class _Report:
+class _Printer:
     """Runs problems and prints their lines. CSV has standard output to itself."""
 
     def __init__(self, problems: Sequence[Problem]) -> None:
@@ -180,7 +180,7 @@ def main(argv: list[str]) -> int:
         return 2
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may be more than the locale can show.
         sys.stdout.reconfigure(errors="backslashreplace")
-    report = _Report(problems)
+    report = _Printer(problems)
     for problem in progress(problems, "problem"):
         report.run(problem)
     return report.close()

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 from .._storage.files import PROTOBUF_LIMIT
 from ._guards import MAX_NESTING
 from ._onnx_parser import contents, parse
-from ._onnx_tensors import DenseTensor, SparseTensor, Storage, StoredTensor, type_name
+from ._onnx_tensors import DenseTensor, SparseTensor, StoredTensor, TensorSource, type_name
 
 MAX_NODES = 100_000  # of a model, with each call of a function and all nodes that it stands for
 MAX_INLINED_ITEMS = 2_000_000  # names and numbers in those nodes, which is seconds of work
@@ -80,27 +80,27 @@ class StoredModel(NamedTuple):
     ir_version: int
     opsets: dict[str, int]  # by domain, with "" for ONNX's own
     metadata: Metadata
-    storage: Storage
+    storage: TensorSource
 
 
 def read_file(file: BinaryIO, head: bytes = b"") -> StoredModel:
     """From an open file, of which the `head` has been read."""
     data = contents(file, head)
-    return _read(parse(data), Storage(file.name, len(data)))
+    return _read(parse(data), TensorSource(file.name, len(data)))
 
 
 def read_bytes(data: bytes) -> StoredModel:
-    return _read(parse(data), Storage(None, len(data)))
+    return _read(parse(data), TensorSource(None, len(data)))
 
 
 def read_proto(model: Any) -> StoredModel:
     """From an `onnx.ModelProto`. Its size is costly to measure, but inlining needs the bound."""
-    return _read(model, Storage(None, model.ByteSize() if model.functions else PROTOBUF_LIMIT))
+    return _read(model, TensorSource(None, model.ByteSize() if model.functions else PROTOBUF_LIMIT))
 
 
 def external_files(file: BinaryIO) -> list[Path]:
     """All that a model names as its data, even where it is missing, unused or not allowed."""
-    model, storage = parse(contents(file)), Storage(file.name, 0)
+    model, storage = parse(contents(file)), TensorSource(file.name, 0)
     tensors = list(_tensors_in(model.graph, storage))
     for function in model.functions:
         attributes = [*function.attribute_proto, *_attributes_of(function.node)]
@@ -113,13 +113,13 @@ def _attributes_of(nodes: Iterable[Any]) -> list[Any]:
     return [attribute for node in nodes for attribute in node.attribute]
 
 
-def _tensors_in(graph: Any, storage: Storage) -> Iterator[StoredTensor]:
+def _tensors_in(graph: Any, storage: TensorSource) -> Iterator[StoredTensor]:
     yield from (DenseTensor(tensor, storage) for tensor in graph.initializer)
     yield from (SparseTensor(tensor, storage) for tensor in graph.sparse_initializer)
     yield from _tensors_of(_attributes_of(graph.node), storage)
 
 
-def _tensors_of(attributes: Iterable[Any], storage: Storage) -> Iterator[StoredTensor]:
+def _tensors_of(attributes: Iterable[Any], storage: TensorSource) -> Iterator[StoredTensor]:
     for attribute in attributes:
         if attribute.type == _TENSOR:
             yield DenseTensor(attribute.t, storage)
@@ -129,7 +129,7 @@ def _tensors_of(attributes: Iterable[Any], storage: Storage) -> Iterator[StoredT
             yield from _tensors_in(attribute.g, storage)
 
 
-def _read(model: Any, storage: Storage) -> StoredModel:
+def _read(model: Any, storage: TensorSource) -> StoredModel:
     if not model.HasField("graph"):
         raise ValueError("it is truncated or not ONNX: it has no graph")
     graph = _Reader(model.functions, storage).graph(model.graph, _Frame({}, {}), 0)
@@ -208,7 +208,7 @@ class _Frame(NamedTuple):
 
 
 class _Reader:
-    def __init__(self, functions: Iterable[Any], storage: Storage) -> None:
+    def __init__(self, functions: Iterable[Any], storage: TensorSource) -> None:
         self._storage = storage
         self._functions = {_signature(each, each.name): each for each in functions}
         self._nodes = self._items = 0

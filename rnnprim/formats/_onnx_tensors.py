@@ -104,7 +104,7 @@ def _entries(tensor: Any) -> dict[str, str]:
     return {entry.key: os.fsdecode(entry.value) for entry in tensor.external_data}
 
 
-class Storage:
+class TensorSource:
     """Where the tensors of one model lie, and how much they may still unpack to."""
 
     def __init__(self, path: StrPath | None, size: int) -> None:
@@ -178,7 +178,7 @@ def _shape(name: str, dims: Any) -> tuple[int, ...]:
 class DenseTensor:
     """A tensor that has not been read yet."""
 
-    def __init__(self, proto: Any, storage: Storage) -> None:
+    def __init__(self, proto: Any, storage: TensorSource) -> None:
         self._proto, self._storage = proto, storage
         self.type = type_name(proto.data_type)
 
@@ -237,7 +237,7 @@ class DenseTensor:
 class SparseTensor:
     """Its indices are places in the flattened tensor, or rows of coordinates."""
 
-    def __init__(self, proto: Any, storage: Storage) -> None:
+    def __init__(self, proto: Any, storage: TensorSource) -> None:
         self._proto, self._budget = proto, storage.budget
         self._values = DenseTensor(proto.values, storage)
         self._indices = DenseTensor(proto.indices, storage)

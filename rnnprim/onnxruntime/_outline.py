@@ -24,7 +24,7 @@ _TENSOR_DIMS, _TENSOR_NAME, _TENSOR_EXTERNAL, _ENTRY_KEY, _ENTRY_VALUE = 1, 8, 1
 LOOPS = "Loop", "Scan"
 
 
-class Node(NamedTuple):
+class OutlineNode(NamedTuple):
     operator: str
     inputs: list[str]
     outputs: list[str]
@@ -35,7 +35,7 @@ class Outline:
     """Of all the graphs and functions in a file. A damaged one raises some `Exception`."""
 
     def __init__(self, data: memoryview) -> None:
-        self.nodes: list[Node] = []
+        self.nodes: list[OutlineNode] = []
         self.shapes: dict[str, list[int]] = {}  # of the constants
         self.external_files: set[str] = set()
         self._model = _fields(data)
@@ -68,7 +68,7 @@ class Outline:
 
     def _add_node(self, fields: Fields, is_in_loop: bool) -> None:
         inputs, outputs = map(_text, fields[_NODE_INPUT]), map(_text, fields[_NODE_OUTPUT])
-        node = Node(_text(fields[_NODE_OPERATOR][-1]), [*inputs], [*outputs], is_in_loop)
+        node = OutlineNode(_text(fields[_NODE_OPERATOR][-1]), [*inputs], [*outputs], is_in_loop)
         self.nodes.append(node)
         if node.operator not in ("Constant", "If", *LOOPS):
             return

@@ -12,8 +12,7 @@ from rnnprim._core.graph.steps cimport (
     FINISHED, RP_MAX_AXES, SHORT_OF_MEMORY, STOPPED, WATCHED_WORK, Outcome, NativeStep, Run,
     rp_matrix_at, rp_place, rp_place_of, rp_unravel,
 )
-from rnnprim._core.product.blocking cimport Blocking, choose_blocking
-from rnnprim._core.product.blocking cimport Product as MatrixProduct
+from rnnprim._core.product.blocking cimport Blocking, Product, choose_blocking
 from rnnprim._core.product.matrix cimport Matrix, take_matrix
 from rnnprim._core.product.product cimport multiply_block, scratch_size
 from rnnprim._core.rnn.schedule cimport STREAMING_ROWS
@@ -58,7 +57,7 @@ cdef enum:
     DEPTH, B_ROW_STRIDE
 
 
-cdef class Product(NativeStep):
+cdef class ProductStep(NativeStep):
     """c = start + a · b for each matrix of the walk, which has c's shape, by the driver of `Linear`
     and `matmul`. A b that `is_packed` is what `Pack` made; or, with a list of `weights`, its
     address is four times the number of one of those.
@@ -67,7 +66,7 @@ cdef class Product(NativeStep):
     cdef list weights
     cdef rp_matrix* forms
     cdef bint has_weights, has_start
-    cdef MatrixProduct product
+    cdef Product product
     cdef Blocking cuts
 
     # While threads share it.
@@ -104,7 +103,7 @@ cdef class Product(NativeStep):
         NativeStep.resize(self)
         cdef Py_ssize_t rows = self.walk.shape[self.walk.rank - 2], depth = self.numbers[<int>DEPTH]
         cdef Py_ssize_t columns = self.walk.shape[self.walk.rank - 1]
-        cdef MatrixProduct* p = &self.product
+        cdef Product* p = &self.product
         p.a, p.c = self.form_of(A, rows, depth), self.form_of(C, rows, columns)
         if self.has_start:
             p.bias = self.form_of(START, rows, columns)
@@ -136,13 +135,13 @@ cdef class Product(NativeStep):
         return STOPPED if run.watch and run.watch.stopped else FINISHED
 
     cdef void run_share(self, Run* run, Py_ssize_t share, Py_ssize_t shares) noexcept nogil:
-        cdef MatrixProduct own = self.product
+        cdef Product own = self.product
         cdef Py_ssize_t blocks = self.matrices * self.shared_cuts.count
         self.multiply(run, &own, &self.shared_cuts,
                       self.shared_scratch + share * self.scratch_of_each,
                       blocks * share // shares, blocks * (share + 1) // shares)
 
-    cdef inline void multiply(self, Run* run, MatrixProduct* p, const Blocking* cuts, char* scratch,
+    cdef inline void multiply(self, Run* run, Product* p, const Blocking* cuts, char* scratch,
                               Py_ssize_t first, Py_ssize_t last) noexcept nogil:
         """Some blocks, counted through all the matrices."""
         cdef Py_ssize_t[RP_MAX_AXES] index

@@ -21,7 +21,7 @@ cdef enum:
     MAX_AXES = 64  # NumPy's
 
 
-cdef struct Axis:
+cdef struct CopyAxis:
     Py_ssize_t size, to, source  # the strides are in bytes
 
 
@@ -29,12 +29,12 @@ cdef struct Copy:
     const rp_kernels* kernels
     rp_view to, source  # only their data and formats
     int rank
-    Axis axes[MAX_AXES]  # fastest first; the kernel takes the first two
+    CopyAxis axes[MAX_AXES]  # fastest first; the kernel takes the first two
     int cut  # the axis along which tasks are cut
     Py_ssize_t share  # of that axis, for each task
 
 
-cdef void add_axis(Copy* copy, Axis axis) noexcept nogil:
+cdef void add_axis(Copy* copy, CopyAxis axis) noexcept nogil:
     """Keeps the axes in the order of the target's memory."""
     cdef int place = copy.rank
     if axis.size == 1:
@@ -48,7 +48,7 @@ cdef void add_axis(Copy* copy, Axis axis) noexcept nogil:
 
 cdef void simplify(Copy* copy) noexcept nogil:
     """Joins axes that continue each other, and gives the kernel the fastest one of each side."""
-    cdef Axis* axes = copy.axes
+    cdef CopyAxis* axes = copy.axes
     cdef int i, last = 0
     for i in range(1, copy.rank):
         if (axes[i].to == axes[last].to * axes[last].size
@@ -58,16 +58,16 @@ cdef void simplify(Copy* copy) noexcept nogil:
             last += 1
             axes[last] = axes[i]
     for i in range(min(copy.rank, last + 1), 2):
-        axes[i] = Axis(1, 0, 0)
+        axes[i] = CopyAxis(1, 0, 0)
     copy.rank = max(last + 1, 2)
     for i in range(2, copy.rank):
         if 0 < llabs(axes[i].source) < min(llabs(axes[0].source), llabs(axes[1].source)):
             axes[1], axes[i] = axes[i], axes[1]
 
 
-cdef void copy_axes(const Copy* copy, const Axis* axes, int rank, char* to,
+cdef void copy_axes(const Copy* copy, const CopyAxis* axes, int rank, char* to,
                     char* source) noexcept nogil:
-    cdef const Axis* outer = &axes[rank - 1]
+    cdef const CopyAxis* outer = &axes[rank - 1]
     cdef rp_view a, b
     cdef Py_ssize_t i
     if rank > 2:
@@ -81,7 +81,7 @@ cdef void copy_axes(const Copy* copy, const Axis* axes, int rank, char* to,
 
 cdef void copy_share(void* context, Py_ssize_t index, int worker) noexcept nogil:
     cdef Copy copy = (<Copy*>context)[0]
-    cdef Axis* cut = &copy.axes[copy.cut]
+    cdef CopyAxis* cut = &copy.axes[copy.cut]
     cdef Py_ssize_t first = index * copy.share
     cut.size = min(copy.share, cut.size - first)
     copy_axes(&copy, copy.axes, copy.rank, copy.to.data + first * cut.to,
@@ -106,8 +106,8 @@ cdef void convert_matrix(const rp_view* to, const rp_view* source, bint serial) 
     if not to.rows or not to.columns:
         return
     copy.to, copy.source, copy.rank = to[0], source[0], 0
-    add_axis(&copy, Axis(to.columns, to.column_stride, source.column_stride))
-    add_axis(&copy, Axis(to.rows, to.row_stride, source.row_stride))
+    add_axis(&copy, CopyAxis(to.columns, to.column_stride, source.column_stride))
+    add_axis(&copy, CopyAxis(to.rows, to.row_stride, source.row_stride))
     run_copy(&copy, 1 if serial else threads_for(<double>to.rows * to.columns * ELEMENT_COST))
 
 
@@ -126,7 +126,7 @@ def convert(cnp.ndarray to not None, cnp.ndarray source not None, float multipli
     copy.to.format.shift = copy.source.format.shift = shift
     copy.rank = 0
     for i in reversed(range(to.ndim)):
-        add_axis(&copy, Axis(to.shape[i], to.strides[i], source.strides[i]))
+        add_axis(&copy, CopyAxis(to.shape[i], to.strides[i], source.strides[i]))
     cdef int threads = threads_for(<double>to.size * ELEMENT_COST)
     with nogil:
         run_copy(&copy, threads)

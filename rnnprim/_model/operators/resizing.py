@@ -39,7 +39,7 @@ _REPEATING = {  # with these, a whole scale repeats each element
 }
 
 
-class _Axis(NamedTuple):
+class _Stretch(NamedTuple):
     number: int
     before: Any  # its length
     after: Any
@@ -79,7 +79,7 @@ class _Filter(NamedTuple):
     exclude_outside: int = 0
     outside: float = 0.0
 
-    def apply(self, x: Value, axis: _Axis) -> Value:
+    def apply(self, x: Value, axis: _Stretch) -> Value:
         if self.mode == "nearest" and (times := self._repeats(axis)):
             outer, inner = x.shape[: axis.number + 1], x.shape[axis.number + 1 :]
             repeated = np.broadcast_to(np.expand_dims(x, axis.number + 1), (*outer, times, *inner))
@@ -99,7 +99,7 @@ class _Filter(NamedTuple):
             for place, weight in zip(places, weights, strict=True)
         )
 
-    def _repeats(self, axis: _Axis) -> int:
+    def _repeats(self, axis: _Stretch) -> int:
         """How often each element comes, if that is all that happens. Else 0."""
         times = present(axis.after) // present(axis.before)
         if (self.coordinates, self.rounding) not in _REPEATING:
@@ -117,7 +117,7 @@ class _Filter(NamedTuple):
         is_above = past_half >= -_TIE if self.rounding == "round_prefer_ceil" else past_half > _TIE
         return np.where(is_above, above, below)
 
-    def _taps(self, sources: Value, axis: _Axis) -> tuple[Value, Value]:
+    def _taps(self, sources: Value, axis: _Stretch) -> tuple[Value, Value]:
         """The inputs that each output reads, and their weights. Both are (taps, outputs)."""
         reach: Any = 1 if self.mode == "linear" else 2
         narrowing = np.minimum(axis.scale, 1) if self.antialias else 1.0
@@ -138,7 +138,7 @@ class _Filter(NamedTuple):
             weights = weights / np.sum(weights, 0)
         return places, weights
 
-    def resized(self, x: Value, axes: Sequence[_Axis]) -> Value:
+    def resized(self, x: Value, axes: Sequence[_Stretch]) -> Value:
         shape, is_crop = list(x.shape), self.coordinates == "tf_crop_and_resize"
         for axis in axes:
             if axis.after < 0 or (axis.after and not axis.before):
@@ -185,7 +185,7 @@ def _axes(
     scales: Value | None,
     sizes: Value | None,
     policy: str = "stretch",
-) -> list[_Axis]:
+) -> list[_Stretch]:
     numbers = [axis_of(number, x.ndim) for number in numbers or range(x.ndim)]
     given = [each for each in (scales, sizes) if each is not None and each.size]
     if len(given) != 1 or given[0].shape != (len(numbers),) or len({*numbers}) < len(numbers):
@@ -210,7 +210,7 @@ def _axes(
         region = np.repeat(np.array([0, 1], np.float32), len(numbers))
     starts, ends = constant(region).reshape(2, len(numbers))
     regions = zip(starts, ends, strict=True)
-    return [_Axis(*each) for each in zip(numbers, before, after, factors, regions, strict=True)]
+    return [_Stretch(*each) for each in zip(numbers, before, after, factors, regions, strict=True)]
 
 
 @define(since=10)
