@@ -54,6 +54,12 @@ def test_an_axis_that_keeps_its_length_is_not_cropped(mode, sizes):
     assert_as_theirs("Resize", noise(3, 3), region, None, np.array(sizes), **options)
 
 
+@each("antialias", [0, 1])
+def test_a_scale_that_leaves_an_axis_as_long_as_it_was(antialias):
+    scales = np.float32([1, 1, 2, 1.1])
+    assert_as_theirs("Resize", noise(1, 1, 2, 3), None, scales, mode="linear", antialias=antialias)
+
+
 def test_mel_filters_whose_edges_are_exchanged_are_refused():
     proto, _ = with_fed(0, "MelWeightMatrix", 8, 16, 8000, np.float32(1000), np.float32(500))
     with pytest.raises(ValueError, match=r"lower edge, 1000\.0 Hz, lies above"):

@@ -99,6 +99,10 @@ class _Filter(NamedTuple):
             for place, weight in zip(places, weights, strict=True)
         )
 
+    def _keeps(self, axis: _Stretch) -> bool:
+        """Whether the axis stays as it is. As in ONNX Runtime, its region does not matter."""
+        return bool(axis.before == axis.after and (self.antialias or known(axis.scale == 1)))
+
     def _repeats(self, axis: _Stretch) -> int:
         """How often each element comes, if that is all that happens. Else 0."""
         times = present(axis.after) // present(axis.before)
@@ -149,8 +153,7 @@ class _Filter(NamedTuple):
         y: Value = constant(x)
         if all(axis.before == axis.after for axis in axes):
             return y
-        # As in ONNX Runtime, an axis with a scale of 1 stays as it is, whatever its region.
-        axes = [axis for axis in axes if axis.before != axis.after or not known(axis.scale == 1)]
+        axes = [axis for axis in axes if not self._keeps(axis)]
         # The last axis is the slowest to gather, so it goes when y is smallest.
         inwards = sorted(axes, key=lambda axis: axis.number)
         shrinking = [axis for axis in inwards if axis.after < axis.before]
