@@ -56,16 +56,16 @@ class Binder:
         }
         constants = {own: outer[name] for own, name in names.items() if outer and name in outer}
         constants |= {name: settled(array) for name, array in graph.constants.items()}
-        scope, steps = ValueScope(self._allowance, constants), []
+        scope, unfolded = ValueScope(self._allowance, constants), []
         for node in nodes_in_f32(graph):
-            step = self._step(node, constants)
-            if not _fold(step, scope, is_certain=outer is None):
-                steps.append(step)
+            bound = self._bound(node, constants)
+            if not _fold(bound, scope, is_certain=outer is None):
+                unfolded.append(bound)
                 operator = OPERATORS[node.operator]
                 factors = node.inputs[:1] + node.inputs[operator.weights :][:1]
                 if "precision" in operator.context and not constants.keys().isdisjoint(factors):
                     self.precisions[node.name] = self._precision(node)
-        return Body(graph, steps, constants)
+        return Body(graph, unfolded, constants)
 
     def _precision(self, node: Node) -> Any:
         start = self._starts.get(node.name, OPERATORS[node.operator].precision)
@@ -74,7 +74,7 @@ class Binder:
             return precision_entries([layer_precision(given)])[0]
         return choice(f"the precision of {node.name!r}", given, PRECISIONS)
 
-    def _step(self, node: Node, constants: Mapping[str, Value]) -> BoundNode:
+    def _bound(self, node: Node, constants: Mapping[str, Value]) -> BoundNode:
         operator = OPERATORS[node.operator]
         keywords, reads = dict(node.attributes), list(filter(None, node.inputs))
         for name, value in node.attributes.items():
@@ -94,13 +94,13 @@ class Binder:
         return BoundNode(node.name, node.operator, function, *names, node.attributes, has_bodies)
 
 
-def _fold(step: BoundNode, scope: ValueScope, is_certain: bool) -> bool:
-    """Adds a step's results to the scope, if they are constants. A branch may never be taken."""
-    if step.has_bodies or not all(name in scope.values for name in step.reads):
+def _fold(node: BoundNode, scope: ValueScope, is_certain: bool) -> bool:
+    """Adds a node's results to the scope, if they are constants. A branch may never be taken."""
+    if node.has_bodies or not all(name in scope.values for name in node.reads):
         return False
     try:
         with np.errstate(all="ignore"):
-            results = dict(scope.apply(step))
+            results = dict(scope.apply(node))
     except ValueError:
         if is_certain:
             raise

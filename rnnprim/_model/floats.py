@@ -140,11 +140,11 @@ def pinned(value: Any) -> Any:
     return value.pinned() if type(value) is Doubles else value
 
 
-def with_doubles(step: BoundNode, arguments: list[Any]) -> Any:
-    """The result of a step, if it reads Doubles and can wait for their values. Else None."""
+def with_doubles(node: BoundNode, arguments: list[Any]) -> Any:
+    """The result of a node, if it reads Doubles and can wait for their values. Else None."""
     if Doubles not in map(type, arguments):
         return None
-    result = Doubles(step.function, arguments)
-    if step.operator in _IN_DOUBLES or step.attributes.get("to") == _DOUBLE:
+    result = Doubles(node.function, arguments)
+    if node.operator in _IN_DOUBLES or node.attributes.get("to") == _DOUBLE:
         return result
-    return result.computed() if step.operator in _FROM_DOUBLES else None
+    return result.computed() if node.operator in _FROM_DOUBLES else None

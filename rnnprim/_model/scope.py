@@ -37,30 +37,30 @@ class BoundNode(NamedTuple):
 
 
 class Body:
-    """A graph that is ready to run: the steps and constants that its outputs need."""
+    """A graph that is ready to run: the nodes and constants that its outputs need."""
 
-    def __init__(self, graph: Graph, steps: list[BoundNode], constants: dict[str, Value]) -> None:
+    def __init__(self, graph: Graph, nodes: list[BoundNode], constants: dict[str, Value]) -> None:
         self.graph, self._sources = graph, graph.sources()
         self.passed_through = graph.passed_through()
         inputs, outputs = ([port.name for port in ports] for ports in (graph.inputs, graph.outputs))
         self.inputs, self.outputs, self.reads = inputs, outputs, set(outputs)
-        self.steps: list[BoundNode] = []
-        for step in reversed(steps):
-            if not self.reads.isdisjoint(step.outputs):
-                self.steps.append(step)
-                self.reads.update(step.reads)
-        self.steps.reverse()
+        self.nodes: list[BoundNode] = []
+        for node in reversed(nodes):
+            if not self.reads.isdisjoint(node.outputs):
+                self.nodes.append(node)
+                self.reads.update(node.reads)
+        self.nodes.reverse()
         self.constants = {name: constants[name] for name in self.reads if name in constants}
-        own = {*inputs, *self.constants, *(name for step in self.steps for name in step.outputs)}
+        own = {*inputs, *self.constants, *(name for node in self.nodes for name in node.outputs)}
         self.captured = self.reads - own
 
     def giving(self, outputs: list[Port]) -> Body:
         """The part of it that these other outputs need."""
-        return Body(self.graph._replace(outputs=outputs), self.steps, self.constants)
+        return Body(self.graph._replace(outputs=outputs), self.nodes, self.constants)
 
     @functools.cached_property
     def makers(self) -> dict[str, BoundNode]:
-        return {name: step for step in self.steps for name in step.outputs}
+        return {name: node for node in self.nodes for name in node.outputs}
 
     def source(self, name: str) -> str:
         return self._sources.get(name, name)
@@ -98,12 +98,12 @@ class ValueScope:
         """The outputs of a body that lies inside this scope."""
         if len(arguments) != len(body.inputs):
             raise ValueError(f"its body takes {len(body.inputs)} inputs, not {len(arguments)}")
-        self.allowance.spend_nodes(1 + len(body.steps))
+        self.allowance.spend_nodes(1 + len(body.nodes))
         values = {name: self.values[name] for name in body.captured} | body.constants
         values.update(zip(body.inputs, arguments, strict=True))
         inner = ValueScope(self.allowance, values)
-        for step in body.steps:
-            values.update(inner.apply(step))
+        for node in body.nodes:
+            values.update(inner.apply(node))
         return [pinned(values[name]) for name in body.outputs]
 
     def turn(self, body: Body, step: Value, states: Sequence[Value]) -> list[Value]:
@@ -113,24 +113,24 @@ class ValueScope:
         going, *results = self.run(body, [*start, *states])
         return [truth(going), *results]
 
-    def apply(self, step: BoundNode) -> Iterable[tuple[str, Value]]:
-        """The outputs of a step, by name."""
-        arguments = [self.values[name] if name else None for name in step.inputs]
+    def apply(self, node: BoundNode) -> Iterable[tuple[str, Value]]:
+        """The outputs of a node, by name."""
+        arguments = [self.values[name] if name else None for name in node.inputs]
         try:
-            with origin(step.name):
-                if (deferred := with_doubles(step, arguments)) is not None:
+            with origin(node.name):
+                if (deferred := with_doubles(node, arguments)) is not None:
                     results = [deferred]
-                elif step.has_bodies:
-                    results = step.function(*map(pinned, arguments), scope=self)
+                elif node.has_bodies:
+                    results = node.function(*map(pinned, arguments), scope=self)
                 else:
-                    results = self._compute(step.function, [*map(pinned, arguments)])
-            if len(results) < len(step.outputs):
-                raise ValueError(f"it gives {len(results)} outputs, not {len(step.outputs)}")
+                    results = self._compute(node.function, [*map(pinned, arguments)])
+            if len(results) < len(node.outputs):
+                raise ValueError(f"it gives {len(results)} outputs, not {len(node.outputs)}")
         except _FAULTS as error:
             kind = UnknownError if isinstance(error, UnknownError) else ValueError
             cause = error if isinstance(error, ValueError) else _misfit(arguments, error)
-            raise kind(f"node {step.name!r} ({step.operator}): {cause}") from error
-        return zip(step.outputs, results, strict=False)
+            raise kind(f"node {node.name!r} ({node.operator}): {cause}") from error
+        return zip(node.outputs, results, strict=False)
 
     def _compute(self, function: Callable[..., Any], arguments: list[Value]) -> list[Value]:
         if _may_grow(arguments):  # the lazy form tells the size, and takes no memory

@@ -81,11 +81,11 @@ class _NativeLoop:
         self.scope, self.whole, self.states = scope, body, states
         numbers = [k for k in range(len(states)) if k not in body.passed_through]
         self.increments = {k: n for k in numbers if (n := self._increment(k)) is not None}
-        self.appends = {k: step for k in numbers if (step := self._append(k)) is not None}
+        self.appends = {k: node for k in numbers if (node := self._append(k)) is not None}
         while True:  # until no state that is to be appended to is read
             ports = list(body.graph.outputs)
-            for k, step in self.appends.items():
-                ports[1 + k] = Port(step.inputs[1], "", None)
+            for k, node in self.appends.items():
+                ports[1 + k] = Port(node.inputs[1], "", None)
             self.body = body.giving(ports)
             if not (read := [k for k in self.appends if body.inputs[2 + k] in self.body.reads]):
                 break
@@ -94,26 +94,26 @@ class _NativeLoop:
 
     def _update(self, number: int, *operators: str) -> BoundNode | None:
         """The node that gives a state its new value, if it is one of these with two inputs."""
-        step = self.whole.makers.get(self.whole.source(self.whole.outputs[1 + number]))
-        return step if step and step.operator in operators and len(step.inputs) == 2 else None
+        node = self.whole.makers.get(self.whole.source(self.whole.outputs[1 + number]))
+        return node if node and node.operator in operators and len(node.inputs) == 2 else None
 
     def _increment(self, number: int) -> int | None:
-        body, first, step = self.whole, self.states[number], self._update(number, "Add", "Sub")
-        if step is None or isinstance(first, TensorSequence) or first.dtype.kind != "i":
+        body, first, node = self.whole, self.states[number], self._update(number, "Add", "Sub")
+        if node is None or isinstance(first, TensorSequence) or first.dtype.kind != "i":
             return None
-        names = [*map(body.source, step.inputs)]
-        for old, other in (names, names[::-1]) if step.operator == "Add" else [names]:
+        names = [*map(body.source, node.inputs)]
+        for old, other in (names, names[::-1]) if node.operator == "Add" else [names]:
             value = body.constants.get(other)
             if old != body.inputs[2 + number] or type(value) is not np.ndarray:
                 continue
             if value.size == 1 and value.ndim <= first.ndim:
-                return int(value.item()) * (1 if step.operator == "Add" else -1)
+                return int(value.item()) * (1 if node.operator == "Add" else -1)
         return None
 
     def _append(self, number: int) -> BoundNode | None:
-        step = self._update(number, "Concat", "SequenceInsert")
-        is_own = step and self.whole.source(step.inputs[0]) == self.whole.inputs[2 + number]
-        return step if is_own else None
+        node = self._update(number, "Concat", "SequenceInsert")
+        is_own = node and self.whole.source(node.inputs[0]) == self.whole.inputs[2 + number]
+        return node if is_own else None
 
     def _counters(self, step: Value) -> dict[int, Value]:
         steps = constant(step)
@@ -179,15 +179,15 @@ class _NativeLoop:
             (_, done, *finals), stacks, _ = loop(conditional, first, [], most, conditional=True)
         last = dict(enumerate(self.states)) | self._counters(done)
         last |= zip(self.carried, finals, strict=True)
-        for (k, step), rows in zip(self.appends.items(), stacks, strict=False):
-            last[k] = _appended(self.states[k], rows, step)
+        for (k, node), rows in zip(self.appends.items(), stacks, strict=False):
+            last[k] = _appended(self.states[k], rows, node)
         return [*last.values(), *stacks[len(self.appends) :]]
 
 
-def _appended(first: Value, rows: Tensor, step: BoundNode) -> Any:
+def _appended(first: Value, rows: Tensor, node: BoundNode) -> Any:
     if isinstance(first, TensorSequence):
         return first.inserted(rows, first.length)
-    axis = step.attributes["axis"]
+    axis = node.attributes["axis"]
     return np.concatenate([first, rows_joined(rows, axis)], axis)
 
 
@@ -200,7 +200,7 @@ def _as_loop(body: Body, sequences: list[str]) -> Body:
         for name, item in zip(sequences, items, strict=True)
     ]
     graph = body.graph._replace(inputs=[step, going, *states], outputs=[going, *body.graph.outputs])
-    return Body(graph, [*picks, *body.steps], body.constants)
+    return Body(graph, [*picks, *body.nodes], body.constants)
 
 
 @define(outputs=ANY_NUMBER, since=9)
