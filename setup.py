@@ -4,6 +4,8 @@ RNNPRIM_OPENMP=0 builds without OpenMP; RNNPRIM_WERROR=1 makes C warnings errors
 CFLAGS applies to the Cython modules; the kernels are always optimized. RNNPRIM_TARGETS names the
 ISAs to build beside `generic`: by default all, and with `native` the best that this CPU has.
 
+For Windows the compiler is the Clang of the `ziglang` package, since MSVC has no vector extensions.
+
 Each object and library is made again only if its command, or the contents of a file that it was
 made from, has changed.
 """
@@ -18,6 +20,7 @@ import json
 import os
 import platform
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -32,6 +35,9 @@ from Cython.Build import cythonize
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, LinkError
+
+# isort: split
+from distutils.ccompiler import CCompiler, new_compiler  # setuptools provides it, once imported
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -82,6 +88,37 @@ JOBS = min(os.cpu_count() or 1, 8)
 gc.set_threshold(1_000_000)
 
 
+def is_for_windows() -> bool:
+    return sysconfig.get_platform().startswith("win")
+
+
+def target_architecture() -> str:
+    name = sysconfig.get_platform().rpartition("-")[2]
+    return {"amd64": "x86_64", "arm64": "aarch64"}.get(name, name)
+
+
+def windows_compiler(default: CCompiler) -> CCompiler:
+    """Zig's Clang, with the folders and macros that setuptools gave to its own choice."""
+    if sysconfig.get_platform() != "win-amd64":
+        raise SystemExit(f"on Windows rnnprim needs x86-64; this is {sysconfig.get_platform()}")
+
+    def flags(*variables: str) -> list[str]:
+        words = shlex.split(" ".join(os.environ.get(name, "") for name in variables), posix=False)
+        return [word.replace('"', "") for word in words]  # a backslash is part of a path
+
+    zig = [sys.executable, "-m", "ziglang", "cc", "-target", "x86_64-windows-gnu"]
+    # Only under MSVC do older Pythons' headers define MS_WIN64. At -O0 Zig would add UBSan.
+    settings = ["-DMS_WIN64=", "-DNDEBUG", "-fno-sanitize=undefined"]
+    compiler = new_compiler(compiler="unix")
+    compiler.set_executables(
+        compiler_so=[*zig, *settings, *flags("CPPFLAGS", "CFLAGS")],
+        linker_so=[*zig, "-shared", "-O2", "-s", *flags("LDFLAGS")],
+    )
+    compiler.include_dirs, compiler.library_dirs = default.include_dirs, default.library_dirs
+    compiler.macros = default.macros
+    return compiler
+
+
 def chosen(targets: dict[str, list[str]]) -> dict[str, list[str]]:
     """Those named in RNNPRIM_TARGETS, with spaces or commas between; by default, all."""
     names = os.environ.get("RNNPRIM_TARGETS", "").replace(",", " ").split() or list(targets)
@@ -105,7 +142,8 @@ def digests(paths: Iterable[str]) -> dict[str, str | None]:
 
 def included_files(rule: Path) -> list[str]:
     """The prerequisites in the make rule that a compiler writes for -MMD."""
-    names = re.findall(r"(?:\\.|[^\s\\])+", rule.read_text().partition(": ")[2])
+    text = os.fsdecode(rule.read_bytes()).replace("\r", "")
+    names = re.findall(r"(?:\\.|[^\s\\])+", text.partition(": ")[2])
     return [re.sub(r"\\([ #])", r"\1", name).replace("$$", "$") for name in names]
 
 
@@ -119,6 +157,8 @@ class BuildExtensions(build_ext):
             remove_orphans(Path(folder), {module.name for module in self.extensions})
 
     def build_extensions(self) -> None:
+        if is_for_windows():
+            self.compiler = windows_compiler(self.compiler)
         modules = {extension.name: extension for extension in self.extensions}
         targets = self.buildable_targets()
         table = modules["rnnprim._core.base.targets"]
@@ -126,7 +166,7 @@ class BuildExtensions(build_ext):
         team = modules["rnnprim._core.base.team"]
         # Cython sets some variables that only OpenMP's pragmas read.
         team.extra_compile_args.append("-Wno-unused-but-set-variable")
-        if os.environ.get("RNNPRIM_OPENMP") != "0":
+        if os.environ.get("RNNPRIM_OPENMP") != "0" and not is_for_windows():
             self.add_openmp(team)
 
         with ThreadPoolExecutor(self.parallel or JOBS) as pool:
@@ -142,6 +182,12 @@ class BuildExtensions(build_ext):
             objects = dict(zip(modules, compiled, strict=True))
             objects[table.name] += [kernel.result() for kernel in kernels]
             list(pool.map(self.link, self.extensions, objects.values()))
+
+    def get_libraries(self, module: Extension) -> list[str]:
+        if not is_for_windows():
+            return super().get_libraries(module)
+        threading = "t" if sysconfig.get_config_var("Py_GIL_DISABLED") else ""
+        return [f"python{sys.version_info.major}{sys.version_info.minor}{threading}"]
 
     def copy_extensions_to_source(self) -> None:
         """Replaces the libraries that differ, whichever is the newer."""
@@ -208,6 +254,8 @@ class BuildExtensions(build_ext):
     def link(self, module: Extension, objects: list[str]) -> None:
         library = self.get_ext_fullpath(module.name)
         libraries, flags = self.get_libraries(module), module.extra_link_args
+        if is_for_windows():  # or the linker would leave its import library in the package
+            flags = [*flags, f"-Wl,--out-implib={Path(self.build_temp, module.name)}.lib"]
 
         def make() -> list[str]:
             Path(library).unlink(missing_ok=True)  # or else setuptools goes by its date
@@ -256,7 +304,7 @@ class BuildExtensions(build_ext):
         return set(re.findall(r"__(?:AVX\w*|FMA|F16C)__", defined))
 
     def buildable_targets(self) -> dict[str, list[str]]:
-        architecture = sysconfig.get_platform().rpartition("-")[2].replace("arm64", "aarch64")
+        architecture = target_architecture()
         wanted = {**chosen(TARGETS.get(architecture, {})), "generic": []}
         targets = {name: flags for name, flags in wanted.items() if self.accepts(flags)}
         if architecture == "x86_64" and os.environ.get("RNNPRIM_TARGETS") == "native":

@@ -17,5 +17,7 @@ groups = project["optional-dependencies"] | {
 }
 for group in sys.argv[1:]:
     for requirement in groups[group]:
+        if "sys_platform == 'win32'" in requirement:
+            continue
         name, version = requirement.split(">=")
         print(f"{name}=={version}" if name else version)
