@@ -82,6 +82,8 @@ DIRECTIVES = {
     # Without quoted source in the C, most edits of a .pxd file leave its users' C as it was.
     "emit_code_comments": False,
 }
+# Cython writes its helpers, such as memoryviews, into this module once and not into each.
+SHARED_MODULE = "rnnprim._core._cython"
 JOBS = min(os.cpu_count() or 1, 8)
 
 # Cython's syntax trees are large, and walking them for garbage would take most of its time.
@@ -343,21 +345,26 @@ def extension(source: Path) -> Extension:
 def translated_modules() -> list[Extension]:
     """Cython goes by dates, and then by a cache of contents. The dates miss a change of options."""
     folder = Path("build/cython")
-    record = folder / "directives.json"
-    changed = record.exists() and json.loads(record.read_text()) != DIRECTIVES
+    record, options = folder / "directives.json", [DIRECTIVES, SHARED_MODULE]
+    changed = record.exists() and json.loads(record.read_text()) != options
+    sources = [
+        *sorted(Path("rnnprim").rglob("*.pyx")),
+        Path(SHARED_MODULE.replace(".", "/") + ".c"),
+    ]
     # Cython caches a failure as an empty archive, and would not give its error message again.
     for archive in folder.glob("cache/*.zip"):
         archive.unlink(missing_ok=True)
     modules = cythonize(
-        [extension(source) for source in sorted(Path("rnnprim").rglob("*.pyx"))],
+        [extension(source) for source in sources],
         build_dir=str(folder),
         cache=str(folder / "cache"),
         force=changed or None,
         nthreads=JOBS,
         compiler_directives=DIRECTIVES,
+        shared_utility_qualified_name=SHARED_MODULE,
     )
     if changed or not record.exists():
-        record.write_text(json.dumps(DIRECTIVES))
+        record.write_text(json.dumps(options))
     return modules
 
 

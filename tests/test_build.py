@@ -39,7 +39,7 @@ def test_a_build_compiles_only_what_changed(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     kernels = ["graph/target", "rnnprim/target"]
-    modules = ["base/targets", "base/team"]
+    modules = ["_core/_cython", "base/targets", "base/team"]
     assert build() == sorted([*modules, "rnnprim/old", *kernels])
 
     (tmp_path / "include/rnnprim/a.h").touch()

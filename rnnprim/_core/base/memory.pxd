@@ -3,7 +3,6 @@ from rnnprim._core.base.kernels cimport (
 )
 
 
-cdef void* allocate(double size) noexcept nogil
 cdef void* borrow(double size) noexcept nogil
 cdef void give_back(void* block) noexcept nogil
 
