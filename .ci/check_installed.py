@@ -6,6 +6,7 @@ It takes the path of silero_vad.onnx, if that is at hand.
 import importlib.util
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ x = rng.standard_normal((5, 3, 24), np.float32)
 rnnprim.RNN("lstm", *weights).save("model.safetensors")
 np.save("x.npy", x)
 
-command = Path(sys.executable).with_name("rnnprim")
+command = Path(sysconfig.get_path("scripts"), "rnnprim")
 subprocess.run([command, "info"], check=True)
 subprocess.run([command, "run", "model.safetensors", "x.npy", "-o", "y.npy"], check=True)
 np.testing.assert_allclose(np.load("y.npy"), Reference("lstm", *weights)(x)[0], atol=2e-6)

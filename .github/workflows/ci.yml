@@ -36,6 +36,31 @@ jobs:
           python-version: "3.12"
       - run: make test SLOW=1
 
+  # A user's path on Windows, with the compiler that pip fetches.
+  windows:
+    runs-on: windows-2025
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.12"
+      - run: pip install .
+      - run: python "$GITHUB_WORKSPACE/.ci/check_installed.py"
+        shell: bash
+        working-directory: ${{ runner.temp }}
+
+  sdist:
+    if: github.ref_type == 'tag' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx run build --sdist
+      - uses: actions/upload-artifact@v4
+        with:
+          name: sdist
+          path: dist/*.tar.gz
+
+  # On Linux, both manylinux and musllinux. pyproject.toml chooses the Pythons.
   wheels:
     if: github.ref_type == 'tag' || github.event_name == 'workflow_dispatch'
     strategy:
@@ -47,6 +72,7 @@ jobs:
           - { os: ubuntu-24.04, architecture: s390x }
           - { os: macos-15, architecture: arm64 }
           - { os: macos-15-intel, architecture: x86_64 }
+          - { os: windows-2025, architecture: AMD64 }
     runs-on: ${{ matrix.os }}
     steps:
       - uses: actions/checkout@v4
@@ -55,6 +81,7 @@ jobs:
         with:
           platforms: s390x
       - run: pipx run 'cibuildwheel>=4,<5' --archs ${{ matrix.architecture }}
+        shell: bash
       - uses: actions/upload-artifact@v4
         with:
           name: wheels-${{ matrix.os }}-${{ matrix.architecture }}
