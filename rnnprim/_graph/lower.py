@@ -191,7 +191,7 @@ def _reached(scope: Scope, tensor: Tensor) -> None:
 
 def _report(scope: Scope, tensor: Tensor) -> None:
     values = scope.flat(tensor.args[0])
-    scope.emit(control.Report, [values.size, 1], [values], [(1, 0)], name="")
+    scope.emit(control.ReportStep, [values.size, 1], [values], [(1, 0)], name="")
 
 
 def _call(scope: Scope, tensor: Tensor) -> None:

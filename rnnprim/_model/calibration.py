@@ -21,7 +21,7 @@ from .._runtime.progress import progress
 from .model import Model
 
 
-class _Sample(NamedTuple):
+class _FedSample(NamedTuple):
     feeds: dict[str, Array]
     outputs: list[Array]
 
@@ -68,7 +68,7 @@ def calibrate(
     return best, dataclasses.replace(report, names=tuple(subject.matrices))
 
 
-class _Products(Subject[Model, _Sample]):
+class _Products(Subject[Model, _FedSample]):
     """Only those that the samples reach: nothing is known of the others, so they stay in f32."""
 
     def __init__(self, model: Model, feeds: Iterable[Any]) -> None:
@@ -101,7 +101,7 @@ class _Products(Subject[Model, _Sample]):
     def build(self, precisions: Sequence[Entry]) -> Model:
         return self.exact.astype(dict(zip(self.matrices, precisions, strict=True)))
 
-    def run(self, contender: Model, sample: _Sample) -> list[Array]:
+    def run(self, contender: Model, sample: _FedSample) -> list[Array]:
         return contender.run(None, sample.feeds)
 
     def error(self, contender: Model, label: str) -> float:
@@ -167,11 +167,11 @@ def _primitives(made: list[Tensor], given: set[Tensor]) -> Iterator[tuple[Tensor
                 yield inner, runs * present(body.steps)
 
 
-def _sample(model: Model, index: int, feeds: Any) -> _Sample:
+def _sample(model: Model, index: int, feeds: Any) -> _FedSample:
     """It holds copies, since a generator may fill the same arrays again and again."""
     with blaming(f"feeds[{index}]"):
         outputs = model.run(None, feeds)
     if not all(np.isfinite(y).all() for y in outputs):
         raise ValueError(f"feeds[{index}] gives an output that is not finite, even in f32")
     taker, arrays = model._fed(feeds)
-    return _Sample(dict(zip(taker._names, map(np.array, arrays), strict=True)), outputs)
+    return _FedSample(dict(zip(taker._names, map(np.array, arrays), strict=True)), outputs)

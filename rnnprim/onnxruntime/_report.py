@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Row(NamedTuple):
+class SessionRow(NamedTuple):
     source: str  # the path, or the number of bytes
     engine: str  # of the latest call, or before any the one that was chosen
     reason: str | None  # why that is not rnnprim
@@ -11,7 +11,7 @@ class Row(NamedTuple):
     seconds: float  # in those calls
 
 
-class Report(tuple[Row, ...]):
+class Report(tuple[SessionRow, ...]):
     """It prints as a table."""
 
     __slots__ = ()
@@ -41,10 +41,10 @@ class Tally:
         self.calls += 1
         self.seconds += seconds
 
-    def row(self) -> Row:
+    def row(self) -> SessionRow:
         reason = self.reason
         engine = "onnxruntime" if reason else "rnnprim"
-        return Row(self.source, engine, reason, self.calls, self.seconds)
+        return SessionRow(self.source, engine, reason, self.calls, self.seconds)
 
 
 _RECORDS: list[Tally] = []

@@ -213,3 +213,15 @@ def test_a_step_keeps_what_others_read_and_pools_only_its_own_axes(rest):
     }}"""
     model = parse(text, w=np.rint(noise(16, 16, 2, 3)))
     assert_matches(model, {"x": np.rint(noise(2, 16, 13, 20))})
+
+
+def test_wide_integers_after_a_convolution(isa):
+    text = """(float[N, 3, H, W] x) => (int64[N, 64, A, B] y) {
+        sums = Conv(x, w)
+        whole = Cast<to = 7>(sums)
+        large = Mul(whole, factor)
+        shifted = Add(whole, factor)
+        y = Sub(large, shifted)
+    }"""
+    model = parse(text, w=np.rint(noise(64, 3, 3, 3)), factor=np.int64(2**40 + 1))
+    assert_matches(model, {"x": np.rint(noise(1, 3, 5, 200))})

@@ -1,41 +1,18 @@
-"""Loops, branches and sequences as exporters write them, and shapes that depend on data."""
+"""Loops, branches and sequences as exporters write them."""
 
 import itertools
 
 import numpy as np
 import pytest
 from cases import same_bits
-from onnx_models import assert_close, assert_matches, noise, parse
+from few_plans import CONSTANTS, STEPS, check
+from onnx_models import assert_close, noise, parse
 
 import rnnprim
 
 each = pytest.mark.parametrize
-CONSTANTS = {
-    "zero": 0,
-    "one": 1,
-    "two": 2,
-    "most": 2**63 - 1,
-    "at0": [0],
-    "at1": [1],
-    "yes": True,
-    "nought": np.float32(0),
-    "half": np.float32(0.5),
-    "w": noise(4, 6, scale=0.5),
-    "r": noise(6, 6, scale=0.3),
-}
 CELL = "a = MatMul(item, w) b = MatMul(h, r) z = Add(a, b) new = Tanh(z)"
 LENGTH = "shape = Shape(x) length = Gather(shape, zero)"
-STEPS = 5, 1, 2, 17, 3, 64, 9, 33, 12, 130, 7, 21, 40, 6, 11, 50
-
-
-def check(text, calls, plans=6, tolerance=1e-4, **constants):
-    """It is right for each call, with few plans for them all and with a fresh model's bits."""
-    calls = [{name: np.asarray(array) for name, array in call.items()} for call in calls]
-    proto = parse(text, 18, **CONSTANTS, **constants)
-    model = assert_matches(proto, *calls, tolerance=tolerance)
-    assert model._whole.plans_made <= plans
-    assert same_bits(model.run(None, calls[-1]), rnnprim.Model(proto).run(None, calls[-1]))
-    return model
 
 
 def sequences(steps=STEPS):
@@ -443,75 +420,3 @@ def test_a_branch_holds_a_recurrent_node_that_skips_silence():
     weights = {"gw": noise(1, 18, 4), "gr": noise(1, 18, 6, scale=0.3), "bias": noise(1, 36)}
     calls = [{"x": noise(n, 1, 1, 4), "first": noise(1, 1, 6)} for n in STEPS]
     check(text, calls, **weights, lengths=np.int32([1]))
-
-
-# Shapes that depend on data
-
-CHOICES = {
-    "places": "found = NonZero(keep) places = Squeeze(found, at0) kept = Gather(x, places)",
-    "compress": "kept = Compress<axis = 0>(x, keep)",
-    "prefix": "ones = Cast<to = 7>(keep) end = ReduceSum(ones) kept = Slice(x, at0, end)",
-    "range": """ones = Cast<to = 7>(keep) end = ReduceSum<keepdims = 0>(ones)
-        places = Range(zero, end, one) kept = Gather(x, places)""",
-    "best": "ones = Cast<to = 7>(keep) k = ReduceSum(ones) kept, at = TopK<axis = 0>(x, k)",
-}
-
-
-def masks(*lead):
-    rng = np.random.default_rng(0)
-    shares = [0.5, 0, 1, *rng.random(27)]
-    return [
-        {"x": noise(*lead, 20 + i, 4), "keep": rng.random((*lead, 20 + i)) < share}
-        for i, share in enumerate(shares)
-    ]
-
-
-@each("choice", CHOICES)
-def test_the_data_decides_how_many_rows_go_on(choice):
-    text = f"""(float[T, 4] x, bool[T] keep) => (float[?, 6] y, float[6] sum, int64[2] size) {{
-        {CHOICES[choice]}
-        z = MatMul(kept, w) y = Tanh(z) sum = ReduceSum<keepdims = 0>(y, at0) size = Shape(y)
-    }}"""
-    check(text, masks(), 10)
-
-
-@each("choice", CHOICES)
-def test_the_data_decides_how_many_rows_each_step_has(choice):
-    text = f"""(float[N, T, 4] x, bool[N, T] keep) => (float[N, 6] y) {{
-        y = Scan(x, keep) <num_scan_inputs = 2,
-            body = step (float[T, 4] rows, bool[T] wanted) => (float[6] sum) {{
-            {CHOICES[choice].replace("(x", "(rows").replace("keep)", "wanted)")}
-            z = MatMul(kept, w) t = Tanh(z) sum = ReduceSum<keepdims = 0>(t, at0)
-        }}>
-    }}"""
-    check(text, masks(5), 14)
-
-
-def test_durations_decide_the_length_that_a_recurrent_node_reads():
-    text = """(float[T, 1, 4] x, int64[T] durations) => (y) {
-        ends = CumSum(durations, zero) total = ReduceMax<keepdims = 0>(ends)
-        times = Range(zero, total, one) column = Unsqueeze(times, at1)
-        past = GreaterOrEqual(column, ends) ones = Cast<to = 7>(past)
-        places = ReduceSum<keepdims = 0>(ones, at1) frames = Gather(x, places)
-        y = RNN<hidden_size = 6>(frames, rw, rr)
-    }"""
-    rng = np.random.default_rng(0)
-    calls = [{"x": noise(n, 1, 4), "durations": rng.integers(1, 5, n)} for n in STEPS]
-    check(text, calls, 10, rw=noise(1, 6, 4), rr=noise(1, 6, 6, scale=0.3))
-
-
-@each("dtype", ["float", "int64", "uint8", "bool"])
-@each("shape", [(), (0,), (7,), (3, 0), (2, 3, 37)])
-def test_the_places_of_what_is_not_zero(dtype, shape):
-    pool = {"float": np.float32([0, -0.0, np.nan, 1e-45]), "int64": [0, 2**32], "uint8": [0, 128]}
-    some = np.asarray(pool.get(dtype, [0, 1]), dtype.replace("float", "float32"))
-    sizes = f"[{', '.join('?' * len(shape))}]" if shape else ""
-    calls = [{"x": np.random.default_rng(seed).choice(some, shape)} for seed in range(4)]
-    check(f"({dtype}{sizes} x) => (y) {{ y = NonZero(x) }}", calls)
-
-
-@each("axis", ["", "<axis = 0>", "<axis = -1>"])
-@each("length", [0, 2, 3])
-def test_compress_takes_a_short_mask_and_flattens_without_an_axis(axis, length):
-    text = f"(float[3, 5] x, bool[?] keep) => (y) {{ y = Compress{axis}(x, keep) }}"
-    check(text, [{"x": noise(3, 5), "keep": noise(length, seed=seed) > 0} for seed in range(4)])

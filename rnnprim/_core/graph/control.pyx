@@ -133,7 +133,7 @@ cdef class Branch(NativeStep):
         return self.yes.run(run) if self.view(run, 0).data[0] else self.no.run(run)
 
 
-cdef class Report(NativeStep):
+cdef class ReportStep(NativeStep):
     """Ends a stage, and shows the next one a dense row of values."""
 
     cdef Outcome run(self, Run* run) noexcept nogil:

@@ -4,17 +4,17 @@ from rnnprim._core.rnn.layer cimport Stack
 from rnnprim._core.rnn.sequence cimport Batch, Sequence
 
 # The axes of x before its channels.
-cdef enum Axes:
+cdef enum CallAxes:
     TIME_BATCH, BATCH_TIME, TIME, BATCH, NO_AXES, PACKED
 
 
 cdef struct Shape:
-    Axes axes
+    CallAxes axes
     Py_ssize_t steps, rows
     Py_ssize_t total  # the first axis, when PACKED
 
 
-cdef Shape shape_of(cnp.ndarray x, Axes axes) noexcept
+cdef Shape shape_of(cnp.ndarray x, CallAxes axes) noexcept
 cdef cnp.ndarray read_sequence(const Stack* stack, object value, str name, const Shape* shape,
                                Py_ssize_t width, Sequence* sequence)
 cdef cnp.ndarray read_attention(const Stack* stack, object value, const Shape* shape,

@@ -12,7 +12,7 @@ cdef cnp.dtype F32 = np.dtype(np.float32)
 cdef tuple AXIS_NAMES = ("steps, batch, ", "batch, steps, ", "steps, ", "batch, ", "", "rows, ")
 
 
-cdef Shape shape_of(cnp.ndarray x, Axes axes) noexcept:
+cdef Shape shape_of(cnp.ndarray x, CallAxes axes) noexcept:
     cdef Shape shape
     shape.axes, shape.steps, shape.rows, shape.total = axes, 1, 1, 0
     if axes == TIME_BATCH or axes == TIME or axes == BATCH_TIME:
@@ -54,7 +54,7 @@ cdef bint has_shape(cnp.ndarray array, const Shape* shape, Py_ssize_t width) noe
     return True
 
 
-cdef int describe(cnp.ndarray array, str name, Axes axes, const rp_format* fixed,
+cdef int describe(cnp.ndarray array, str name, CallAxes axes, const rp_format* fixed,
                   Sequence* sequence) except -1:
     view_of(array, &sequence.view)
     cdef rp_type type = sequence.view.format.type

@@ -29,7 +29,7 @@ cdef enum:
 cdef struct ForwardJob:
     const ForwardCall* call
     Schedule schedule
-    Scan tallest  # has the most rows, and the layers that the tasks in hand take
+    RnnScan tallest  # has the most rows, and the layers that the tasks in hand take
     Py_ssize_t scan_bytes
     char* scans  # scratch for each thread
     rp_rows between  # whole sequences of h, where a scan cannot go straight on
@@ -51,8 +51,8 @@ cdef void prepare(ForwardJob* job, const ForwardCall* call, int threads) noexcep
         meetings += 1
     job.slots = 0 if call.record.saved.data else min(2, meetings)
 
-    cdef Scan* scan = &job.tallest
-    memset(scan, 0, sizeof(Scan))
+    cdef RnnScan* scan = &job.tallest
+    memset(scan, 0, sizeof(RnnScan))
     scan.call, scan.top = call, 1 if joins or call.record.saved.data else stack.levels
     scan.span.rows, scan.chunk_rows, scan.stepper.members = rows, rows, members
     if batch.steps > 1:
@@ -118,7 +118,7 @@ cdef void run_task(void* context, Py_ssize_t index, int worker) noexcept nogil:
     cdef const ForwardJob* job = <ForwardJob*>context
     cdef const ForwardCall* call = job.call
     cdef const Stack* stack = call.stack
-    cdef Scan scan = job.tallest
+    cdef RnnScan scan = job.tallest
     scan.direction = index & (stack.directions - 1)
     scan.span = row_group(&call.batch, index >> (stack.directions - 1), job.schedule.groups)
     scan.input = call.x
@@ -151,7 +151,7 @@ cdef void add_directions(void* context, Py_ssize_t index, int worker) noexcept n
         move(STORE, stack.kernels, &call.batch, &call.y, &chunk, buffer)
 
 
-cdef inline void take_turn(Scan* scan) noexcept nogil:
+cdef inline void take_turn(RnnScan* scan) noexcept nogil:
     if scan.stepper.retraces:
         scan.stepper.last_first = (<Stack*>scan.call.stack).turn = not scan.call.stack.turn
 
@@ -165,7 +165,7 @@ cdef int threads_for_call(const ForwardCall* call) noexcept nogil:
     return 1 if call.serial else threads_of(call.stack, &call.batch, 1)
 
 
-cdef bint prepare_frame(Scan* frame, const ForwardCall* call) noexcept nogil:
+cdef bint prepare_frame(RnnScan* frame, const ForwardCall* call) noexcept nogil:
     """For a call of one step that has its scratch. False if it takes several scans."""
     cdef ForwardJob job
     prepare(&job, call, 1)
@@ -176,7 +176,7 @@ cdef bint prepare_frame(Scan* frame, const ForwardCall* call) noexcept nogil:
     return job.schedule.tasks == 1
 
 
-cdef void forward_frame(Scan* frame) noexcept nogil:
+cdef void forward_frame(RnnScan* frame) noexcept nogil:
     take_turn(frame)
     share_out(run_frame, frame, 1, 1)
 
@@ -202,7 +202,7 @@ cdef Status forward_on(const ForwardCall* call, int threads) noexcept nogil:
         return NO_MEMORY
     lay_out(&job, scratch)
 
-    cdef Scan* scan = &job.tallest
+    cdef RnnScan* scan = &job.tallest
     cdef bint stopped = False
     take_turn(scan)
     while scan.bottom < stack.levels and not stopped:

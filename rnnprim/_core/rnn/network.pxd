@@ -2,7 +2,7 @@ cimport numpy as cnp
 
 from rnnprim._core.base.kernels cimport rp_format
 from rnnprim._core.base.memory cimport Block
-from rnnprim._core.rnn.arguments cimport Axes
+from rnnprim._core.rnn.arguments cimport CallAxes
 from rnnprim._core.rnn.layer cimport Stack
 
 
@@ -13,6 +13,6 @@ cdef class Network:
     cdef Block block  # the layers' structs and padded biases
     cdef list matrices
 
-    cdef Axes axes_of(self, cnp.ndarray x, str name) except *
+    cdef CallAxes axes_of(self, cnp.ndarray x, str name) except *
     cdef tuple run(self, x, state, lengths, attention, reset, out, bint gives_y, bint trains,
                    bint packed, bint keeps_x=*)

@@ -98,7 +98,7 @@ cdef class Network:
         arena = arena_at(self.block.data)
         stack.layers = take_layers(&arena, stack, layers)
 
-    cdef Axes axes_of(self, cnp.ndarray x, str name) except *:
+    cdef CallAxes axes_of(self, cnp.ndarray x, str name) except *:
         if x.ndim == 3:
             return BATCH_TIME if self.time_second else TIME_BATCH
         if x.ndim == 2:

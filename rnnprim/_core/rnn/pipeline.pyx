@@ -11,7 +11,7 @@ from rnnprim._core.base.kernels cimport divide_up, rp_offset, rp_rows
 from rnnprim._core.base.memory cimport Arena, arena_at, borrow, give_back, take, take_rows
 from rnnprim._core.base.team cimport DONE, INTERRUPTED, NO_MEMORY, share_out
 from rnnprim._core.rnn.layer cimport Stack
-from rnnprim._core.rnn.scan cimport Scan, lay_out_scan, load_states, run_span, store_states
+from rnnprim._core.rnn.scan cimport RnnScan, lay_out_scan, load_states, run_span, store_states
 from rnnprim._core.rnn.schedule cimport row_group
 from rnnprim._core.rnn.sequence cimport Sequence, packed_sequence, rows_before, zero_padding
 
@@ -20,7 +20,7 @@ cdef enum:
 
 
 cdef struct Pipeline:
-    Scan scan  # of the lowest level, over all steps
+    RnnScan scan  # of the lowest level, over all steps
     Py_ssize_t piece_steps, pieces, scan_bytes
     char* scans  # scratch for each thread
     rp_rows h, c  # the states, level after level
@@ -43,7 +43,7 @@ cdef double lay_out(Pipeline* line, int threads, char* scratch) noexcept nogil:
     return arena.size
 
 
-cdef Sequence above(const Pipeline* line, Py_ssize_t level, const Scan* scan) noexcept nogil:
+cdef Sequence above(const Pipeline* line, Py_ssize_t level, const RnnScan* scan) noexcept nogil:
     """A level's h, as a sequence of which only the piece that `scan` has in hand exists."""
     cdef Py_ssize_t slot = level * LEAD + line.done[scan.bottom] % LEAD
     cdef Py_ssize_t row = slot * line.piece_steps * scan.span.rows
@@ -53,7 +53,7 @@ cdef Sequence above(const Pipeline* line, Py_ssize_t level, const Scan* scan) no
 
 cdef void run_piece(void* context, Py_ssize_t index, int worker) noexcept nogil:
     cdef const Pipeline* line = <Pipeline*>context
-    cdef Scan scan = line.scan
+    cdef RnnScan scan = line.scan
     cdef const Stack* stack = scan.call.stack
     cdef Py_ssize_t level = line.chosen[index], piece = line.done[level]
     scan.bottom, scan.top = level, level + 1
@@ -96,7 +96,7 @@ cdef Status run_pipeline(const ForwardCall* call, Py_ssize_t piece_steps, Py_ssi
                          int threads) noexcept nogil:
     cdef Pipeline line
     memset(&line, 0, sizeof(line))
-    cdef Scan* scan = &line.scan
+    cdef RnnScan* scan = &line.scan
     scan.call, scan.top, scan.span = call, 1, row_group(&call.batch, 0, 1)
     scan.input, scan.outputs[0], scan.stepper.members = call.x, call.y, 1
     scan.chunk_rows = max(scan.span.rows, min(chunk_rows, piece_steps * scan.span.rows))

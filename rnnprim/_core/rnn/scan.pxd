@@ -22,11 +22,11 @@ cdef struct ForwardCall:
     char* scratch  # used in place of the cache, if it is large enough
     double scratch_size
     bint serial  # stays on the caller's thread
-    void* frame  # a stream's Scan for `run_frame`, or NULL
+    void* frame  # a stream's RnnScan for `run_frame`, or NULL
 
 
 # Some rows of one direction, through layers bottom to top (exclusive).
-cdef struct Scan:
+cdef struct RnnScan:
     const ForwardCall* call
     Py_ssize_t bottom, top, direction
     Span span
@@ -40,8 +40,8 @@ cdef struct Scan:
     float* turned  # scratch for gemm/turned.h, or NULL
 
 
-cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil
-cdef void load_states(const Scan* scan) noexcept nogil
-cdef bint run_span(Scan* scan, int worker) noexcept nogil
-cdef void store_states(const Scan* scan) noexcept nogil
+cdef double lay_out_scan(RnnScan* scan, char* scratch) noexcept nogil
+cdef void load_states(const RnnScan* scan) noexcept nogil
+cdef bint run_span(RnnScan* scan, int worker) noexcept nogil
+cdef void store_states(const RnnScan* scan) noexcept nogil
 cdef void run_frame(void* scan, Py_ssize_t index, int worker) noexcept nogil

@@ -21,7 +21,7 @@ from rnnprim._core.rnn.step cimport multiply_input, run_phase, run_step
 from rnnprim._core.rnn.turned cimport gains_by_turning, may_turn, turned_floats
 
 
-cdef double lay_out_scan(Scan* scan, char* scratch) noexcept nogil:
+cdef double lay_out_scan(RnnScan* scan, char* scratch) noexcept nogil:
     cdef const Stack* stack = scan.call.stack
     cdef Stepper* s = &scan.stepper
     cdef Arena arena = arena_at(scratch)
@@ -82,7 +82,7 @@ def take_has_fused():
 
 # One layer's progress through one chunk. The stepper has the arrays of the step in hand.
 cdef struct Walk:
-    Scan* scan
+    RnnScan* scan
     const Batch* batch
     const Span* chunk
     rp_rows state, saved  # this layer's h between chunks, and its saved gates or NULL
@@ -131,7 +131,7 @@ cdef inline void begin_step(Walk* w) noexcept nogil:
     h is read where the step before left it. It returns to the state when rows end, begin or are
     reset.
     """
-    cdef Scan* scan = w.scan
+    cdef RnnScan* scan = w.scan
     cdef rp_step* step = &scan.stepper.step
     cdef Py_ssize_t live = alive_in(w.batch, w.chunk, w.time)
     cdef bint resets = any_reset(w.batch, w.time, w.chunk.first, live, w.leftwards)
@@ -223,7 +223,7 @@ cdef void walk_turned(Walk* w) noexcept nogil:
 
 cdef void leap_or_step(const Walk* w, Leap* now, Py_ssize_t most_rows) noexcept nogil:
     """Finishes the step in hand, and begins the next one too if that has the same few rows."""
-    cdef Scan* scan = w.scan
+    cdef RnnScan* scan = w.scan
     cdef Stepper* s = &scan.stepper
     cdef Py_ssize_t live = s.step.rows
     if most_rows:
@@ -276,7 +276,7 @@ cdef void walk_in_relay(Walk* w) noexcept nogil:
     end_steps(w, w.left)
 
 
-cdef inline void begin_walk(Walk* w, Scan* scan, Py_ssize_t level, const Span* chunk,
+cdef inline void begin_walk(Walk* w, RnnScan* scan, Py_ssize_t level, const Span* chunk,
                             Py_ssize_t rows) noexcept nogil:
     cdef Stepper* s = &scan.stepper
     cdef rp_step* step = &s.step
@@ -300,7 +300,7 @@ cdef inline void begin_walk(Walk* w, Scan* scan, Py_ssize_t level, const Span* c
         step.c = rp_offset(scan.c, state_row, 0)
 
 
-cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
+cdef void run_layer(RnnScan* scan, Py_ssize_t level, const Span* chunk,
                     Py_ssize_t rows) noexcept nogil:
     """Takes a chunk of `rows` live rows through one layer, to scan.hidden, by one of the ways."""
     cdef Walk w
@@ -332,7 +332,7 @@ cdef void run_layer(Scan* scan, Py_ssize_t level, const Span* chunk,
     return_state(&w)
 
 
-cdef void move_states(const Scan* scan, Move how, const Sequence* h,
+cdef void move_states(const RnnScan* scan, Move how, const Sequence* h,
                       const Sequence* c) noexcept nogil:
     cdef const Stack* stack = scan.call.stack
     cdef const Batch* batch = &scan.call.batch
@@ -345,7 +345,7 @@ cdef void move_states(const Scan* scan, Move how, const Sequence* h,
             move_state(how, stack.kernels, batch, c, index, &scan.span, rp_offset(scan.c, row, 0))
 
 
-cdef inline void requantize_state(const Scan* scan) noexcept nogil:
+cdef inline void requantize_state(const RnnScan* scan) noexcept nogil:
     cdef const Stack* stack = scan.call.stack
     cdef rp_view h
     if stack.fixed:
@@ -353,7 +353,7 @@ cdef inline void requantize_state(const Scan* scan) noexcept nogil:
         stack.kernels.requantize(&h, stack.fixed)
 
 
-cdef inline void run_chunk(Scan* scan, const Sequence* input, const Span* chunk,
+cdef inline void run_chunk(RnnScan* scan, const Sequence* input, const Span* chunk,
                            Py_ssize_t rows) noexcept nogil:
     cdef const ForwardCall* call = scan.call
     cdef Py_ssize_t level
@@ -364,16 +364,16 @@ cdef inline void run_chunk(Scan* scan, const Sequence* input, const Span* chunk,
         run_layer(scan, level, chunk, rows)
 
 
-cdef void load_states(const Scan* scan) noexcept nogil:
+cdef void load_states(const RnnScan* scan) noexcept nogil:
     move_states(scan, LOAD, &scan.call.first_h, &scan.call.first_c)
     requantize_state(scan)
 
 
-cdef void store_states(const Scan* scan) noexcept nogil:
+cdef void store_states(const RnnScan* scan) noexcept nogil:
     move_states(scan, STORE, &scan.call.last_h, &scan.call.last_c)
 
 
-cdef bint run_span(Scan* scan, int worker) noexcept nogil:
+cdef bint run_span(RnnScan* scan, int worker) noexcept nogil:
     """Goes on from the scan's states. False if a signal has stopped it."""
     cdef const ForwardCall* call = scan.call
     cdef bint leftwards = runs_leftwards(call.stack, scan.direction)
@@ -400,7 +400,7 @@ cdef void run_frame(void* context, Py_ssize_t index, int worker) noexcept nogil:
 
     It updates the call's first state in place, which must be padded f32.
     """
-    cdef Scan* scan = <Scan*>context
+    cdef RnnScan* scan = <RnnScan*>context
     cdef const ForwardCall* call = scan.call
     scan.h = rows_at(<float*>call.first_h.view.data, call.first_h.view.row_stride // 4)
     scan.c = rows_at(<float*>call.first_c.view.data, call.first_c.view.row_stride // 4)

@@ -29,7 +29,7 @@ cdef Status advance(ForwardCall* call) noexcept nogil:
     """Runs a stream's call, and makes its last state the first one of the next."""
     cdef int threads = threads_for_call(call)
     if call.frame and call.batch.steps == 1 and threads == 1:
-        forward_frame(<Scan*>call.frame)
+        forward_frame(<RnnScan*>call.frame)
         return DONE
     cdef Status status = forward_on(call, threads)
     if status == DONE:
@@ -115,7 +115,7 @@ cdef class Stream:
         is_current = (<cnp.ndarray>self.current[0]).data == self.call.first_h.view.data
         return self.current if is_current else self.spare
 
-    cdef object run(self, object given, cnp.ndarray x, str name, Axes axes, cnp.ndarray rows,
+    cdef object run(self, object given, cnp.ndarray x, str name, CallAxes axes, cnp.ndarray rows,
                     lengths, attention, reset, out):
         cdef ForwardCall* call = &self.call
         cdef const Stack* stack = call.stack
@@ -165,7 +165,7 @@ cdef class Stream:
         cdef cnp.ndarray x = as_array(frame, "frame")
         cdef cnp.ndarray picked = None if rows is None else read_rows(rows, self.batch)
         cdef Py_ssize_t count = self.batch if rows is None else picked.shape[0]
-        cdef Axes axes = NO_AXES if x.ndim == 1 and count == 1 else BATCH
+        cdef CallAxes axes = NO_AXES if x.ndim == 1 and count == 1 else BATCH
         if axes == BATCH and x.ndim != 2:
             raise ValueError(f"frame has shape {(<object>x).shape}; expected (batch, channels) = "
                              f"{(count, self.call.stack.layers[0].inputs)}")
@@ -179,7 +179,7 @@ cdef class Stream:
         cdef cnp.ndarray x = as_array(chunk, "chunk")
         cdef cnp.ndarray picked = None if rows is None else read_rows(rows, self.batch)
         cdef Py_ssize_t count = self.batch if rows is None else picked.shape[0]
-        cdef Axes axes = self.network.axes_of(x, "chunk")
+        cdef CallAxes axes = self.network.axes_of(x, "chunk")
         if axes == TIME and count != 1:
             raise ValueError(f"chunk has shape {(<object>x).shape}, with no batch axis; expected "
                              f"one of size {count} (for a single frame, call step)")
