@@ -73,7 +73,7 @@ network(2).save("net")
     assert saved.loads((tmp_path / "net").read_bytes())[0]["state_size"] == 1
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on the address space")
+@pytest.mark.linux
 def test_a_shortage_of_memory_is_a_memory_error(tmp_path):
     script = """
 import resource
