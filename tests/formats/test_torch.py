@@ -194,8 +194,8 @@ def test_a_truncated_file_is_refused(write):
     ("data", "cause"),
     [
         (b"", "the file is empty"),
-        (b"version https://git-lfs.github.com/spec/v1\n", "not a PyTorch.*git-lfs"),
-        (b"<!DOCTYPE html>", "not a PyTorch.*DOCTYPE"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "a Git LFS pointer"),
+        (b"<!DOCTYPE html>", "a web page"),
         ((2**40).to_bytes(8, "little") + b"{}", "(header too large|HeaderTooLarge)"),
     ],
 )

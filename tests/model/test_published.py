@@ -142,8 +142,8 @@ def test_the_example_takes_silence_and_refuses_what_is_no_sound(monkeypatch, cap
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [[], ["--costs"]])
-def test_the_benchmark_runs(options):
+@pytest.mark.parametrize("options, columns", [([], 6), (["--costs"], 5)])
+def test_the_benchmark_runs(options, columns):
     command = [sys.executable, "-m", "bench.models", "--rounds", "1", "--only", "silero-frame"]
     printed = subprocess.check_output([*command, *options], cwd=ROOT, text=True)
-    assert len(printed.splitlines()[1].split()) == 6 + len(options)
+    assert len(printed.splitlines()[1].split()) == columns

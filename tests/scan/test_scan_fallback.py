@@ -253,7 +253,7 @@ def test_a_cell_that_counts_in_a_closure_runs_as_the_loop():
 
 def test_the_report_follows_the_latest_call():
     layer = Scan(Lambda(lambda m, x, h: x + (h.lgamma() if m.training else h)))
-    assert report(layer)[0].reason == "it has not been called yet"
+    assert report(layer)[0].reason == "no call of it has finished yet"
     with pytest.warns(UserWarning, match="lgamma"):
         layer(X, H)
     agrees(layer.eval())

@@ -20,7 +20,7 @@ class History:
 
     def __init__(self, name: str, kind: str = "scan") -> None:
         self.name, self.kind = name, kind
-        self.reason: str | None = "it has not been called yet"
+        self.reason: str | None = "no call of it has finished yet"
         self._warned: set[str] = set()
         self._misses = 0
         self.rehearsals = Backoff()  # one that has to be followed by real steps is wasted
