@@ -99,7 +99,7 @@ def test_a_batch_of_no_rows_is_flattened():
 )
 def test_einsum_takes_diagonals_broadcasts_and_any_number_of_operands(equation, shapes):
     arrays = [noise(*shape, seed=seed) for seed, shape in enumerate(shapes)]
-    expected = np.float32(np.einsum(equation, *map(np.float64, arrays)))
+    expected = np.float32(np.einsum(equation, *(x.astype(np.float64) for x in arrays)))
     assert_gives([expected], "Einsum", *arrays, equation=equation, atol=1e-5)
 
 
