@@ -43,8 +43,9 @@ def build_program(
         ports.append((tensor, dense(Buffer(base, tensor.dtype.itemsize), tensor.shape)))
     for result in results or ():
         check_size(result.shape)
-    planner = Planner(target, PORTS + len(ports), delicate([*reporters, *(results or ())]))
-    planner.is_careful = is_careful
+    planner = Planner(
+        target, PORTS + len(ports), delicate([*reporters, *(results or ())]), is_careful
+    )
     given, wanted = dict(ports[: len(inputs)]), [[each] for each in reporters]
     order = schedule(wanted if results is None else [*wanted, list(results)], given)
     scope, parts = Scope(planner, given, order), []

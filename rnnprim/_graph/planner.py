@@ -41,10 +41,12 @@ def check_size(shape: Shape) -> None:
 class Planner:
     """What all the scopes of one program share."""
 
-    def __init__(self, target: Target, bases: int, delicate: Container[Tensor]) -> None:
+    def __init__(
+        self, target: Target, bases: int, delicate: Container[Tensor], is_careful: bool
+    ) -> None:
         self.target, self.granule, self.bases = target, granule_of(target), bases
         self.delicate = delicate
-        self.is_careful = False  # for a call in which Winograd's tiles gave what is not finite
+        self.is_careful = is_careful  # for a call in which Winograd's tiles were not finite
         self.constants: list[Tensor] = []  # those that the steps point into
         self.buffers: list[Buffer] = []  # of the stage in hand
         self.time = 0

@@ -2,13 +2,12 @@
 
 import os
 import signal
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from cases import error, same_bits
+from ranks import run_two_ranks
 from test_linear_kernels import (
     ATTENTION,
     CASES,
@@ -277,17 +276,7 @@ def test_distributed_data_parallel_gives_the_gradients_of_one_process(tmp_path):
     model, text = mamba.Model(8, selective_scan), torch.randint(256, (4, 20))
     torch.save((model, text), tmp_path / "given.pt")
     places = [os.path.dirname(mamba.__file__), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(places)}
-    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", ONE_RANK, rank, tmp_path], env=environment)
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(ONE_RANK, tmp_path, PYTHONPATH=os.pathsep.join(places))
     model(text)[0].square().mean().backward()
     for rank in "01":
         expected = [weight.grad for weight in model.parameters()]

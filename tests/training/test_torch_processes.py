@@ -1,12 +1,12 @@
 """The drop-in modules beside PyTorch's threads, and in several processes."""
 
-import os
 import subprocess
 import sys
 
 import pytest
 import torch
 from modules import pair, unrolled
+from ranks import run_two_ranks
 
 import rnnprim._core.base.team
 
@@ -79,16 +79,7 @@ def test_distributed_data_parallel_gives_the_gradients_of_one_process(tmp_path):
     ours, theirs = map(torch.nn.ModuleList, zip(*pairs, strict=True))
     batches = torch.randn(3, 6, 8, 5)
     torch.save((ours, batches), tmp_path / "given.pt")
-    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", ONE_RANK, rank, tmp_path], env=loopback)
-        for rank in "01"
-    ]
-    try:
-        assert [rank.wait(600) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
+    run_two_ranks(ONE_RANK, tmp_path)
     for x in batches:
         theirs.zero_grad()
         unrolled(theirs[1], theirs[0](x)[0])[0].square().mean().backward()

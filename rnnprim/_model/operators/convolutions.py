@@ -85,9 +85,10 @@ def _natively(
     x: Tensor, w: Tensor, bias: Tensor | None, axes: Sequence[Axis], way: Way, precision: str
 ) -> Value:
     """A signal is a picture of one line."""
-    kept = [live_taps(axis, size) for axis, size in zip(axes, x.shape[1:], strict=False)]
     if way == "tiles":
         kept = [slice(0, axis.taps) for axis in axes]
+    else:
+        kept = [live_taps(axis, size) for axis, size in zip(axes, x.shape[1:-1], strict=True)]
     taps = [
         Taps(k.stop - k.start, a.stride, a.dilation, a.before - k.start * a.dilation)
         for a, k in zip(axes, kept, strict=True)
